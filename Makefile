@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# mypy and import-linter cannot follow setuptools' package-dir table, so they read a tree of links.
+TREE ?= build/tree
+
+.PHONY: install demo test test-all lint types
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/tunnelprobe demo --out demo-output
+
+test: install
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-all: install
+	$(BIN)/pytest -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+types: install
+	rm -rf $(TREE) && mkdir -p $(TREE)
+	cp -Rs $(CURDIR)/engine $(TREE)/tunnelprobe
+	cp -Rs $(CURDIR)/kernels $(CURDIR)/bench $(CURDIR)/cli $(TREE)/tunnelprobe/
+	MYPYPATH=$(TREE) $(BIN)/mypy -p tunnelprobe
+	PYTHONPATH=$(TREE) $(BIN)/lint-imports --no-cache

@@ -1,0 +1,81 @@
+"""The entry point: gathers the commands, and turns errors into messages and exit codes."""
+
+import errno
+import logging
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import tunnelprobe
+from tunnelprobe.cli import analysis, bench, cache, extraction, probes, study
+from tunnelprobe.errors import TunnelprobeError, TunnelprobeWarning
+
+app = typer.Typer(
+    help="Find the layer of a vision model that transfers best: extract, then fit, then metrics or report.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for commands in (extraction, cache, probes, analysis, study, bench):
+    app.add_typer(commands.app)
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space and run the same command again; finished work is kept.",
+    errno.EDQUOT: "Free some space and run the same command again; finished work is kept.",
+    errno.EROFS: "Choose a place that can be written.",
+    errno.EACCES: "Check its permissions.",
+}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(tunnelprobe.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+class _Notes(logging.Handler):
+    """Looks `sys.stderr` up for each record, so that a note lands above a live progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line and return its exit status."""
+    logger, notes = logging.getLogger("tunnelprobe"), _Notes()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notes)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", TunnelprobeWarning)
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            app(arguments, prog_name="tunnelprobe")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except TunnelprobeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        remedy = _REMEDIES.get(error.errno or 0, "")
+        print(f"error: {where}{error.strerror or error}. {remedy}".rstrip(), file=sys.stderr)
+        return 2
+    finally:
+        logger.removeHandler(notes)
+    return 0
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Analysis: tunnel metrics, paired tests, SHAP Slope and compression."""

@@ -1,0 +1,1 @@
+"""Backbones: loading a model, finding its layers and pooling them."""

@@ -1,0 +1,1 @@
+"""The cache: every layer's pooled features, in Zarr."""

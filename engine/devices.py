@@ -1,0 +1,89 @@
+"""What the hardware offers: devices, number formats, cores and free memory."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from tunnelprobe.errors import InputError
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into a device that exists."""
+    name = str(name)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::(\d+))?", name)
+    if match is None:
+        raise InputError(f"--device {name} is not a device. Use auto, cpu, cuda or cuda:N.")
+    count = torch.cuda.device_count()
+    if int(match[1] or 0) >= count:
+        raise InputError(f"--device {name}: torch sees {count} CUDA devices. Use --device auto or cpu.")
+    return torch.device("cuda", int(match[1]) if match[1] else torch.cuda.current_device())
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulation is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Switch TF32 off, which CUDA otherwise uses for float32 convolutions."""
+    settings = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+    before = [setting.fp32_precision for setting in settings]
+    for setting in settings:
+        setting.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for setting, precision in zip(settings, before, strict=True):
+            setting.fp32_precision = precision
+
+
+def usable_cores() -> int:
+    """Cores that this process may use: its affinity and container quota, not the machine's count."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, round(int(quota) / int(period))))
+    return cores
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be allocated on a device, within any container or Slurm limit."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    import psutil
+
+    return min([int(psutil.virtual_memory().available), *cgroup_headroom()])
+
+
+def cgroup_headroom(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> Iterator[int]:
+    """Bytes left under the memory limit of this process's control group, and of each one above it."""
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            top, limit, used = root, "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            top, limit, used = root / "memory", "memory.limit_in_bytes", "total_rss"
+        else:
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            with suppress(OSError, ValueError, KeyError):  # not mounted here, or a limit of "max"
+                # The page cache is given back on demand, so only anonymous memory counts as used.
+                usage = dict(row.split() for row in (top / folder / "memory.stat").read_text().splitlines())
+                yield max(0, int((top / folder / limit).read_text()) - int(usage[used]))

@@ -1,0 +1,33 @@
+"""The one family of errors. A message says what is wrong, where, and what to do."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TunnelprobeError(Exception):
+    """A problem that the user can fix. The command line prints it and exits with status 2."""
+
+
+class InputError(TunnelprobeError):
+    """An argument, file, model or table cannot be used."""
+
+
+class CacheError(TunnelprobeError):
+    """A cache is unfinished, damaged, stale, busy or of a newer format."""
+
+
+class MissingExtraError(TunnelprobeError):
+    """An optional dependency is not installed."""
+
+
+class TunnelprobeWarning(UserWarning):
+    """The work went on, but the user should know something about its result."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to a mistyped one."""
+    names = list(known)
+    if near := get_close_matches(name, names, n=4, cutoff=0.6):
+        return f"Did you mean {', '.join(near)}?"
+    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+    return f"Choose from {', '.join(names[:12])}{more}." if names else "There are none."

@@ -1,0 +1,1 @@
+"""Extraction: one pass of a dataset through a backbone, into a cache."""

@@ -1,0 +1,44 @@
+"""Optional dependencies, and the line that installs each."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Literal
+
+from tunnelprobe.errors import MissingExtraError
+
+Extra = Literal["dali", "cupy", "cuml", "hf", "dask"]
+
+_MODULES = {
+    "dali": "nvidia.dali",
+    "cupy": "cupy",
+    "cuml": "cuml",
+    "hf": "transformers",
+    "dask": "distributed",
+}
+
+
+def is_installed(extra: Extra) -> bool:
+    try:
+        return find_spec(_MODULES[extra]) is not None
+    except ModuleNotFoundError:  # the parent of a dotted name is absent
+        return False
+
+
+def install_line(extra: Extra) -> str:
+    """The command to run in a checkout. CUDA extras follow the CUDA version that torch was built for."""
+    name: str = extra
+    if extra in ("dali", "cupy", "cuml"):
+        import torch
+
+        name += "-cuda12" if (torch.version.cuda or "").startswith("12") else "-cuda13"
+    return f'pip install ".[{name}]"'
+
+
+def require(extra: Extra, needed_by: str) -> ModuleType:
+    """Import an extra's module, or say in one line how to get it."""
+    if not is_installed(extra):
+        raise MissingExtraError(
+            f"{needed_by} needs {_MODULES[extra]}. In the tunnelprobe checkout, run: {install_line(extra)}"
+        )
+    return import_module(_MODULES[extra])

@@ -1,0 +1,1 @@
+"""Probes: linear classifiers fitted to cached features."""

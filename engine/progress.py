@@ -1,0 +1,30 @@
+"""Progress reporting. The library prints nothing: it calls back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ProgressEvent:
+    """`done` of `total` units of a task are finished. A task's first event gives what was done before."""
+
+    task: str
+    done: int
+    total: int
+    unit: str
+
+
+Progress = Callable[[ProgressEvent], None]
+
+
+class Tally:
+    """Counts the finished units of one task, and tells the callback if there is one."""
+
+    def __init__(self, progress: Progress | None, task: str, total: int, unit: str, done: int = 0) -> None:
+        self._progress, self._task, self._total, self._unit, self._done = progress, task, total, unit, done
+        self.add(0)
+
+    def add(self, units: int = 1) -> None:
+        self._done += units
+        if self._progress is not None:
+            self._progress(ProgressEvent(self._task, self._done, self._total, self._unit))

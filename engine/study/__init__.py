@@ -1,0 +1,1 @@
+"""Studies: training backbones, and running a grid of them from one file."""

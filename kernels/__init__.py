@@ -1,0 +1,1 @@
+"""Hot array operations."""

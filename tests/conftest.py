@@ -1,0 +1,54 @@
+import os
+import tarfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+REFERENCE_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the test workers already fill the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def reference_data(tmp_path_factory):
+    """Returns the path of a reference file by name, unpacked if it is an archive. Skips where it is absent."""
+    unpacked = tmp_path_factory.mktemp("reference")
+
+    def find(name):
+        path = REFERENCE_DATA / name
+        if not path.exists():
+            pytest.skip(f"the reference file {name} is not part of the repository")
+        if not name.endswith(".tar.gz"):
+            return path
+        folder = unpacked / name.removesuffix(".tar.gz")
+        if not folder.exists():
+            with tarfile.open(path) as archive:
+                archive.extractall(unpacked, filter="data")
+        return folder
+
+    return find
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process and returns its status, stdout and stderr."""
+    from tunnelprobe.cli.main import run
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return invoke
