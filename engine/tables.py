@@ -1,0 +1,266 @@
+"""The one reader and writer of tables: Parquet, and CSV as people and spreadsheets save it."""
+
+import codecs
+import csv
+import io
+import logging
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import polars as pl
+
+from tunnelprobe.cells import escape_formulas, infer_types, unescape_formulas
+from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.files import PathLike, replacing
+from tunnelprobe.sizes import format_size
+
+TableSource = PathLike | pl.DataFrame
+
+MAX_BYTES = 2_000_000_000
+MAX_CELLS = 200_000_000
+MAX_COLUMNS = 10_000
+
+_PARQUET = (".parquet", ".pq")
+_SEPARATORS = ",;\t|"
+_HEAD_ROWS, _HEAD_CHARACTERS = 100, 1_000_000  # the header is looked for within these
+_BATCH_CELLS = 200_000
+
+_logger = logging.getLogger(__name__)
+
+
+def read_table(
+    source: TableSource,
+    *,
+    required: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    text_columns: Sequence[str] = (),
+) -> pl.DataFrame:
+    """Read a table with at least one row.
+
+    The columns named here are found whatever their case and spacing, and come back spelled as given.
+    `text_columns` need not be present; they stay strings, such as "007". Empty cells are null.
+    """
+    where = describe(source)
+    wanted = list(dict.fromkeys([*required, *optional, *text_columns]))
+    separator = None
+    if isinstance(source, pl.DataFrame):
+        table = source
+    elif not isinstance(source, str) and not hasattr(source, "__fspath__"):
+        raise InputError(f"a {type(source).__name__} is not a table. Give a file name or a Polars frame.")
+    elif _is_parquet(Path(source)):
+        table = _read_parquet(Path(source))
+    else:
+        table, separator = _read_text(Path(source), wanted)
+
+    table = table.rename(_spellings(table.columns, wanted, where))
+    for name in required:
+        if name not in table.columns:
+            raise InputError(f'{where} has no column "{name}". {suggest(name, table.columns)}')
+    if table.is_empty():
+        raise InputError(f"{where} has a header but no rows. Check that it was written in full.")
+    text = [name for name in text_columns if name in table.columns]
+    if separator is not None:
+        return infer_types(table, keep=text, separator=separator)
+    for name in text:
+        if table.schema[name].is_nested() or table.schema[name] in (pl.Binary, pl.Object):
+            raise InputError(f'{where}: the column "{name}" holds {table.schema[name]}. It must hold text.')
+    return table.with_columns(table[name].cast(pl.String) for name in text)
+
+
+def describe(source: TableSource) -> str:
+    """What an error message calls a table."""
+    return "the table" if isinstance(source, pl.DataFrame) else str(source)
+
+
+def column_key(name: str) -> str:
+    """What two spellings of one column name have in common."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).casefold().strip())
+
+
+def check_table_path(path: PathLike) -> Path:
+    """Refuse a path that `write_table` could not use, before any long work."""
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file, such as {path / 'table.csv'}.")
+    if path.suffix.lower() not in (".csv", ".tsv", *_PARQUET):
+        raise InputError(f"{path}: a table's format follows its suffix. End the name in .csv or .parquet.")
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if not parent.is_dir():
+        raise InputError(f"{path} cannot be written, since {parent} is a file. Choose another place.")
+    return path
+
+
+def write_table(table: pl.DataFrame, path: PathLike) -> None:
+    """Write Parquet or CSV by the suffix. A crash leaves the old file or the new one."""
+    path = check_table_path(path)
+    # Through a buffer, so that a full disk is an ordinary OSError and not one of Polars' own.
+    buffer = io.BytesIO()
+    if path.suffix.lower() in _PARQUET:
+        table.write_parquet(buffer)
+    else:
+        escape_formulas(table).write_csv(buffer, separator="\t" if path.suffix.lower() == ".tsv" else ",")
+    with replacing(path) as temporary:
+        temporary.write_bytes(buffer.getbuffer())
+
+
+def _spellings(columns: list[str], wanted: list[str], where: str) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for name in wanted:
+        if name in columns:
+            continue
+        found = [c for c in columns if c not in wanted and column_key(c) == column_key(name)]
+        if len(found) > 1:
+            raise InputError(f'{where}: both "{found[0]}" and "{found[1]}" could be "{name}". Rename one.')
+        if found:
+            renames.setdefault(found[0], name)
+    return renames
+
+
+def _is_parquet(path: Path) -> bool:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, not a table. Name a .csv or .parquet file.")
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the table's path.")
+    if path.stat().st_size > MAX_BYTES:
+        raise _too_large(path, format_size(MAX_BYTES))
+    return path.suffix.lower() in _PARQUET
+
+
+def _too_large(path: Path, limit: str) -> InputError:
+    return InputError(f"{path} is past the limit of {limit} for a table. Split it or drop columns.")
+
+
+def _check_shape(path: Path, n_rows: int, n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise _too_large(path, f"{MAX_COLUMNS:,} columns")
+    if n_rows * n_columns > MAX_CELLS:
+        raise _too_large(path, f"{MAX_CELLS:,} cells")
+
+
+def _read_parquet(path: Path) -> pl.DataFrame:
+    try:
+        scan = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
+        _check_shape(path, scan.select(pl.len()).collect().item(), len(scan.collect_schema()))
+        return scan.collect()
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{path} cannot be read as Parquet ({cause}). Write or copy it again.") from error
+
+
+def _encoding(path: Path, data: bytes) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1\x15")):
+        raise InputError(
+            f"{path} is a workbook, an archive or misnamed Parquet. Save it as CSV, or name Parquet .parquet."
+        )
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    head = data[:4096]
+    if head.count(0) > len(head) / 4:
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    try:
+        data.decode("utf-8")
+    except UnicodeDecodeError:
+        _logger.info("%s is not UTF-8, so it is read as Windows-1252. Check the accents in names.", path)
+        return "cp1252"
+    return "utf-8-sig"
+
+
+def _rows(lines: Iterable[str], separator: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is neither blank nor a comment, with the number of its last line."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    for row in reader:
+        if any(map(str.strip, row)) and not (len(row) == 1 and row[0].startswith(("# ", "```"))):
+            yield reader.line_num, row
+
+
+def _find_header(head: str, wanted: list[str]) -> tuple[str, int] | None:
+    """The separator and the header's line: the row with most wanted names, else the first full one."""
+    keys = {column_key(name) for name in wanted}
+    declared = re.match(r'"?sep=(.)"?\s*\n', head)
+    best, best_score = None, (-1, -1, -1)
+    for separator in declared[1] if declared and declared[1] in _SEPARATORS else _SEPARATORS:
+        try:
+            rows = list(islice(_rows(io.StringIO(head), separator, strict=False), bool(declared), _HEAD_ROWS))
+        except csv.Error:
+            continue
+        widths = Counter(len(row) for _, row in rows)
+        filled = [sum(bool(cell.strip()) for cell in row) for _, row in rows]
+        for (line, row), n_filled in zip(rows, filled, strict=True):
+            n_wanted = len(keys & set(map(column_key, row[:MAX_COLUMNS])))
+            is_full = n_filled >= max(filled) - 1 and n_filled > 1  # pandas leaves its index unnamed
+            score = (n_wanted, is_full * widths[len(row)], is_full * len(row))
+            if score > best_score:
+                best, best_score = (separator, line), score
+    return best
+
+
+def _read_text(path: Path, wanted: list[str]) -> tuple[pl.DataFrame, str]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1 if not path.is_file() else -1)  # a pipe has no size
+    if len(data) > MAX_BYTES:
+        raise _too_large(path, format_size(MAX_BYTES))
+    text = io.TextIOWrapper(io.BytesIO(data), encoding=_encoding(path, data))
+    try:
+        head = text.read(_HEAD_CHARACTERS)
+        found = _find_header(head, wanted)
+        if found is None:
+            raise InputError(f"{path} is empty or is not a table. Give a CSV file with a header row.")
+        separator, header_line = found
+        text.seek(0)
+        skipped = sum(1 for _ in islice(text, header_line - 1))
+        table = _collect(path, _rows(text, separator, strict=True), skipped)
+    except UnicodeError as error:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from error
+    return table, separator
+
+
+def _collect(path: Path, rows: Iterator[tuple[int, list[str]]], lines_above: int) -> pl.DataFrame:
+    line, n_rows, batches = 0, 0, []
+    try:
+        line, header = next(rows, (0, [""]))
+        _check_shape(path, 0, len(header))
+        names = [name.strip() for name in header]
+        while names and not names[-1]:
+            names.pop()
+        width = len(names)
+        schema = {str(index): pl.String for index in range(width)}
+        batch: list[list[str]] = []
+        for line, row in rows:
+            if len(row) != width:
+                if len(row) < width or any(map(str.strip, row[width:])):
+                    raise InputError(
+                        f"{path}, line {line + lines_above}: {len(row)} cells under a header of {width}. "
+                        "Complete or remove the line, and put quotes round any cell that holds a separator."
+                    )
+                row = row[:width]
+            if row != header[:width]:  # files joined end to end repeat their header
+                batch.append(row)
+            if len(batch) * width >= _BATCH_CELLS:
+                n_rows += len(batch)
+                _check_shape(path, n_rows, width)
+                batches.append(pl.DataFrame(list(zip(*batch, strict=True)), schema=schema, orient="col"))
+                batch = []
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, after line {line + lines_above}: {error}. Check the quotes there."
+        ) from error
+    _check_shape(path, n_rows + len(batch), width)
+    batches.append(pl.DataFrame(list(zip(*batch, strict=True)) or None, schema=schema, orient="col"))
+    table = pl.concat(batches).select(pl.all().str.strip_chars().str.strip_chars("\0").replace("", None))
+    return unescape_formulas(_name_columns(path, table, names))
+
+
+def _name_columns(path: Path, table: pl.DataFrame, names: list[str]) -> pl.DataFrame:
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise InputError(f'{path} has {count} columns called "{name}". Rename or remove all but one.')
+    for index, (name, column) in enumerate(zip(names, table, strict=True)):
+        if index and not name and column.count():  # an unnamed first column is a row index
+            raise InputError(f"{path}: column {index + 1} has values but no name. Name it in the header.")
+    return pl.DataFrame([column.alias(name) for name, column in zip(names, table, strict=True) if name])
