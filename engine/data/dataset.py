@@ -1,0 +1,110 @@
+"""A labelled image dataset, whatever it was read from."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunnelprobe.files import fingerprint
+
+DIGEST_BYTES = 16
+
+Pixels = NDArray[np.uint8]  # height × width, or height × width × channels
+RawImage = bytes | Pixels  # the content of an image file, or pixels that need no decoding
+
+
+class ImageStore(Protocol):
+    """Images by position. Stores can be pickled, and read from several threads."""
+
+    def read(self, index: int) -> RawImage:
+        """Raises OSError if this one image cannot be read."""
+
+    def locate(self, index: int) -> str:
+        """Where a user finds the image."""
+
+    def sizes(self, indices: Sequence[int]) -> list[int]:
+        """Byte counts that can be had without reading any image."""
+
+    def stamp(self, indices: Sequence[int]) -> str:
+        """A cheap token that changes whenever these images might have."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One split as its source lists it: some images of a store, with an id and a class name each."""
+
+    store: ImageStore
+    indices: Sequence[int]
+    ids: Sequence[str]
+    names: Sequence[str]
+
+    def take(self, rows: Sequence[int]) -> "Part":
+        return Part(
+            self.store,
+            [self.indices[row] for row in rows],
+            [self.ids[row] for row in rows],
+            [self.names[row] for row in rows],
+        )
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a source holds. `parts` has "train", and may have "val" and "test"."""
+
+    kind: str
+    parts: Mapping[str, Part]
+    class_order: Sequence[str] | None = None  # None: by number if all names are integers, else by name
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSplit:
+    """The rows of one split. `labels` are positions in the dataset's `classes`."""
+
+    store: ImageStore
+    indices: Sequence[int] = field(repr=False)
+    ids: Sequence[str] = field(repr=False)
+    labels: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def read(self, row: int) -> RawImage:
+        return self.store.read(self.indices[row])
+
+    def locate(self, row: int) -> str:
+        return self.store.locate(self.indices[row])
+
+    @cached_property
+    def listing_fingerprint(self) -> str:
+        """Covers ids, labels and sizes. It is the same for a copy of the dataset, and reads no image."""
+        return fingerprint([list(self.ids), self.labels.tolist(), self.store.sizes(self.indices)])
+
+    def stamp(self, start: int, stop: int) -> str:
+        """If two stamps are equal, the rows were not touched in between. If not, compare `row_digest`."""
+        return self.store.stamp(self.indices[start:stop])
+
+    def row_digest(self, row: int) -> bytes:
+        try:
+            return digest(self.read(row))
+        except OSError:
+            return digest(b"")
+
+
+@dataclass(frozen=True, eq=False)
+class ImageDataset:
+    """`splits` has "train" and "test", and perhaps "val". `recipe` records how they were chosen."""
+
+    kind: str
+    classes: tuple[str, ...]
+    splits: dict[str, ImageSplit]
+    recipe: dict[str, Any]
+
+
+def digest(image: RawImage) -> bytes:
+    """A hash of an image's content."""
+    content = image if isinstance(image, bytes) else repr(image.shape).encode() + image.tobytes()
+    return hashlib.sha256(content).digest()[:DIGEST_BYTES]

@@ -1,0 +1,163 @@
+"""Decoding and resizing one image on the CPU. What these functions give is the reference for both loaders."""
+
+import io
+import struct
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+from torch.nn.functional import interpolate
+
+from tunnelprobe.data.dataset import Pixels, RawImage
+from tunnelprobe.data.limits import UnreadableImageError, check_pixels
+from tunnelprobe.data.preprocessing import Geometry, Preprocessing
+
+# Pillow knows more formats, but some of them start other programs or are recognised by guesswork.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+
+
+@dataclass(frozen=True)
+class Orientation:
+    """What turns stored pixels upright: a transposition, and then flips of axes 0 (rows) and 1 (columns)."""
+
+    transposed: bool = False
+    flips: tuple[int, ...] = ()
+
+
+_EXIF_ORIENTATIONS = {
+    2: Orientation(False, (1,)),
+    3: Orientation(False, (0, 1)),
+    4: Orientation(False, (0,)),
+    5: Orientation(True),
+    6: Orientation(True, (1,)),
+    7: Orientation(True, (0, 1)),
+    8: Orientation(True, (0,)),
+}
+
+
+def decode(image: RawImage) -> torch.Tensor:
+    """The whole image as upright RGB: uint8, 3 × height × width. Raises OSError with the reason if it cannot."""
+    return torch.from_numpy(decode_pixels(image)).permute(2, 0, 1)
+
+
+def decode_pixels(image: RawImage) -> Pixels:
+    """As `decode`, but a contiguous array of height × width × 3."""
+    if not isinstance(image, bytes):
+        check_pixels(*image.shape[:2])
+        return _as_rgb(image)
+    header = open_header(image)
+    if is_plain(header, image) and header.format != "PNG" and (decode_jpeg := _torchvision_decoder()):
+        try:
+            pixels = decode_jpeg(image)
+        except RuntimeError:  # Pillow is more lenient, and says better what is wrong
+            pixels = _decode_with_pillow(header)
+    else:
+        pixels = _decode_with_pillow(header)
+    turn = orientation(header)
+    return np.ascontiguousarray(np.flip(pixels.swapaxes(0, 1) if turn.transposed else pixels, turn.flips))
+
+
+def open_header(data: bytes) -> Image.Image:
+    """Parse the header only. This is `Image.open` with our pixel limit in place of Pillow's global one."""
+    if not data:
+        raise UnreadableImageError("the file is empty")
+    for name in _FORMATS:
+        if name not in Image.OPEN:
+            Image.init()
+        factory, accept = Image.OPEN.get(name, (None, None))
+        if factory is not None and accept is not None and accept(data[:16]) is True:
+            try:
+                header = factory(io.BytesIO(data), "")
+            except Exception as error:  # Pillow's parsers raise many types on damaged input
+                raise UnreadableImageError(f"its {name} header cannot be used ({error})") from error
+            check_pixels(header.height, header.width)
+            return header
+    raise UnreadableImageError(f"it is in none of the formats {', '.join(_FORMATS)}")
+
+
+def is_plain(header: Image.Image, data: bytes) -> bool:
+    """Whether this is a whole 8-bit grey or RGB JPEG or PNG, on which all decoders agree."""
+    if header.mode not in ("RGB", "L"):
+        return False
+    if header.format in ("JPEG", "MPO"):  # some decoders fill in a file that is cut short
+        return data.endswith(b"\xff\xd9")
+    extras = "transparency" in header.info or getattr(header, "is_animated", False) or b"eXIf" in data
+    return header.format == "PNG" and data[24] == 8 and data[-8:-4] == b"IEND" and not extras
+
+
+def orientation(header: Image.Image) -> Orientation:
+    if header.format == "TIFF" or not ("exif" in header.info or "xmp" in header.info):
+        return Orientation()  # Pillow turns a TIFF as it loads it
+    try:
+        return _EXIF_ORIENTATIONS.get(header.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
+    except (OSError, SyntaxError, TypeError, ValueError, struct.error):  # damaged metadata on sound pixels
+        return Orientation()
+
+
+def checked_geometry(height: int, width: int, preprocessing: Preprocessing) -> Geometry:
+    geometry = preprocessing.geometry(height, width)
+    check_pixels(geometry.height, geometry.width, "resized, it would be")
+    return geometry
+
+
+def resize_and_crop(pixels: Pixels, preprocessing: Preprocessing) -> Pixels:
+    """height × width × 3 to size × size × 3. torch's uint8 resize is Pillow's method, vectorised."""
+    to = checked_geometry(pixels.shape[0], pixels.shape[1], preprocessing)
+    method = preprocessing.interpolation
+    if (to.height, to.width) == pixels.shape[:2]:
+        pass
+    elif method in ("bilinear", "bicubic"):
+        batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+        pixels = (
+            interpolate(batch, (to.height, to.width), mode=method, antialias=True)
+            .numpy()[0]
+            .transpose(1, 2, 0)
+        )
+    else:
+        pixels = np.array(
+            Image.fromarray(pixels).resize((to.width, to.height), Image.Resampling[method.upper()])
+        )
+    return pixels[to.top : to.top + preprocessing.size, to.left : to.left + preprocessing.size]
+
+
+def _as_rgb(pixels: Pixels) -> Pixels:
+    """A fresh RGB copy of grey or colour pixels. Alpha is dropped, as in Pillow's `convert("RGB")`."""
+    if pixels.ndim == 2:
+        pixels = pixels[:, :, None]
+    return pixels[:, :, :1].repeat(3, axis=2) if pixels.shape[2] < 3 else pixels[:, :, :3].copy()
+
+
+def _decode_with_pillow(header: Image.Image) -> Pixels:
+    try:
+        header.load()
+    except Exception as error:  # Pillow's decoders raise many types on damaged input
+        raise UnreadableImageError(f"its {header.format} data cannot be decoded ({error})") from error
+    if header.mode.startswith("I") or header.mode == "F":  # `convert` would clip these at 255
+        values = np.asarray(header)
+        white = 1 if header.mode == "F" else 65535
+        if not (values.min() >= 0 and values.max() <= white):
+            raise UnreadableImageError(f"its values lie outside 0 to {white}, so their scale is unknown")
+        return _as_rgb(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    header.info.pop("transparency", None)
+    return np.array(header if header.mode == "RGB" else header.convert("RGB"))
+
+
+@cache
+def _torchvision_decoder() -> Callable[[bytes], Pixels] | None:
+    """None once torchvision drops its decoders, which 0.29 deprecates. Pillow gives the same pixels."""
+    import torchvision.io
+
+    if not hasattr(torchvision.io, "decode_jpeg"):
+        return None
+    warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)
+
+    def decode_jpeg(data: bytes) -> Pixels:
+        image = torchvision.io.decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8), mode="RGB")
+        pixels: Pixels = image.numpy().transpose(1, 2, 0)
+        return pixels
+
+    return decode_jpeg

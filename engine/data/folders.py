@@ -1,0 +1,156 @@
+"""Class folders, on disk or inside an archive: which files are images, and what their paths say."""
+
+import logging
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tunnelprobe.data.dataset import ImageStore, Listing, Part
+from tunnelprobe.data.splitting import split_named_in
+from tunnelprobe.data.stores import FileStore
+from tunnelprobe.errors import InputError, TunnelprobeWarning
+
+logger = logging.getLogger(__name__)
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif"),
+)
+# Listed though they cannot be decoded, so that they are named as unreadable and not silently left out.
+_FOREIGN_SUFFIXES = (".heic", ".heif", ".jxl")
+_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled", "test", "val"}
+
+# An image: its position in the store, and what is left of its path below the folder in hand.
+Entry = tuple[int, str]
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES + _FOREIGN_SUFFIXES)
+
+
+def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Relative paths of all files but clutter. Links are followed, unless they lead back up."""
+    real = folder.resolve()
+    if any(parent.is_relative_to(real) for parent in above):
+        return
+    with os.scandir(folder) as scan:
+        entries = [entry for entry in scan if not is_clutter(entry.name)]
+    for entry in entries:
+        if entry.is_dir():
+            yield from walk(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
+        elif entry.is_file() or (entry.is_symlink() and is_image_name(entry.name)):
+            yield prefix + entry.name
+        elif entry.is_symlink():
+            _warn(f"{entry.path} is a link to nothing, and is left out.")
+
+
+def list_folder(root: Path, files: Sequence[str]) -> Listing:
+    paths = [path for path in files if is_image_name(path)]
+    return list_class_folders(FileStore(root.absolute(), paths), paths, str(root))
+
+
+def list_class_folders(store: ImageStore, paths: Sequence[str], where: str) -> Listing:
+    """Read splits and classes from the relative path of each image in a store."""
+    if not paths:
+        raise InputError(
+            f"{where} holds no images. Expected CLASS/IMAGE or train/CLASS/IMAGE, with images named "
+            f"{', '.join(IMAGE_SUFFIXES)}. docs/datasets.md lists the other sources."
+        )
+    folders = _by_folder(list(enumerate(paths)))
+    while len(folders) == 1 and _is_wrapper(*next(iter(folders.items()))):
+        ((name, entries),) = folders.items()
+        where, folders = f"{where}/{name}", _by_folder(entries)
+
+    splits = _split_folders(folders, where)
+    if not splits:
+        parts = {"train": _classes(store, folders, "", where)}
+    else:
+        parts = {}
+        for split, name in splits.items():
+            inside = _by_folder(folders[name])
+            known = set(parts["train"].names) if "train" in parts else set()
+            if split == "train" or any(c and (c in known or c.lower() not in _NO_CLASS) for c in inside):
+                parts[split] = _classes(store, inside, f"{name}/", f"{where}/{name}")
+        _check_unlabelled({split: name for split, name in splits.items() if split not in parts}, parts, where)
+    return Listing("folders", parts, sorted(set(parts["train"].names)) if "train" in parts else None)
+
+
+def _by_folder(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    """Group by the first folder of the path. Files that are in none come under the empty name."""
+    folders: dict[str, list[Entry]] = defaultdict(list)
+    for index, path in entries:
+        name, slash, rest = path.partition("/")
+        folders[name if slash else ""].append((index, rest if slash else name))
+    return dict(folders)
+
+
+def _has_folders(entries: Sequence[Entry]) -> bool:
+    return any("/" in path for _, path in entries)
+
+
+def _is_wrapper(name: str, entries: Sequence[Entry]) -> bool:
+    """Archives often unpack to one folder that holds the dataset."""
+    return bool(name) and _has_folders(entries) and split_named_in(name) not in ("val", "test")
+
+
+def _split_folders(folders: dict[str, list[Entry]], where: str) -> dict[str, str]:
+    """The folder of each split, train first. Empty if the folders are classes, one of which may be "train"."""
+    named = {name: split for name in sorted(folders) if (split := split_named_in(name))}
+    others = sorted(name for name in folders if name and name not in named)
+    if not any(_has_folders(folders[name]) for name in named) and (others or len(set(named.values())) < 2):
+        return {}
+    splits: dict[str, str] = {}
+    for name, split in sorted(named.items(), key=lambda item: item[1] != "train"):
+        if splits.setdefault(split, name) != name:
+            raise InputError(
+                f"{where} has two {split} folders, {splits[split]} and {name}. Keep one of them."
+            )
+    if others and len(splits) == 1:
+        raise InputError(
+            f"{where}: {next(iter(named))} looks like a split and {others[0]} does not. Name the splits train, "
+            "val and test; or, if these are classes, list the images in a manifest."
+        )
+    if others:
+        _warn(f"{where}: left out {', '.join(others)}, since only train, val and test folders are read.")
+    return splits
+
+
+def _classes(store: ImageStore, folders: dict[str, list[Entry]], prefix: str, where: str) -> Part:
+    if set(folders) == {""}:
+        raise InputError(
+            f"{where} has images but no class folders. Move each image into a folder named for its class, "
+            "or give a CSV manifest with the columns path and label."
+        )
+    if loose := folders.get(""):
+        _warn(f"{where}: left out {len(loose)} images that are in no class folder, such as {loose[0][1]}.")
+    rows = sorted((name, path, index) for name, entries in folders.items() if name for index, path in entries)
+    nested = [{split_named_in(p.partition("/")[0]) for _, p in folders[name] if "/" in p} for name in folders]
+    if any({"train", "test"} <= splits or {"train", "val"} <= splits for splits in nested):
+        raise InputError(
+            f"{where} has train and test folders inside its subfolders. If those are datasets, give one of them. "
+            "If they are classes, arrange them as train/CLASS and test/CLASS, or write a manifest."
+        )
+    ids = [f"{prefix}{name}/{path}" for name, path, _ in rows]
+    return Part(store, [index for _, _, index in rows], ids, [name for name, _, _ in rows])
+
+
+def _check_unlabelled(unlabelled: dict[str, str], parts: dict[str, Part], where: str) -> None:
+    if "val" in unlabelled and "test" not in parts:
+        raise InputError(
+            f"{where}/{unlabelled['val']} has no class folders, so its labels are unknown. Move each image into "
+            f"{unlabelled['val']}/CLASS/, or give a CSV manifest with the columns path, label and split. "
+            "ImageNet's validation labels are in its development kit, or in LOC_val_solution.csv."
+        )
+    for name in unlabelled.values():
+        logger.info("%s/%s has no class folders, so it is unlabelled and left out.", where, name)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TunnelprobeWarning, stacklevel=2)

@@ -1,0 +1,148 @@
+"""Batches of pixels in row order, read ahead of their consumer by a bounded number of batches."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tunnelprobe.data.dataset import ImageSplit, Pixels, RawImage, digest
+from tunnelprobe.data.decoding import decode_pixels, resize_and_crop
+from tunnelprobe.data.preprocessing import Preprocessing
+from tunnelprobe.devices import usable_cores
+from tunnelprobe.errors import InputError
+from tunnelprobe.extras import is_installed, require
+
+Loader = Literal["dali", "torch"]
+
+_ROWS_A_TASK = 8
+_MAX_THREADS = 32
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`pixels` is uint8 NCHW in channels-last memory, one image for each of `rows`, which may be empty."""
+
+    rows: NDArray[np.int64]
+    pixels: torch.Tensor
+    digests: dict[int, bytes]  # of every row of the batch, skipped ones too
+    skipped: dict[int, str]  # the reason for each
+
+
+def choose_loader(name: str, device: torch.device | str) -> Loader:
+    """`auto` is DALI where it can decode on the GPU. On a CPU the torch loader measures faster."""
+    if name == "auto":
+        return "dali" if torch.device(device).type == "cuda" and is_installed("dali") else "torch"
+    if name == "dali":
+        require("dali", "--loader dali")
+        return "dali"
+    if name == "torch":
+        return "torch"
+    raise InputError(f"--loader {name} is not a loader. Use auto, dali or torch.")
+
+
+def load_batches(
+    split: ImageSplit,
+    rows: range,
+    preprocessing: Preprocessing,
+    *,
+    loader: str,
+    device: torch.device | str,
+    batch_size: int,
+    on_error: str = "stop",
+    threads: int | None = None,
+) -> Generator[Batch, None, None]:
+    """One batch for every `batch_size` rows. Closing the generator stops its threads."""
+    if on_error not in ("stop", "skip"):
+        raise InputError(f"--on-error {on_error} is not a choice. Use stop or skip.")
+    if batch_size < 1:
+        raise InputError(f"--batch-size {batch_size} is too small. Give 1 or more.")
+    device = torch.device(device)
+    threads = threads or min(usable_cores(), _MAX_THREADS)
+    engine = _torch_loader
+    spans = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
+    ahead = max(2, -(-2 * threads * _ROWS_A_TASK // batch_size))
+    with engine(split, preprocessing, device, batch_size, threads) as begin:
+        pending = deque(map(begin, islice(spans, ahead)))
+        while pending:
+            batch = pending.popleft()()
+            if batch.skipped and on_error == "stop":
+                row = min(batch.skipped)
+                raise InputError(
+                    f"Cannot read {split.locate(row)}: {batch.skipped[row]}. "
+                    "Repair the image, or pass --on-error skip to leave such images out."
+                )
+            pending.extend(map(begin, islice(spans, 1)))
+            yield batch
+
+
+class _Reading:
+    """Reads and hashes a span of rows in a pool's threads, and hands each image to `use` with its position."""
+
+    def __init__(
+        self, pool: ThreadPoolExecutor, split: ImageSplit, span: range, use: Callable[[int, RawImage], None]
+    ) -> None:
+        self.span = span
+        self.skipped: dict[int, str] = {}
+        self._digests = dict.fromkeys(span, digest(b""))
+        self._tasks: list[Future[None]] = [
+            pool.submit(self._read, split, start, use) for start in range(0, len(span), _ROWS_A_TASK)
+        ]
+
+    def _read(self, split: ImageSplit, start: int, use: Callable[[int, RawImage], None]) -> None:
+        for position, row in enumerate(self.span[start : start + _ROWS_A_TASK], start):
+            try:
+                image = split.read(row)
+                self._digests[row] = digest(image)
+                use(position, image)
+            except OSError as error:
+                self.skipped[row] = error.strerror or str(error)
+
+    def wait(self) -> None:
+        for task in self._tasks:
+            task.result()
+
+    def batch(self, pixels: torch.Tensor) -> Batch:
+        """`pixels` is NHWC, with a place for every row of the span."""
+        self.wait()
+        kept = [position for position, row in enumerate(self.span) if row not in self.skipped]
+        if self.skipped:
+            pixels = pixels[kept]
+        rows = np.array(self.span, np.int64)[kept]
+        return Batch(rows, pixels.permute(0, 3, 1, 2), self._digests, dict(sorted(self.skipped.items())))
+
+
+# Starts work on a span of rows, and returns the function that waits for its batch.
+_Begin = Callable[[range], Callable[[], Batch]]
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(count, thread_name_prefix="tunnelprobe-loader")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _torch_loader(
+    split: ImageSplit, preprocessing: Preprocessing, device: torch.device, batch_size: int, threads: int
+) -> Iterator[_Begin]:
+    def fill(out: Pixels, position: int, image: RawImage) -> None:
+        out[position] = resize_and_crop(decode_pixels(image), preprocessing)
+
+    def begin(span: range) -> Callable[[], Batch]:
+        shape = (len(span), preprocessing.size, preprocessing.size, 3)
+        pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        return partial(_Reading(pool, split, span, partial(fill, pixels.numpy())).batch, pixels)
+
+    with _threads(threads) as pool:
+        yield begin

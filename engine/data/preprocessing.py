@@ -1,0 +1,99 @@
+"""How an image becomes a backbone's input: resize, centre crop, normalise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from tunnelprobe.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "lanczos", "box", "hamming")
+MAX_SIZE = 8192
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The size that one image is resized to, and the corner of the square cropped from that."""
+
+    height: int
+    width: int
+    top: int
+    left: int
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize the shorter side (with `squash`, both sides) to `resize`, then crop the central `size` pixels."""
+
+    size: int
+    resize: int
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    squash: bool = False
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.size <= MAX_SIZE:
+            raise InputError(f"--size {self.size} is out of range. Give a side of 1 to {MAX_SIZE} pixels.")
+        if self.resize < self.size:
+            raise InputError(
+                f"A crop of {self.size} px does not fit in an image resized to {self.resize} px. "
+                "Give a --crop-pct of at most 1."
+            )
+        if self.interpolation not in INTERPOLATIONS:
+            raise InputError(
+                f"The interpolation {self.interpolation!r} is unknown. Use {', '.join(INTERPOLATIONS)}."
+            )
+        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
+            raise InputError(
+                f"Normalisation needs three means and three positive deviations, not {self.mean} and {self.std}."
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> Preprocessing:
+        return cls(**{**value, "mean": tuple(value["mean"]), "std": tuple(value["std"])})
+
+    def resized(self, size: int | None = None, crop_pct: float | None = None) -> Preprocessing:
+        """The same recipe at another input size, or with another share of the side kept by the crop."""
+        size = self.size if size is None else size
+        if crop_pct is None:
+            return replace(self, size=size, resize=size * self.resize // self.size)
+        if not 0.1 <= crop_pct <= 1:
+            raise InputError(
+                f"--crop-pct {crop_pct} is out of range. Give a fraction from 0.1 to 1, like 0.875."
+            )
+        return replace(self, size=size, resize=math.floor(size / crop_pct))
+
+    def geometry(self, height: int, width: int) -> Geometry:
+        """torchvision's arithmetic: the long side is floored, and the crop offset rounds half to even."""
+        if self.squash:
+            height = width = self.resize
+        else:
+            shorter = min(height, width)
+            height, width = self.resize * height // shorter, self.resize * width // shorter
+        return Geometry(height, width, round((height - self.size) / 2), round((width - self.size) / 2))
+
+
+def paper_preprocessing(size: int) -> Preprocessing:
+    """The paper's transform: bicubic, a 224/256 centre crop, ImageNet's statistics."""
+    return Preprocessing(size, size * 256 // 224, "bicubic", IMAGENET_MEAN, IMAGENET_STD)
+
+
+def normalize(pixels: torch.Tensor, preprocessing: Preprocessing) -> torch.Tensor:
+    """uint8 NCHW to normalised float32, on the same device and in the same memory format."""
+    import torch
+
+    # A blocking copy to CUDA would wait for the forward pass that is still running.
+    statistics = torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32)
+    mean, std = (255 * statistics).to(pixels.device, non_blocking=True).view(2, 3, 1, 1)
+    return pixels.to(torch.float32, copy=True).sub_(mean).div_(std)

@@ -1,0 +1,68 @@
+"""Stores of images that lie in files of their own, or in memory."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunnelprobe.data.dataset import Pixels, RawImage
+from tunnelprobe.data.limits import check_file_size
+from tunnelprobe.files import PathLike, fingerprint
+
+
+def file_status(path: PathLike) -> tuple[int, int, int]:
+    """Size, and both times: a copy can set the modification time back, but not the change time."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files takes seconds)
+    except OSError:
+        return -1, 0, 0
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stamp_files(paths: Iterable[PathLike]) -> str:
+    return fingerprint([file_status(path) for path in paths])
+
+
+@dataclass(frozen=True)
+class FileStore:
+    """One file an image. `paths` are absolute, or relative to `root`, which is absolute."""
+
+    root: Path
+    paths: Sequence[str]
+
+    def read(self, index: int) -> RawImage:
+        with Path(self.locate(index)).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            check_file_size(size)
+            return file.read(size)
+
+    def locate(self, index: int) -> str:
+        return os.path.join(self.root, self.paths[index])  # noqa: PTH118
+
+    def sizes(self, indices: Sequence[int]) -> list[int]:
+        return [file_status(self.locate(index))[0] for index in indices]
+
+    def stamp(self, indices: Sequence[int]) -> str:
+        return stamp_files(map(self.locate, indices))
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayStore:
+    """Images along the first axis of an array in memory."""
+
+    name: str
+    images: Pixels
+
+    def read(self, index: int) -> RawImage:
+        image: Pixels = self.images[index]
+        return image
+
+    def locate(self, index: int) -> str:
+        return f"image {index} of {self.name}"
+
+    def sizes(self, indices: Sequence[int]) -> list[int]:
+        return [self.images[0].nbytes] * len(indices)
+
+    def stamp(self, indices: Sequence[int]) -> str:
+        return hashlib.sha256(self.images[list(indices)].tobytes()).hexdigest()[:32]
