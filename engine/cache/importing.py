@@ -1,0 +1,259 @@
+"""Importing features that another tool made."""
+
+import hashlib
+import warnings
+import zipfile
+import zlib
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tunnelprobe.cache import writing
+from tunnelprobe.cache.info import describe_splits
+from tunnelprobe.cache.layout import Grid, check_name, write_group
+from tunnelprobe.cache.records import ShardRecord, find_damage, read_records, write_record
+from tunnelprobe.cache.stores import blurs, check_store, overflows
+from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.progress import Progress, Tally
+
+Features = PathLike | Mapping[str, Any]
+
+_CHUNK_ROWS = 1024
+_CHUNKS_PER_SHARD = 8
+_UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+def import_features(
+    cache: PathLike,
+    dataset: str,
+    *,
+    train: Features,
+    test: Features,
+    val: Features | None = None,
+    store: str | None = None,
+    name: str | None = None,
+    id: str | None = None,
+    variables: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> pl.DataFrame:
+    """Add a dataset's features to a cache, and return one row for each of its splits.
+
+    A split is an `.npz` file or a mapping: `labels`, and one rows × features array for each layer, in depth
+    order. Precision is kept unless `store` is given. Everything is checked before anything is written.
+    """
+    path = Path(cache).expanduser()
+    check_name(dataset, "dataset")
+    if store is not None:
+        check_store(store)
+    writing.check_variables(variables or {})
+    writing.check_target(path)
+    with ExitStack() as files:
+        given = {"train": train, "val": val, "test": test}
+        sources = {split: _Source(split, one, files) for split, one in given.items() if one is not None}
+        layers = sources["train"].layers
+        classes, labels = _index_labels(sources)
+        widths, dtypes, content, n_bytes = _survey(sources, store)
+        header = writing.Header(
+            backbone_id=content,  # nothing else is known about the backbone
+            layers=layers,
+            last_layer=layers[-1],
+            settings={"origin": "import", "widths": widths},
+            name=name,
+            id_dataset=id,
+            variables=dict(variables or {}),
+        )
+        backbone_id = writing.claim_cache(path, header, overwrite=overwrite)
+        settings = {"store": store, "features": content}
+        attributes = writing.describe_dataset(backbone_id, classes, list(sources), settings)
+        with writing.dataset_lock(path, dataset, backbone_id) as folder:
+            writing.check_dataset(folder, attributes, overwrite=overwrite)
+            if not folder.exists():
+                writing.check_space(path, n_bytes // 2, "Free some space, or use --store uint8.")
+            write_group(folder, attributes)
+            for split, source in sources.items():
+                tally = Tally(progress, f"{dataset}/{split}", len(layers), "layers")
+                _write_split(folder / split, source, labels[split], dtypes, attributes["fingerprint"], tally)
+    return describe_splits(path, [dataset])
+
+
+class _Source:
+    """One split's arrays, loaded one at a time."""
+
+    def __init__(self, split: str, features: Features, files: ExitStack) -> None:
+        if isinstance(features, Mapping):
+            self.place, self._arrays = split, features
+        else:
+            self.place, path = str(features), Path(features).expanduser()
+            if not path.is_file():
+                raise InputError(f"--{split} {path}: no such file. Give an .npz file of labels and features.")
+            if not zipfile.is_zipfile(path):
+                raise InputError(f"{path} is not a whole .npz file. Save it with numpy.savez.")
+            self._arrays = files.enter_context(np.lib.npyio.NpzFile(files.enter_context(path.open("rb"))))
+        self.layers = [key for key in self._arrays if key != "labels"]
+        if len(self.layers) == len(self._arrays) or not self.layers:
+            raise InputError(
+                f'{self.place} must hold "labels" and one 2-D array for each layer. '
+                f"It holds: {', '.join(map(str, self._arrays)) or 'nothing'}."
+            )
+        for layer in self.layers:
+            if not isinstance(layer, str):
+                raise InputError(f"{self.place} has the key {layer!r}. Name each layer with text.")
+            check_name(layer, "layer")
+        self.labels = self._load("labels")
+        if self.labels.ndim == 2 and self.labels.shape[1] == 1:
+            self.labels = self.labels[:, 0]
+        if self.labels.ndim != 1 or not len(self.labels):
+            raise InputError(
+                f"{self.place}: labels has shape {self.labels.shape}. Give one class for each row."
+            )
+
+    def features(self, layer: str) -> NDArray[Any]:
+        values = self._load(layer)
+        if values.ndim != 2 or len(values) != len(self.labels) or not values.size:
+            raise InputError(
+                f'{self.place}: "{layer}" has shape {values.shape}, with {len(self.labels)} labels. '
+                "Give rows × features, with one row for each label; pool or flatten maps first."
+            )
+        if values.dtype.kind not in "fiub":
+            raise InputError(f'{self.place}: "{layer}" holds {values.dtype}. Give real numbers.')
+        if values.dtype.name in ("float16", "float32", "float64"):
+            return np.ascontiguousarray(values, values.dtype.name)  # in this machine's byte order
+        small = values.dtype.kind != "f" and max(int(values.max()), -int(values.min())) <= 2**24
+        return np.ascontiguousarray(values, np.float32 if small else np.float64)
+
+    def _load(self, key: str) -> NDArray[Any]:
+        try:
+            values = self._arrays[key]
+            if hasattr(values, "detach"):  # a torch tensor; NumPy has no bfloat16
+                values = values.detach().cpu()
+                values = (values.float() if "bfloat16" in str(values.dtype) else values).numpy()
+            return np.asarray(values)
+        except (*_UNREADABLE, MemoryError) as error:
+            raise InputError(
+                f'{self.place}: "{key}" cannot be read ({error}). Save it again as a plain array of numbers '
+                "or, for labels, of numbers or text."
+            ) from None
+
+
+def _class_names(source: _Source) -> NDArray[Any]:
+    labels = source.labels
+    if labels.dtype.kind == "f":
+        if not (np.isfinite(labels) & (labels == np.round(labels))).all():
+            raise InputError(f"{source.place}: labels has fractions or NaN. Give whole numbers or text.")
+        return labels.astype(np.int64)
+    if labels.dtype.kind == "S":
+        return np.char.decode(labels, "utf-8", "backslashreplace")
+    if labels.dtype.kind == "O" and not all(isinstance(label, str | int | np.integer) for label in labels):
+        raise InputError(f"{source.place}: labels has missing values or objects. Give whole numbers or text.")
+    return labels.astype(str) if labels.dtype.kind == "O" else labels
+
+
+def _index_labels(sources: Mapping[str, _Source]) -> tuple[list[str], dict[str, NDArray[np.int64]]]:
+    """Train's classes in sorted order, and each split's labels as indices into them."""
+    index: dict[str, int] = {}
+    labels = {}
+    for split, source in sources.items():
+        present, inverse = np.unique(_class_names(source), return_inverse=True)
+        names = [str(name) for name in present]
+        index = index or {name: position for position, name in enumerate(names)}
+        if len(index) < 2:
+            raise InputError(f'{source.place} has only the class "{names[0]}". A probe needs two or more.')
+        if unknown := [name for name in names if name not in index]:
+            raise InputError(
+                f'{source.place} has the class "{unknown[0]}", which train lacks. '
+                f"Add it to train or remove it from {split}."
+            )
+        labels[split] = np.array([index[name] for name in names], np.int64)[inverse]
+    return list(index), labels
+
+
+def _survey(
+    sources: Mapping[str, _Source], store: str | None
+) -> tuple[dict[str, int], dict[str, str], str, int]:
+    """Check every array. Returns each layer's width and stored type, a fingerprint, and the raw size."""
+    train = sources["train"]
+    for source in sources.values():
+        if odd := sorted(set(source.layers) ^ set(train.layers)):
+            raise InputError(
+                f'Only one of {train.place} and {source.place} has the layer "{odd[0]}". '
+                "Give every split the same layers."
+            )
+    widths: dict[str, int] = {}
+    dtypes, n_bytes = {}, 0
+    hashes: list[Any] = [[split, _class_names(one).astype(str).tolist()] for split, one in sources.items()]
+    for layer in train.layers:
+        choices = []
+        for source in sources.values():
+            values = source.features(layer)
+            if widths.setdefault(layer, values.shape[1]) != values.shape[1]:
+                raise InputError(
+                    f'"{layer}" has {widths[layer]} features in {train.place} and {values.shape[1]} in '
+                    f"{source.place}. Give every split the same features."
+                )
+            choices.append(_choose_dtype(values, store, f'{source.place}: "{layer}"', source is train))
+            hashes.append([layer, values.dtype.name, hashlib.sha256(values.data).hexdigest()])
+            n_bytes += values.size * np.dtype(choices[-1]).itemsize
+        dtypes[layer] = np.result_type(*choices).name
+    return widths, dtypes, fingerprint(hashes), n_bytes
+
+
+def _choose_dtype(values: NDArray[Any], store: str | None, place: str, is_train: bool) -> str:
+    if not np.isfinite(values).all() or (values.dtype == np.float64 and overflows(values, "float32")):
+        row = int((~(np.abs(values, dtype=np.float64) <= np.finfo(np.float32).max)).any(axis=1).argmax())
+        raise InputError(
+            f"{place} has NaN, infinity or a value beyond float32, first in row {row}. Fix those rows."
+        )
+    if is_train and values.dtype == np.float64 and blurs(values, "float32"):
+        warnings.warn(
+            f"{place} has a column whose spread is lost in float32, which probes use. "
+            "Subtract its mean before importing.",
+            TunnelprobeWarning,
+            stacklevel=4,
+        )
+    if store == "float16" and values.dtype != np.float16:
+        return "float32" if overflows(values, store) or (is_train and blurs(values, store)) else store
+    return store or values.dtype.name
+
+
+def _write_split(
+    split: Path,
+    source: _Source,
+    labels: NDArray[np.int64],
+    dtypes: dict[str, str],
+    settings: str,
+    tally: Tally,
+) -> None:
+    n_chunks = -(-len(labels) // _CHUNK_ROWS)
+    chunk_rows = -(-len(labels) // n_chunks)  # even chunks leave almost no padding to decompress
+    grid = Grid(len(labels), chunk_rows, chunk_rows * min(n_chunks, _CHUNKS_PER_SHARD))
+    records = read_records(split, settings)
+    todo = [
+        shard
+        for shard in range(grid.n_shards)
+        if shard not in records or find_damage(split, shard, grid, records[shard])
+    ]
+    if todo:
+        writing.begin_split(split, grid)
+    for shard in todo:
+        rows = grid.rows_of(shard)
+        ids = np.array([str(row) for row in rows], object)
+        arrays = writing.write_rows(split, grid, shard, "labels", labels[rows.start : rows.stop])
+        arrays |= writing.write_rows(split, grid, shard, "sample_ids", ids)
+        records[shard] = ShardRecord(len(rows), settings, arrays)
+    for layer, dtype in dtypes.items():
+        if todo:
+            values = source.features(layer)
+        for shard in todo:
+            part = values[shard * grid.shard_rows : (shard + 1) * grid.shard_rows]
+            records[shard].arrays.update(writing.write_features(split, grid, shard, layer, part, dtype))
+        tally.add()
+    for shard in todo:
+        write_record(split, shard, records[shard])
+    writing.finish_split(split, grid, records[0], {})

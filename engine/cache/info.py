@@ -1,0 +1,96 @@
+"""What a cache holds, and whether all of it is sound."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from tunnelprobe.cache.layout import METADATA, REPAIR, SPLITS, read_attributes
+from tunnelprobe.cache.reading import Cache, CachedSplit, open_cache
+from tunnelprobe.cache.records import array_of, find_damage, read_records
+from tunnelprobe.errors import CacheError
+from tunnelprobe.files import PathLike
+from tunnelprobe.progress import Progress, Tally
+
+_COLUMNS = {
+    "dataset": pl.String,
+    "split": pl.String,
+    "n_rows": pl.Int64,
+    "n_done": pl.Int64,
+    "n_skipped": pl.Int64,
+    "n_classes": pl.Int64,
+    "n_layers": pl.Int64,
+    "store": pl.String,
+    "bytes": pl.Int64,
+    "finished": pl.Boolean,
+}
+_PROBLEMS_SHOWN = 20
+
+
+def cache_info(cache: PathLike, *, verify: bool = False, progress: Progress | None = None) -> pl.DataFrame:
+    """One row for each dataset and split of a cache.
+
+    `verify` reads every file, and raises a `CacheError` that names whatever is unfinished or damaged.
+    """
+    opened = open_cache(cache)
+    if verify and (problems := list(_find_problems(opened, progress))):
+        lines = [f"  {problem.removesuffix(REPAIR).rstrip()}" for problem in problems[:_PROBLEMS_SHOWN]]
+        if len(problems) > _PROBLEMS_SHOWN:
+            lines.append(f"  And {len(problems) - _PROBLEMS_SHOWN} more.")
+        raise CacheError("\n".join([f"{opened.path} is not sound:", *lines, REPAIR]))
+    return describe_splits(opened.path, opened.datasets)
+
+
+def describe_splits(cache: Path, datasets: Sequence[str]) -> pl.DataFrame:
+    n_layers = len(open_cache(cache).layers)
+    rows: list[tuple[Any, ...]] = []
+    for name in datasets:
+        dataset = read_attributes(cache / name) or {}
+        for split in dataset.get("splits") or [one for one in SPLITS if (cache / name / one).is_dir()]:
+            attributes = read_attributes(cache / name / split) or {}
+            records = read_records(cache / name / split, dataset.get("fingerprint", "")).values()
+            entries = [item for record in records for item in record.arrays.items()]
+            stores = {entry["dtype"] for array, entry in entries if array.startswith("features/")}
+            n_done = sum(record.rows for record in records)
+            rows.append(
+                (
+                    name,
+                    split,
+                    attributes.get("n_rows"),
+                    n_done,
+                    len(attributes.get("skipped", ())),
+                    len(dataset.get("classes", ())),
+                    n_layers,
+                    "+".join(sorted(stores)) or None,
+                    sum(length for _, entry in entries for length, _ in entry["chunks"]),
+                    bool(attributes.get("finished")) and n_done == attributes.get("n_rows"),
+                )
+            )
+    return pl.DataFrame(rows, schema=_COLUMNS, orient="row")
+
+
+def _find_problems(cache: Cache, progress: Progress | None) -> Iterator[str]:
+    for name in cache.datasets:
+        try:
+            dataset = cache.dataset(name)
+            for split in dataset.splits:
+                yield from _check_split(dataset.split(split), f"verify {name}/{split}", progress)
+        except CacheError as error:
+            yield str(error)
+
+
+def _check_split(split: CachedSplit, task: str, progress: Progress | None) -> Iterator[str]:
+    tally = Tally(progress, task, split.n_rows, "rows")
+    for shard, record in enumerate(split.records):
+        yield from find_damage(split.path, shard, split.grid, record)
+        tally.add(record.rows)
+    for name, entry in split.records[0].arrays.items():  # only other Zarr readers depend on these
+        expected = json.loads(json.dumps(array_of(split.path, name, split.grid, entry).metadata()))
+        found = {}
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            found = dict(json.loads((split.path / name / METADATA).read_bytes()))
+        if any(found.get(key) != value for key, value in expected.items() if key != "attributes"):
+            yield f"{split.path / name / METADATA} is missing or damaged."

@@ -1,0 +1,56 @@
+"""The number formats that features are stored in, and when one is too narrow."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunnelprobe.errors import InputError
+
+STORES = ("float16", "float32", "uint8")
+
+_ROUNDING_SHARE = 0.1  # rounding may add 1% to a column's variance
+_DEAD_SHARE = 1e-6  # probes leave out a column whose deviation is under this share of the typical one
+_ROWS_TO_JUDGE = 1024
+
+
+def check_store(store: str) -> None:
+    if store not in STORES:
+        raise InputError(f"--store {store} is not a store. Choose from {', '.join(STORES)}.")
+
+
+def overflows(values: NDArray[Any], dtype: str) -> bool:
+    return max(float(values.max()), -float(values.min())) > float(np.finfo(dtype).max)
+
+
+def blurs(values: NDArray[Any], dtype: str) -> bool:
+    """Whether rounding to `dtype` would be large beside the spread of some column."""
+    sample = values[:: -(-len(values) // _ROWS_TO_JUDGE)]
+    spread = (sample - sample[0]).std(axis=0)  # the shift keeps a constant column at exactly zero
+    if not spread.any():
+        return False
+    # Casting is slow, so try only the columns where the largest possible error could matter.
+    limits = np.finfo(dtype)
+    largest = np.maximum(sample.max(axis=0), -sample.min(axis=0))
+    worst = largest * float(limits.eps) + float(limits.smallest_subnormal)
+    suspect = (worst > _ROUNDING_SHARE * spread) & (spread > _DEAD_SHARE * np.median(spread[spread > 0]))
+    columns = sample[:, suspect]
+    return bool(((columns.astype(dtype) - columns).std(axis=0) > _ROUNDING_SHARE * spread[suspect]).any())
+
+
+def quantize(
+    values: NDArray[Any], chunk_rows: int
+) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]]:
+    """Codes, and a scale and an offset for each chunk and column: value = code * scale + offset."""
+    starts = range(0, len(values), chunk_rows)
+    codes = np.empty(values.shape, np.uint8)
+    scale, offset = np.empty((2, len(starts), values.shape[1]), np.float32)
+    for chunk, start in enumerate(starts):
+        block = values[start : start + chunk_rows].astype(np.float32)
+        offset[chunk] = block.min(axis=0)
+        block -= offset[chunk]
+        # Rounded up to 8 significant bits, a scale compresses to half the size.
+        scale[chunk] = (((block.max(axis=0) / 255).view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
+        block /= np.where(scale[chunk] > 0, scale[chunk], 1)
+        codes[start : start + chunk_rows] = np.rint(block, out=block).clip(max=255, out=block)
+    return codes, scale, offset
