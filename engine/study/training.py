@@ -1,0 +1,266 @@
+"""`train`: one of the paper's backbones, into a folder that `extract` takes as its model."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import filelock
+import polars as pl
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tunnelprobe.backbones.trained import (
+    CHECKPOINT,
+    FORMAT_VERSION,
+    RECORD,
+    WEIGHTS,
+    Variables,
+    read_record,
+    save_trained,
+)
+from tunnelprobe.data.dataset import ImageDataset
+from tunnelprobe.data.sources import Source, open_dataset
+from tunnelprobe.devices import resolve_device
+from tunnelprobe.errors import InputError
+from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.progress import Progress, Tally
+from tunnelprobe.study.epochs import Trainer
+from tunnelprobe.study.feeding import open_feed
+from tunnelprobe.study.recipe import Recipe, make_recipe
+
+_log = logging.getLogger(__name__)
+_LOCK_SECONDS = 3
+
+
+class OtherTrainingError(InputError):
+    """The folder holds a backbone that was trained with other options or images."""
+
+
+def train(
+    model: str,
+    data: Source,
+    out: PathLike,
+    *,
+    size: int = 32,
+    crop_pct: float | None = None,
+    augment: bool = False,
+    classes: int | str | Sequence[str] | None = None,
+    per_class: int | None = None,
+    width: float | None = None,
+    depth: int | None = None,
+    stem: int | None = None,
+    spatial_reduction: float | None = None,
+    epochs: int | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    weight_decay: float = 0.05,
+    warmup_epochs: float | None = None,
+    keep: str = "best",
+    precision: str = "auto",
+    seed: int = 0,
+    data_seed: int = 0,
+    device: str = "auto",
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> pl.DataFrame:
+    """Train a `paper:` model on `data` with the paper's recipe, resuming from the last finished epoch.
+
+    Returns one row an epoch. `val_accuracy` is on the `val` split, or on `test` where there is none, and
+    `kept` marks the epoch whose weights are in `out`. `data_seed` is what `extract` calls `seed`: it draws
+    splits and subsets. It is apart from `seed`, so that repeat runs do not train on each other's test images.
+    """
+    options: dict[str, Any] = {
+        "size": size,
+        "crop_pct": crop_pct,
+        "augment": augment,
+        "width": width,
+        "depth": depth,
+        "stem": stem,
+        "spatial_reduction": spatial_reduction,
+        "epochs": epochs,
+        "lr": lr,
+        "batch_size": batch_size,
+        "weight_decay": weight_decay,
+        "warmup_epochs": warmup_epochs,
+        "keep": keep,
+        "precision": precision,
+        "seed": seed,
+    }
+    make_recipe(model, **options)  # a mistake shows before a large dataset is listed
+    folder, target = Path(out), resolve_device(device)
+    if isinstance(data, ImageDataset):
+        dataset = data
+    else:
+        dataset = open_dataset(data, per_class=per_class, classes=classes, seed=data_seed)
+    subset = any(dataset.recipe.get(option) is not None for option in ("per_class", "classes"))
+    recipe = make_recipe(model, cifar=dataset.kind.startswith("cifar"), subset=subset, **options)
+    with locked(folder, "train"):
+        training = _resume_or_start(folder, recipe, dataset, overwrite)
+        if not (folder / RECORD).exists():
+            training = _run_epochs(folder, recipe, dataset, training, target, progress)
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+    return pl.DataFrame(training["history"]).with_columns(kept=pl.col("epoch") == training["kept_epoch"])
+
+
+@contextmanager
+def locked(folder: Path, command: str) -> Iterator[None]:
+    """Be the folder's only writer. The lock goes with the process, so a killed run leaves none."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file. Name a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / f".{command}.lock")
+    try:
+        lock.acquire(timeout=_LOCK_SECONDS)
+    except filelock.Timeout:
+        raise InputError(f"Another `{command}` is writing {folder}. Wait, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def dataset_stamp(dataset: ImageDataset) -> str:
+    """A token that reads no image. If two are equal the images are the same; if not, they may still be."""
+    splits = {name: [s.listing_fingerprint, s.stamp(0, len(s))] for name, s in dataset.splits.items()}
+    return fingerprint([dataset.classes, splits])
+
+
+def _content(dataset: ImageDataset) -> str:
+    content = hashlib.sha256(json.dumps(dataset.classes).encode())
+    with ThreadPoolExecutor(8) as pool:
+        for split in (dataset.splits["train"], dataset.splits[_validation_split(dataset)]):
+            content.update(split.listing_fingerprint.encode())
+            for start in range(0, len(split), 1024):
+                content.update(b"".join(pool.map(split.row_digest, range(len(split))[start : start + 1024])))
+    return content.hexdigest()
+
+
+def _validation_split(dataset: ImageDataset) -> str:
+    return "val" if "val" in dataset.splits else "test"
+
+
+def _earlier_training(folder: Path) -> dict[str, Any] | None:
+    if (folder / RECORD).exists():
+        training: dict[str, Any] = read_record(folder)["training"]
+        if not (folder / WEIGHTS).exists():
+            raise OtherTrainingError(f"{folder} has lost {WEIGHTS}. Pass --overwrite to train again.")
+        return training
+    if not (folder / CHECKPOINT).exists():
+        return None
+    try:
+        with safe_open(folder / CHECKPOINT, "pt") as file:
+            training = json.loads(file.metadata()["training"])
+    except (SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder / CHECKPOINT} is damaged, or not from `train` ({error}). Move it away to start again."
+        ) from error
+    if training["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{folder / CHECKPOINT} has a newer format. Upgrade tunnelprobe.")
+    return training
+
+
+def _resume_or_start(folder: Path, recipe: Recipe, dataset: ImageDataset, overwrite: bool) -> dict[str, Any]:
+    """The record of the training in `folder` if it is this one, or else that of a new one."""
+    options = asdict(recipe)
+    options |= options.pop("architecture") | options.pop("preprocessing")
+    options = json.loads(json.dumps(options))
+    stamp = dataset_stamp(dataset)
+    try:
+        earlier = _earlier_training(folder)
+        if earlier is not None:
+            changes = [
+                f"{name} {earlier['options'].get(name)}, not {value}"
+                for name, value in options.items()
+                if earlier["options"].get(name) != value
+            ]
+            if earlier["stamp"] != stamp and earlier["content"] != _content(dataset):
+                changes.append("other images")
+            if not changes:
+                return earlier
+            raise OtherTrainingError(
+                f"{folder} was trained with {'; '.join(changes)}. Choose another --out, or pass --overwrite."
+            )
+    except OtherTrainingError:
+        if not overwrite:
+            raise
+        for name in (WEIGHTS, CHECKPOINT, RECORD):
+            (folder / name).unlink(missing_ok=True)
+    if (folder / WEIGHTS).exists():
+        raise InputError(f"{folder / WEIGHTS} was not written by `train`. Choose another --out.")
+    return {
+        "format_version": FORMAT_VERSION,
+        "options": options,
+        "dataset": dataset.recipe,
+        "validation_split": _validation_split(dataset),
+        "stamp": stamp,
+        "content": _content(dataset),
+    }
+
+
+def _run_epochs(
+    folder: Path,
+    recipe: Recipe,
+    dataset: ImageDataset,
+    training: dict[str, Any],
+    device: torch.device,
+    progress: Progress | None,
+) -> dict[str, Any]:
+    trainer = Trainer(recipe, len(dataset.classes), device)
+    for leftover in folder.glob(".partial-*.safetensors"):
+        leftover.unlink()
+    if "history" in training:
+        trainer.restore(folder / CHECKPOINT, training)
+        _log.info(f"Resuming {folder} after epoch {len(trainer.history)} of {recipe.epochs}.")
+    images, held_out = dataset.splits["train"], dataset.splits[_validation_split(dataset)]
+    feed = partial(open_feed, preprocessing=recipe.preprocessing, device=device, scratch=folder)
+    train_feed = feed(images, augment=recipe.augment, progress=progress, task=f"decode for {folder.name}")
+    held_out_feed = feed(held_out, augment=False, progress=None, task="")
+    done = len(trainer.history) * len(images)
+    tally = Tally(progress, f"train {folder.name}", recipe.epochs * len(images), "images", done)
+    try:
+        while len(trainer.history) < recipe.epochs:
+            loss, accuracy = trainer.fit_epoch(train_feed, images.labels, tally)
+            trainer.finish_epoch(loss, accuracy, trainer.accuracy(held_out_feed, held_out.labels))
+            trainer.save(folder / CHECKPOINT, training)
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"A batch of {recipe.batch_size} does not fit on {device}. Lower --batch-size."
+        ) from error
+    training = training | {"history": trainer.history, "kept_epoch": trainer.kept_epoch}
+    training.pop("scaler", None)
+    parameters = sum(parameter.numel() for parameter in trainer.module.parameters())
+    save_trained(
+        folder,
+        trainer.kept,
+        architecture=recipe.architecture,
+        classes=dataset.classes,
+        preprocessing=recipe.preprocessing,
+        variables=paper_variables(recipe, len(dataset.classes), len(images), parameters),
+        training=training,
+    )
+    return training
+
+
+def paper_variables(recipe: Recipe, n_classes: int, n_images: int, n_parameters: int) -> Variables:
+    """The paper's eight variables, and then three that tell backbones apart where those do not."""
+    architecture = recipe.architecture
+    return {
+        "augmentation": int(recipe.augment),
+        "resolution": recipe.preprocessing.size,
+        "class_count": n_classes,
+        "overparameterization": n_parameters / n_images,
+        "depth": architecture.depth,
+        "stem": architecture.stem,
+        "spatial_reduction": architecture.spatial_reduction,
+        "family": "Transformer" if architecture.kind == "vit" else "CNN",
+        "architecture": architecture.name,
+        "width": architecture.width,
+        "train_images": n_images,
+    }
