@@ -4,6 +4,7 @@ import io
 import struct
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -51,14 +52,27 @@ def decode_pixels(image: RawImage) -> Pixels:
         return _as_rgb(image)
     header = open_header(image)
     if is_plain(header, image) and header.format != "PNG" and (decode_jpeg := _torchvision_decoder()):
-        try:
-            pixels = decode_jpeg(image)
-        except RuntimeError:  # Pillow is more lenient, and says better what is wrong
-            pixels = _decode_with_pillow(header)
+        with suppress(RuntimeError):  # Pillow is more lenient, and says better what is wrong
+            return _upright(decode_jpeg(image), header)
+    return pillow_pixels(header)
+
+
+def pillow_pixels(image: Image.Image) -> Pixels:
+    """An open Pillow image as upright RGB, height × width × 3."""
+    try:
+        image.load()
+    except Exception as error:  # Pillow's decoders raise many types on damaged input
+        raise UnreadableImageError(f"its {image.format} data cannot be decoded ({error})") from error
+    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these at 255
+        values = np.asarray(image)
+        white = 1 if image.mode == "F" else 65535
+        if not (values.min() >= 0 and values.max() <= white):
+            raise UnreadableImageError(f"its values lie outside 0 to {white}, so their scale is unknown")
+        pixels = np.rint(values * np.float32(255 / white)).astype(np.uint8)
     else:
-        pixels = _decode_with_pillow(header)
-    turn = orientation(header)
-    return np.ascontiguousarray(np.flip(pixels.swapaxes(0, 1) if turn.transposed else pixels, turn.flips))
+        mode = "RGBA" if image.mode == "P" else "RGB"  # Pillow warns when a palette loses its transparency
+        pixels = np.asarray(image if image.mode == mode else image.convert(mode))
+    return _upright(_as_rgb(pixels), image)
 
 
 def open_header(data: bytes) -> Image.Image:
@@ -131,19 +145,9 @@ def _as_rgb(pixels: Pixels) -> Pixels:
     return pixels[:, :, :1].repeat(3, axis=2) if pixels.shape[2] < 3 else pixels[:, :, :3].copy()
 
 
-def _decode_with_pillow(header: Image.Image) -> Pixels:
-    try:
-        header.load()
-    except Exception as error:  # Pillow's decoders raise many types on damaged input
-        raise UnreadableImageError(f"its {header.format} data cannot be decoded ({error})") from error
-    if header.mode.startswith("I") or header.mode == "F":  # `convert` would clip these at 255
-        values = np.asarray(header)
-        white = 1 if header.mode == "F" else 65535
-        if not (values.min() >= 0 and values.max() <= white):
-            raise UnreadableImageError(f"its values lie outside 0 to {white}, so their scale is unknown")
-        return _as_rgb(np.rint(values * np.float32(255 / white)).astype(np.uint8))
-    header.info.pop("transparency", None)
-    return np.array(header if header.mode == "RGB" else header.convert("RGB"))
+def _upright(pixels: Pixels, header: Image.Image) -> Pixels:
+    turn = orientation(header)
+    return np.ascontiguousarray(np.flip(pixels.swapaxes(0, 1) if turn.transposed else pixels, turn.flips))
 
 
 @cache

@@ -51,8 +51,7 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
             _warn(f"{entry.path} is a link to nothing, and is left out.")
 
 
-def list_folder(root: Path, files: Sequence[str]) -> Listing:
-    paths = [path for path in files if is_image_name(path)]
+def list_folder(root: Path, paths: Sequence[str]) -> Listing:
     return list_class_folders(FileStore(root.absolute(), paths), paths, str(root))
 
 

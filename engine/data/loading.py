@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tunnelprobe.data.dali import DaliDecoder, Encoded, prepare
 from tunnelprobe.data.dataset import ImageSplit, Pixels, RawImage, digest
 from tunnelprobe.data.decoding import decode_pixels, resize_and_crop
-from tunnelprobe.data.preprocessing import Preprocessing
+from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
+from tunnelprobe.data.synthetic import photo_like_jpeg
 from tunnelprobe.devices import usable_cores
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import InputError, TunnelprobeError
 from tunnelprobe.extras import is_installed, require
 
 Loader = Literal["dali", "torch"]
@@ -66,7 +68,7 @@ def load_batches(
         raise InputError(f"--batch-size {batch_size} is too small. Give 1 or more.")
     device = torch.device(device)
     threads = threads or min(usable_cores(), _MAX_THREADS)
-    engine = _torch_loader
+    engine = _dali_loader if choose_loader(loader, device) == "dali" else _torch_loader
     spans = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
     ahead = max(2, -(-2 * threads * _ROWS_A_TASK // batch_size))
     with engine(split, preprocessing, device, batch_size, threads) as begin:
@@ -81,6 +83,20 @@ def load_batches(
                 )
             pending.extend(map(begin, islice(spans, 1)))
             yield batch
+
+
+def check_gpu_decoder(device: torch.device | str) -> float:
+    """Decode generated JPEGs with DALI. Returns the worst image's mean difference from the torch loader, of 255.
+
+    Raises TunnelprobeError if DALI is missing, fails or is out of tolerance.
+    """
+    preprocessing = paper_preprocessing(224)
+    images = {seed: prepare(photo_like_jpeg(seed), preprocessing) for seed in range(8)}
+    decoder = DaliDecoder(preprocessing, torch.device(device), len(images), threads=2)
+    decoder.finish(images, len(images))
+    if len(decoder.differences) < len(images):
+        raise TunnelprobeError(f"DALI cannot decode ordinary JPEGs on {device}. Use --loader torch.")
+    return max(decoder.differences)
 
 
 class _Reading:
@@ -145,4 +161,27 @@ def _torch_loader(
         return partial(_Reading(pool, split, span, partial(fill, pixels.numpy())).batch, pixels)
 
     with _threads(threads) as pool:
+        yield begin
+
+
+@contextmanager
+def _dali_loader(
+    split: ImageSplit, preprocessing: Preprocessing, device: torch.device, batch_size: int, threads: int
+) -> Iterator[_Begin]:
+    decoder = DaliDecoder(preprocessing, device, batch_size, threads)
+
+    def collect(images: dict[int, Encoded | Pixels], position: int, image: RawImage) -> None:
+        images[position] = prepare(image, preprocessing)
+
+    def finish(reading: _Reading, images: dict[int, Encoded | Pixels]) -> Batch:
+        reading.wait()
+        pixels, failures = decoder.finish(images, len(reading.span))
+        reading.skipped |= {reading.span[position]: reason for position, reason in failures.items()}
+        return reading.batch(pixels)
+
+    def begin(span: range) -> Callable[[], Batch]:
+        images: dict[int, Encoded | Pixels] = {}
+        return driver.submit(finish, _Reading(pool, split, span, partial(collect, images)), images).result
+
+    with _threads(1) as driver, _threads(threads) as pool:
         yield begin

@@ -30,6 +30,15 @@ def split_named_in(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+def by_split_column(whole: Part, column: Sequence[str], where: object) -> dict[str, Part]:
+    rows: dict[str, list[int]] = defaultdict(list)
+    for row, word in enumerate(column):
+        if word.lower() not in SPLIT_WORDS:
+            raise InputError(f'{where}: data row {row + 1} has the split "{word}". Use train, val or test.')
+        rows[SPLIT_WORDS[word.lower()]].append(row)
+    return {split: whole.take(found) for split, found in rows.items()}
+
+
 def assemble(
     listing: Listing, where: str, *, per_class: int | None, classes: int | Sequence[str] | None, seed: int
 ) -> ImageDataset:
@@ -92,7 +101,7 @@ def _with_clean_names(part: Part) -> Part:
 
 def _in_order(names: set[str], order: Sequence[str] | None) -> list[str]:
     if order is not None:
-        return [name for name in dict.fromkeys(map(_clean, order)) if name in names]
+        return [name for name in dict.fromkeys([*map(_clean, order), *sorted(names)]) if name in names]
     if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names):
         return sorted(sorted(names), key=int)
     return sorted(names)
