@@ -1,0 +1,75 @@
+"""A loaded backbone, and the way to run one without leaving a mark on it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunnelprobe.data.preprocessing import Preprocessing
+
+_MAIN_KEYS = ("last_hidden_state", "out", "features")
+
+
+@dataclass(frozen=True, eq=False)
+class Backbone:
+    """A module with what it takes to feed it and to recognise it again.
+
+    `untrained` names the parameters that the weights did not cover, such as a missing classifier; no layer
+    that comes after one of them can be tapped. `call_options` are keyword arguments of the forward pass.
+    """
+
+    module: nn.Module = field(repr=False)
+    spec: str
+    preprocessing: Preprocessing
+    fingerprint: str
+    variables: dict[str, str | int | float] = field(default_factory=dict)
+    untrained: tuple[str, ...] = ()
+    call_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self, images: Tensor) -> object:
+        return self.module(images, **self.call_options)
+
+
+@contextmanager
+def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = False) -> Iterator[None]:
+    """Hold a module in eval mode, in float32 and on a device; then give it back its own modes and memory."""
+    modes = [(part, part.training) for part in module.modules()]
+    originals = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    try:
+        module.eval()
+        for tensor, data in originals:
+            tensor.data = data.to(
+                device,
+                torch.float32 if data.is_floating_point() else data.dtype,
+                memory_format=torch.channels_last
+                if channels_last and data.ndim == 4
+                else torch.preserve_format,
+            )
+        yield
+    finally:
+        for tensor, data in originals:
+            tensor.data = data
+        for part, training in modes:
+            part.training = training
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """The tensors in nested tuples, lists, mappings and dataclasses. A mapping's main keys come first."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        main = [key for key in _MAIN_KEYS if key in value]
+        yield from tensors_in([value[key] for key in main + [key for key in value if key not in main]])
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from tensors_in({item.name: getattr(value, item.name) for item in fields(value)})
+
+
+def main_tensor(value: object) -> Tensor | None:
+    """The tensor that stands for a module's input or output: the first floating-point one."""
+    return next((tensor for tensor in tensors_in(value) if tensor.is_floating_point()), None)

@@ -1,0 +1,72 @@
+"""What every source of models is asked for and gives back, and how random weights are drawn."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tunnelprobe.data.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: str
+    weights: Path | None
+    random_init: bool
+    seed: int
+    size: int | None
+
+    @property
+    def name(self) -> str:
+        return self.spec.partition(":")[2]
+
+    @property
+    def pretrained(self) -> bool:
+        return self.weights is None and not self.random_init
+
+    @property
+    def source(self) -> str:
+        """Opens a message about weights that do not fit."""
+        return f"--weights {self.weights} does not match {self.spec}"
+
+
+@dataclass(frozen=True)
+class Built:
+    """A module with its weights. `preprocessing` is its own, at its native size; None means the paper's."""
+
+    module: nn.Module
+    preprocessing: Preprocessing | None = None
+    untrained: tuple[str, ...] = ()
+    variables: dict[str, Any] = field(default_factory=dict)
+    crop_pct: float | None = None  # where the library derives the resized side from it, at any size
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's CPU generator, and give the caller its own state back afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@torch.no_grad()
+def reinitialise(module: nn.Module) -> None:
+    """Leave no trained value: torch's own initialisers where a module has one, the usual ones elsewhere."""
+    for part in module.modules():
+        for name, parameter in part.named_parameters(recurse=False):
+            if "bias" in name:
+                parameter.zero_()
+            elif parameter.squeeze().ndim <= 1 and name.startswith(("weight", "gamma", "scale", "lambda")):
+                parameter.fill_(1)
+            else:
+                parameter.normal_(std=0.02)
+        for name, buffer in part.named_buffers(recurse=False):
+            if name in ("running_mean", "running_var"):
+                buffer.fill_(name == "running_var")
+        reset = getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None)
+        if callable(reset):
+            reset()

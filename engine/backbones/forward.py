@@ -1,0 +1,108 @@
+"""The forward pass that extraction runs: every layer is pooled as it is produced, and the pass ends early."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor
+from tunnelprobe.backbones.layers import Layer, LayerPlan
+from tunnelprobe.backbones.pooling import pool
+from tunnelprobe.devices import exact_float32
+from tunnelprobe.errors import InputError
+
+PRECISIONS = ("float32", "bfloat16")
+
+Run = Callable[[Tensor], dict[str, Tensor]]
+
+
+class _Finished(BaseException):
+    """Every layer has been seen. Not an Exception, so that no handler in the model can swallow it."""
+
+
+class _Taps:
+    """Hooks that fill one dictionary of features for each batch."""
+
+    def __init__(self, backbone: Backbone, plan: LayerPlan, precision: str) -> None:
+        self._backbone, self._bfloat16 = backbone, precision == "bfloat16"
+        self._layers = {(layer.module, layer.side, layer.call): layer for layer in plan.layers}
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._features: dict[str, Tensor] = {}
+        self._n_images = 0
+        self._memory_format = torch.channels_last
+
+    def attach(self, stack: ExitStack) -> None:
+        for path, side in {(path, side) for path, side, _ in self._layers}:
+            module = self._backbone.module.get_submodule(path)
+            if side == "input":
+                stack.enter_context(
+                    module.register_forward_pre_hook(partial(self._before, path), with_kwargs=True)
+                )
+            else:
+                stack.enter_context(module.register_forward_hook(partial(self._after, path)))
+
+    def _before(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._take(path, "input", (args, kwargs))
+
+    def _after(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
+        self._take(path, "output", output)
+
+    def _take(self, path: str, side: str, value: object) -> None:
+        self._counts[path, side] += 1
+        layer = self._layers.get((path, side, self._counts[path, side]))
+        if layer is None:
+            return
+        tensor = self._checked(layer, main_tensor(value))
+        with torch.autocast(tensor.device.type, enabled=False):
+            if layer.norm is not None:
+                tensor = self._backbone.module.get_submodule(layer.norm).forward(tensor.float())  # no hooks
+            self._features[layer.name] = pool(tensor, layer.layout, layer.pooling, layer.added_tokens)
+        if len(self._features) == len(self._layers):
+            raise _Finished
+
+    def _checked(self, layer: Layer, tensor: Tensor | None) -> Tensor:
+        expected = layer.batch_shape(self._n_images)
+        if tensor is None or tensor.shape != expected:
+            found = "no tensor" if tensor is None else f"the shape {tuple(tensor.shape)}"
+            raise InputError(
+                f"The layer {layer.name} has {found} for {self._n_images} images, where its trial pass "
+                f"promised {expected}. Set --layout, or choose a layer whose shape is fixed."
+            )
+        return tensor
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        self._counts.clear()
+        self._features, self._n_images = {}, len(images)
+        autocast = torch.autocast(images.device.type, torch.bfloat16, enabled=self._bfloat16)
+        with torch.no_grad(), exact_float32(), autocast, suppress(_Finished):
+            self._backbone(images.contiguous(memory_format=self._memory_format))
+        for layer in self._layers.values():
+            if layer.name not in self._features:
+                raise InputError(
+                    f"The layer {layer.name} ran in the trial pass but not for this batch. "
+                    "Choose layers that run for every image."
+                )
+        return {layer.name: self._features[layer.name] for layer in self._layers.values()}
+
+
+@contextmanager
+def tapped(
+    backbone: Backbone,
+    plan: LayerPlan,
+    *,
+    device: torch.device,
+    precision: str = "float32",
+    compile: bool = False,
+) -> Iterator[Run]:
+    """Yield a function from normalised images on the device to each layer's float32 rows."""
+    if precision not in PRECISIONS:
+        raise InputError(f"--precision {precision} is not supported. Use {' or '.join(PRECISIONS)}.")
+    with ExitStack() as stack:
+        stack.enter_context(borrowed(backbone.module, device, channels_last=True))
+        taps = _Taps(backbone, plan, precision)
+        taps.attach(stack)
+        yield taps.forward

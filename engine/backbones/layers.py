@@ -1,0 +1,284 @@
+"""Turning `--layers`, `--pool` and `--protocol` into the exact tensors to tap."""
+
+import logging
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
+from math import isqrt
+from typing import Any
+
+from tunnelprobe.backbones.axes import LAYOUTS, TRIAL_IMAGES, fits
+from tunnelprobe.backbones.backbone import Backbone
+from tunnelprobe.backbones.paper import paper_taps
+from tunnelprobe.backbones.pooling import check_pooling, pooled_width
+from tunnelprobe.backbones.structure import Structure
+from tunnelprobe.backbones.tracing import Port, Trace, trace
+from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
+
+_INPUT = "@input"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The `side` of call number `call` of `module`. `shape` is one image's, in `layout` without its B."""
+
+    name: str
+    shape: tuple[int, ...]
+    pooling: str
+    width: int
+    layout: str
+    module: str
+    call: int
+    side: str
+    added_tokens: tuple[int, ...] = ()  # positions of class, distillation and register tokens
+    norm: str | None = None  # a module that the tensor passes through before pooling
+
+    def batch_shape(self, n_images: int) -> tuple[int, ...]:
+        axis = self.layout.index("B")
+        return (*self.shape[:axis], n_images, *self.shape[axis:])
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """Layers in the order they run. `last_layer` is the backbone's last, if it is among them."""
+
+    layers: tuple[Layer, ...]
+    last_layer: str | None
+    family: str  # "vit" if the last block's output is tokens or a map that attention made, else "cnn"
+
+    def to_json(self) -> dict[str, Any]:
+        layers = [
+            {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(layer).items()}
+            for layer in self.layers
+        ]
+        return {"layers": layers, "last_layer": self.last_layer, "family": self.family}
+
+
+def plan_layers(
+    backbone: Backbone,
+    *,
+    layers: str | Sequence[str] = "auto",
+    pool: str = "auto",
+    layout: str | None = None,
+    protocol: str | None = None,
+) -> LayerPlan:
+    """Choose the layers and their pooling from a trial forward pass."""
+    check_pooling(pool)
+    selectors = [s.strip() for s in (layers.split(",") if isinstance(layers, str) else layers) if s.strip()]
+    if not selectors:
+        raise InputError("--layers is empty. Give auto, convs, or layer names and globs.")
+    layouts = [part.strip().upper() for part in layout.split(",")] if layout else []
+    if not set(layouts) <= set(LAYOUTS):
+        raise InputError(f"--layout {layout} is not a layout. Choose from {', '.join(LAYOUTS)}.")
+    planner = _Planner(backbone, trace(backbone), pool, layouts, paper=protocol == "paper")
+    return planner.plan(selectors)
+
+
+class _Planner:
+    def __init__(
+        self, backbone: Backbone, traced: Trace, pool: str, layouts: list[str], *, paper: bool
+    ) -> None:
+        self._backbone, self._trace, self._pool, self._layouts = backbone, traced, pool, layouts
+        self._structure = Structure(traced)
+        self._paper, self._taps = paper, paper_taps(backbone.module) if paper else None
+        self._calls = list(traced.root.descendants())
+        self._n_calls = Counter(call.path for call in self._calls)
+        end = self._structure.end
+        self._ends_in_tokens = end is not None and len(end.shape) == 3
+        attends = any(
+            "attention" in node.op or "softmax" in node.op
+            for node in traced.nodes
+            if not node.in_head and end and node.index < end.index
+        )
+        self._family = "vit" if self._ends_in_tokens or attends else "cnn"
+
+    def plan(self, selectors: list[str]) -> LayerPlan:
+        chosen = {selector: self._select(selector) for selector in selectors}
+        ports = sorted({port for found in chosen.values() for port in found}, key=lambda port: port.time)
+        layers = {port: self._layer(port) for port in ports}
+        for name, count in Counter(layer.name.casefold() for layer in layers.values()).items():
+            if count > 1:
+                raise InputError(f"Several layers would be stored as {name}. Rename one of their modules.")
+        self._warn_of_odd_tokens(list(layers.values()))
+        last = self._last(ports, chosen)
+        return LayerPlan(tuple(layers.values()), layers[last].name if last else None, self._family)
+
+    def _select(self, selector: str) -> list[Port]:
+        pattern = selector.removesuffix(_INPUT)
+        if pattern in ("auto", "convs"):
+            ports = self._auto() if pattern == "auto" else self._structure.convolutions
+            if not ports:
+                raise InputError(
+                    f"--layers {pattern} finds no layer in {self._backbone.spec}. Name the modules to tap. "
+                    + suggest("", map(_safe, self._n_calls))
+                )
+            return ports if pattern == selector else [port.call.input for port in ports]
+        is_glob = any(character in pattern for character in "*?[")
+        names = {
+            call: (_safe(call.path), f"{_safe(call.path)}@{call.number}", call.path) for call in self._calls
+        }
+        calls = [call for call, forms in names.items() if pattern in forms]
+        if is_glob and not calls:
+            calls = [
+                call
+                for call, forms in names.items()
+                if any(fnmatchcase(form, pattern) for form in forms[: 1 + ("@" in pattern)])
+            ]
+            level = [call for call in calls if call.path.count(".") == pattern.count(".")]
+            calls = calls if "**" in pattern or not level else level
+        ports = [call.output if pattern == selector else call.input for call in calls]
+        if is_glob:
+            ports = self._without_what_cannot_be_pooled(ports)
+        if not ports:
+            raise InputError(self._no_match(selector, pattern))
+        return ports
+
+    def _auto(self) -> list[Port]:
+        structure = self._structure
+        if self._taps is not None:
+            calls = [call for call in self._calls if call.path in self._taps.paths]
+            return [call.input if self._taps.side == "input" else call.output for call in calls]
+        if self._paper and self._family == "cnn":
+            return structure.convolutions
+        if structure.auto and structure.auto[-1].node is not structure.end:
+            warnings.warn(
+                f"No module of {self._backbone.spec} takes or returns its last block's output, so --layers "
+                "auto ends before it and no tunnel can be measured. Pass that tensor through an nn.Identity.",
+                TunnelprobeWarning,
+                stacklevel=2,
+            )
+        if self._paper or self._pool in ("cls", "both"):  # the stem's class token has not seen the image
+            return [port for port in structure.auto if port is not structure.stem]
+        return structure.auto
+
+    def _without_what_cannot_be_pooled(self, ports: list[Port]) -> list[Port]:
+        kept, problems = [], []
+        for port in ports:
+            try:
+                self._layer(port)
+                kept.append(port)
+            except InputError as problem:
+                problems.append(problem)
+        if problems and not kept:
+            raise problems[0]
+        if problems:
+            logger.info("Left out %d matching layers that cannot be tapped. %s", len(problems), problems[0])
+        return kept
+
+    def _no_match(self, selector: str, pattern: str) -> str:
+        spec, running = self._backbone.spec, [_safe(path) for path in self._n_calls]
+        path = pattern.partition("@")[0]
+        if path in self._n_calls:
+            return (
+                f"--layers {selector}: {path} has calls @1 to @{self._n_calls[path]}, and the side {_INPUT}."
+            )
+        if path and path in dict(self._backbone.module.named_modules()):
+            inside = [name for name in running if name.startswith(f"{path}.")]
+            near = f"Its parts do: try '{path}.*'." if inside else suggest(path, running)
+            return f"--layers {selector}: this module of {spec} never runs in a forward pass. {near}"
+        return f"--layers {selector} matches no module of {spec}. {suggest(path, running)}"
+
+    def _name(self, port: Port) -> str:
+        number = f"@{port.call.number}" if self._n_calls[port.call.path] > 1 else ""
+        return _safe(port.call.path) + number + (_INPUT if port.side == "input" else "")
+
+    def _layer(self, port: Port) -> Layer:
+        name, shape = self._name(port), port.shape
+        if shape is None or port.node is None:
+            what = "no tensor" if shape is None else "a tensor that does not depend on the image"
+            raise InputError(f"The layer {name} has {what}. Choose another with --layers.")
+        use = self._trace.untrained_use
+        if use is not None and port.time > use[0]:
+            raise InputError(
+                f"The layer {name} comes after {use[1]}, which the weights of {self._backbone.spec} lack. "
+                "Choose earlier --layers, give complete --weights, or ask for --random-init."
+            )
+        layout = next((layout for layout in self._layouts if fits(layout, shape)), port.layout)
+        if layout is None:
+            options = [layout for layout in LAYOUTS if fits(layout, shape)]
+            remedy = f"Say which with --layout {' or '.join(options)}" if options else "Choose another layer"
+            raise InputError(
+                f"The layer {name} has the shape {shape} for {TRIAL_IMAGES} images, and it is not clear "
+                f"which axes are its batch and its channels. {remedy}."
+            )
+        sizes = dict(zip(layout, shape, strict=True))
+        added = port.added_tokens.get(sizes.get("T", 0), ())
+        pooling = self._pooling(port, name, sizes, added)
+        normed = self._taps is not None and port.side == "output" and port.call.path in self._taps.paths
+        return Layer(
+            name=name,
+            shape=tuple(size for letter, size in sizes.items() if letter != "B"),
+            pooling=pooling,
+            width=pooled_width(pooling, sizes["C"]),
+            layout=layout,
+            module=port.call.path,
+            call=port.call.number,
+            side=port.side,
+            added_tokens=added,
+            norm=self._taps.norm if self._taps and normed else None,
+        )
+
+    def _pooling(self, port: Port, name: str, sizes: dict[str, int], added: tuple[int, ...]) -> str:
+        pool = self._pool
+        if len(sizes) == 2:
+            return "none"
+        if pool in ("cls", "both"):
+            registers_only = any(getattr(m, "cls_token", 0) is None for m in self._backbone.module.modules())
+            if not added or registers_only:
+                raise InputError(
+                    f"--pool {pool}: the layer {name} has no class token. Use --pool auto or mean."
+                )
+        elif "T" in sizes:
+            if pool.startswith("grid") and not _is_square(sizes["T"] - len(added)):
+                raise InputError(
+                    f"--pool {pool}: the {sizes['T'] - len(added)} tokens of {name} are not a square grid. "
+                    "Use --pool auto, mean or max."
+                )
+            return "patch-mean" if pool in ("auto", "mean") else pool
+        elif pool == "auto":
+            patches = self._ends_in_tokens and port is self._structure.stem  # pooled like the blocks after it
+            tiny = self._taps is not None and not self._taps.upsample and sizes["H"] == 1
+            return "mean" if patches or tiny else "grid:2"
+        return "mean" if pool == "patch-mean" else pool
+
+    def _warn_of_odd_tokens(self, layers: list[Layer]) -> None:
+        for layer in layers:
+            if "T" in layer.layout and layer.pooling != "cls":
+                patches = layer.batch_shape(1)[layer.layout.index("T")] - len(layer.added_tokens)
+                if not _is_square(patches):
+                    warnings.warn(
+                        f"The layer {layer.name} is pooled over {patches} tokens, which are not a square grid "
+                        f"of patches. Check its layout ({layer.layout}), and set --layout if that is wrong.",
+                        TunnelprobeWarning,
+                        stacklevel=2,
+                    )
+                    return
+
+    def _last(self, ports: list[Port], chosen: dict[str, list[Port]]) -> Port | None:
+        """The last block's output; else the end of a whole list of taps; else what the classifier reads."""
+        end, result = self._structure.end, self._trace.result
+        if self._paper and (paper := self._auto()) and paper[-1] in ports:
+            return paper[-1]
+        exact = [port for port in ports if port.node is end]
+        lists = [found[-1] for selector, found in chosen.items() if selector in ("convs", f"convs{_INPUT}")]
+        later = [
+            port
+            for port in ports
+            if end and port.node and port.node.index > end.index
+            and (port.node.product == end.product or port.node.depth < result.depth)
+        ]  # fmt: skip
+        return next(iter(exact[::-1] + lists + later), None)
+
+
+def _is_square(count: int) -> bool:
+    return isqrt(count) ** 2 == count
+
+
+def _safe(path: str) -> str:
+    """A module's path as a file name and a Zarr node name."""
+    return re.sub(r"^__", "_", re.sub(r"[^\w.-]", "_", path))

@@ -1,0 +1,221 @@
+"""A trial forward pass, recorded twice over: as a tree of module calls and as a graph of operations."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tunnelprobe.backbones.axes import TRIAL_IMAGES, added_tokens, channel_axis, layout_of
+from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor, tensors_in
+from tunnelprobe.errors import InputError
+
+_PRODUCTS = (
+    "conv", "linear", "addmm", "matmul", "__matmul__", "bmm", "einsum", "multi_head_attention_forward",
+    "scaled_dot_product_attention",
+)  # fmt: skip
+CONCATENATIONS = ("cat", "concat", "concatenate")
+_READS_FIRST_ONLY = ("to", "type_as", "expand_as", "view_as", "reshape_as")
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor that depends on the image, and the operation that made it."""
+
+    index: int
+    op: str
+    parents: tuple["Node", ...]
+    shape: tuple[int, ...]
+    channel_axis: int | None
+    call: "Call | None" = None  # the innermost module that was running
+    depth: float = 0  # products on the longest path from the image
+    product: int = 0  # index of the last of those products
+    in_head: bool = False  # the image's positions have been pooled or multiplied away
+    kernel: int = 0  # cells of a convolution's kernel
+
+    @property
+    def is_product(self) -> bool:
+        return self.op.startswith(_PRODUCTS)
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """The main tensor at one side of one call: a place where a layer can be tapped."""
+
+    call: "Call"
+    side: str
+    time: int
+    node: Node | None
+    shape: tuple[int, ...] | None  # None where there is no tensor
+    layout: str | None
+    added_tokens: dict[int, tuple[int, ...]]  # by sequence length
+
+
+@dataclass(eq=False)
+class Call:
+    """One run of one module. The nodes from `start` up to `stop` were made during it."""
+
+    path: str
+    module: nn.Module
+    number: int  # from 1, among this module's calls
+    parent: "Call | None"
+    start: int
+    n_inputs: int  # distinct tensors that depend on the image
+    stop: int = 0
+    children: list["Call"] = field(default_factory=list)
+    input: Port = field(init=False)
+    output: Port = field(init=False)
+
+    def descendants(self) -> Iterator["Call"]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
+    def lineage(self) -> Iterator["Call"]:
+        """This call, then each one around it."""
+        yield self
+        if self.parent is not None:
+            yield from self.parent.lineage()
+
+
+@dataclass(frozen=True)
+class Trace:
+    root: Call
+    nodes: list[Node]
+    result: Node  # the deepest tensor that the module returns
+    untrained_use: tuple[int, str] | None  # time and name of the first untrained parameter to be used
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, images: Tensor, untrained: dict[int, str]) -> None:
+        super().__init__()
+        self.nodes = [Node(0, "image", (), tuple(images.shape), 1)]
+        self.node_of: Any = WeakIdKeyDictionary({images: self.nodes[0]})  # weak, so that memory is freed
+        self.calls: list[Call] = []
+        self.untrained_use: tuple[int, str] | None = None
+        self._untrained = untrained
+        self._running: list[Call] = []
+        self._counts: Counter[str] = Counter()
+        self._time = 0
+        self._added_tokens: dict[int, tuple[int, ...]] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        op = getattr(func, "__name__", "")
+        outputs = list(tensors_in(args[0] if op == "__setitem__" else result))
+        if not outputs or op.startswith("new_") or op.endswith("_like"):
+            return result
+        inputs = list(tensors_in(args[:1] if op in _READS_FIRST_ONLY else (args, kwargs)))
+        for tensor in inputs:
+            if id(tensor) in self._untrained and self.untrained_use is None:
+                self.untrained_use = (self._time, self._untrained[id(tensor)])
+        sources = {self.node_of[tensor]: tensor for tensor in inputs if tensor in self.node_of}
+        for output in outputs if sources else ():
+            self._record(op, (*args, *(kwargs or {}).values()), inputs, sources, output)
+        return result
+
+    def _record(
+        self,
+        op: str,
+        arguments: tuple[Any, ...],
+        inputs: list[Tensor],
+        sources: dict[Node, Tensor],
+        output: Tensor,
+    ) -> None:
+        # Where a branch meets its shortcut, the shortcut knows the axes best.
+        guide = min(sources, key=lambda node: (node.channel_axis is None, -sources[node].numel(), node.depth))
+        axis = channel_axis(op, arguments, output, sources[guide], guide.channel_axis)
+        deepest = max(sources, key=lambda node: node.depth)
+        node = Node(len(self.nodes), op, tuple(sources), tuple(output.shape), axis, self._running[-1])
+        node.depth, node.product = deepest.depth, deepest.product
+        node.in_head = all(parent.in_head for parent in sources)
+        one_position = axis is None or output.numel() <= TRIAL_IMAGES * output.shape[axis]
+        if one_position and output.ndim and ("adaptive" in op or op in ("mean", "sum", "amax")):
+            node.in_head |= output.numel() == TRIAL_IMAGES * guide.shape[guide.channel_axis or 0]
+        if op.startswith("conv") and len(inputs) > 1:
+            kernel = inputs[1].shape[2:]
+            node.kernel = kernel.numel()
+            node.in_head |= one_position and node.kernel > 1 and kernel == guide.shape[2:] and guide.depth > 0
+        if node.is_product:
+            # Of two parallel convolutions, the one with a spatial kernel is the main path.
+            node.depth, node.product = deepest.depth + (1.001 if node.kernel > 1 else 1), node.index
+        self.nodes.append(node)
+        self.node_of[output] = node
+        layout = layout_of(node.shape, axis) or ""
+        if "T" in layout and op in (*CONCATENATIONS, "pad", "__setitem__"):
+            added = added_tokens(output, layout, inputs if op in CONCATENATIONS else ())
+            if added:
+                self._added_tokens = self._added_tokens | {node.shape[layout.index("T")]: added}
+
+    def _port(self, call: Call, side: str, tensor: Tensor | None) -> Port:
+        self._time += 1
+        node = None if tensor is None else self.node_of.get(tensor)
+        shape = None if tensor is None else tuple(tensor.shape)
+        layout = None if node is None else layout_of(node.shape, node.channel_axis)
+        return Port(call, side, self._time, node, shape, layout, self._added_tokens)
+
+    def enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._counts[path] += 1
+        parent = self._running[-1] if self._running else None
+        sources = {self.node_of[tensor] for tensor in tensors_in((args, kwargs)) if tensor in self.node_of}
+        call = Call(path, module, self._counts[path], parent, len(self.nodes), len(sources))
+        call.input = self._port(call, "input", main_tensor((args, kwargs)))
+        if parent is not None:
+            parent.children.append(call)
+        self.calls.append(call)
+        self._running.append(call)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        call, tensor = self._running[-1], main_tensor(output)
+        before = call.input.node
+        if before and tensor is not None and tensor not in self.node_of and _follows_the_image(tensor):
+            # Made where torch does not report operations: in a compiled extension, or through NumPy.
+            made = [before, *self.nodes[call.start :]]
+            parent = max(made, key=lambda node: node.depth)
+            node = Node(len(self.nodes), "opaque", (parent,), tuple(tensor.shape), None, call)
+            node.depth, node.product = parent.depth, parent.product
+            self.nodes.append(node)
+            self.node_of[tensor] = node
+        call.stop = len(self.nodes)
+        call.output = self._port(call, "output", tensor)
+        self._running.pop()
+
+
+def _follows_the_image(tensor: Tensor) -> bool:
+    return tensor.shape[:1] == (TRIAL_IMAGES,) and not torch.equal(tensor[0], tensor[1])
+
+
+def trace(backbone: Backbone) -> Trace:
+    """Run two images of noise through the backbone, on the device where it is."""
+    module, size = backbone.module, backbone.preprocessing.size
+    device = next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+    images = torch.randn(TRIAL_IMAGES, 3, size, size, generator=torch.Generator().manual_seed(0)).to(device)
+    state = module.state_dict(keep_vars=True)
+    recorder = _Recorder(images, {id(state[name]): name for name in backbone.untrained})
+    with ExitStack() as stack:
+        stack.enter_context(borrowed(module, device))
+        for path, part in module.named_modules():
+            if not isinstance(part, torch.jit.ScriptModule):
+                stack.enter_context(
+                    part.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True)
+                )
+                stack.enter_context(part.register_forward_hook(recorder.leave, always_call=True))
+        try:
+            with torch.no_grad(), recorder:
+                result = backbone(images)
+        except Exception as error:
+            raise InputError(
+                f"{backbone.spec} fails on RGB images of {size} px ({type(error).__name__}: {error}). "
+                "Give a --size that it accepts. It must take one batch × 3 × size × size tensor."
+            ) from error
+    returned = [recorder.node_of[tensor] for tensor in tensors_in(result) if tensor in recorder.node_of]
+    deepest = max(returned or recorder.nodes, key=lambda node: (node.depth, node.index))
+    return Trace(recorder.calls[0], recorder.nodes, deepest, recorder.untrained_use)
