@@ -75,7 +75,7 @@ def import_features(
         with writing.dataset_lock(path, dataset, backbone_id) as folder:
             writing.check_dataset(folder, attributes, overwrite=overwrite)
             if not folder.exists():
-                writing.check_space(path, n_bytes // 2, "Free some space, or use --store uint8.")
+                writing.check_space(path, n_bytes, "Free some space, or use --store uint8.")
             write_group(folder, attributes)
             for split, source in sources.items():
                 tally = Tally(progress, f"{dataset}/{split}", len(layers), "layers")

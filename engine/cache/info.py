@@ -37,7 +37,7 @@ def cache_info(cache: PathLike, *, verify: bool = False, progress: Progress | No
     """
     opened = open_cache(cache)
     if verify and (problems := list(_find_problems(opened, progress))):
-        lines = [f"  {problem.removesuffix(REPAIR).rstrip()}" for problem in problems[:_PROBLEMS_SHOWN]]
+        lines = [f"  {problem.replace(' ' + REPAIR, '')}" for problem in problems[:_PROBLEMS_SHOWN]]
         if len(problems) > _PROBLEMS_SHOWN:
             lines.append(f"  And {len(problems) - _PROBLEMS_SHOWN} more.")
         raise CacheError("\n".join([f"{opened.path} is not sound:", *lines, REPAIR]))

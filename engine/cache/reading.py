@@ -29,11 +29,14 @@ class CachedSplit:
     def __init__(self, path: Path, layers: tuple[str, ...], settings: str) -> None:
         attributes = read_attributes(path) or {}
         if not attributes.get("finished"):
-            raise CacheError(f"{path} is unfinished, or is still being written. {REPAIR}")
+            raise CacheError(
+                f"{path} is unfinished, or is still being written. {REPAIR} "
+                f"To give the dataset up, delete {path.parent}."
+            )
         self.path, self._layers, self._settings = path, layers, settings
         try:
             self.grid = Grid(attributes["n_rows"], attributes["chunk_rows"], attributes["shard_rows"])
-            self.skipped: dict[str, str] = attributes["skipped"]
+            self.skipped: dict[str, dict[str, str]] = attributes["skipped"]
         except KeyError:
             raise CacheError(f"{path / METADATA} is damaged. {REPAIR}") from None
         self.n_rows = self.grid.n_rows
@@ -65,9 +68,7 @@ class CachedSplit:
         """Rows of any array of the split, decompressed a chunk at a time into the result."""
         array = array_of(self.path, name, self.grid, self.records[0].arrays[name])
         step, shard_rows = array.grid.chunk_rows, array.grid.shard_rows
-        out = np.empty(
-            array.shape(stop - start), dtype or (object if array.dtype == "string" else array.dtype)
-        )
+        out = array.empty(stop - start, dtype)
         for shard in range(start // shard_rows, -(-stop // shard_rows)):
             entry, base = self.records[shard].arrays[name], shard * shard_rows
             if entry["dtype"] != array.dtype:
@@ -188,14 +189,12 @@ class Cache:
 
 def dataset_fingerprint(attributes: Attributes) -> str:
     """Covers all that decides the values of a row, but for the image itself."""
-    return fingerprint([attributes.get(key) for key in ("backbone_id", "settings")])
+    return fingerprint([attributes.get(key) for key in ("backbone_id", "classes", "splits", "settings")])
 
 
 def is_intact(attributes: Attributes) -> bool:
     """Whether a dataset's attributes are as they were written."""
-    return attributes.get("fingerprint") == dataset_fingerprint(attributes) and all(
-        key in attributes for key in ("classes", "splits")
-    )
+    return bool(attributes.get("fingerprint") == dataset_fingerprint(attributes))
 
 
 def open_cache(path: PathLike) -> Cache:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from tunnelprobe.cache.layout import METADATA, Grid, read_attributes, write_group
 from tunnelprobe.cache.shards import ShardedArray
 from tunnelprobe.errors import CacheError
@@ -52,6 +54,15 @@ def array_of(split: Path, name: str, grid: Grid, entry: dict[str, Any]) -> Shard
     """The array that an entry of a record describes."""
     grid = grid.per_chunk() if name.startswith(("scale/", "offset/")) else grid
     return ShardedArray(split / name, entry["dtype"], entry["width"], grid)
+
+
+def read_shard(split: Path, shard: int, grid: Grid, record: ShardRecord, name: str) -> NDArray[Any]:
+    """One shard's rows of an array, whether or not the split is finished."""
+    array, chunks = array_of(split, name, grid, record.arrays[name]), record.arrays[name]["chunks"]
+    out = array.empty(record.rows)
+    for chunk, part in enumerate(array.fetch(shard, chunks, range(len(chunks)))):
+        array.decode(part, 0, out[chunk * grid.chunk_rows : (chunk + 1) * grid.chunk_rows])
+    return out
 
 
 def find_damage(split: Path, shard: int, grid: Grid, record: ShardRecord) -> list[str]:

@@ -40,6 +40,9 @@ class ShardedArray:
     def shape(self, rows: int) -> tuple[int, ...]:
         return (rows,) if self.width is None else (rows, self.width)
 
+    def empty(self, rows: int, dtype: Any = None) -> NDArray[Any]:
+        return np.empty(self.shape(rows), dtype or (object if self.dtype == "string" else self.dtype))
+
     def file(self, shard: int) -> str:
         return f"{self.folder}/c/{shard}" + ("" if self.width is None else "/0")
 
@@ -110,7 +113,7 @@ class ShardedArray:
         elif len(out) == self.grid.chunk_rows and out.dtype == self.dtype:
             blosc.decompress(compressed, out)
         else:
-            whole = np.empty(self.shape(self.grid.chunk_rows), self.dtype)
+            whole = self.empty(self.grid.chunk_rows)
             blosc.decompress(compressed, whole)
             out[:] = whole[skip : skip + len(out)]
 

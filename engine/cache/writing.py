@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from tunnelprobe.cache.locking import LOCK_PREFIX, locked
 from tunnelprobe.cache.reading import dataset_fingerprint, is_intact, open_cache
 from tunnelprobe.cache.records import ShardRecord, array_of, record_folder
 from tunnelprobe.cache.stores import quantize
-from tunnelprobe.errors import CacheError, InputError
+from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning
 from tunnelprobe.sizes import format_size
 
 _PARTIAL = ".partial-"
@@ -47,12 +48,14 @@ def check_target(cache: Path) -> None:
 
 
 def check_space(cache: Path, n_bytes: int, remedy: str) -> None:
+    """Features compress to between a half and nine tenths of `n_bytes`."""
     free = shutil.disk_usage(cache).free
+    need = f"{format_size(n_bytes / 2)} to {format_size(n_bytes)}"
+    message = f"{cache} needs {need} more, and its disk has {format_size(free)} free. {remedy}"
+    if n_bytes / 2 > free:
+        raise CacheError(message)
     if n_bytes > free:
-        raise CacheError(
-            f"{cache} needs about {format_size(n_bytes)} more, and its disk has {format_size(free)} free. "
-            f"{remedy}"
-        )
+        warnings.warn(message, TunnelprobeWarning, stacklevel=3)
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -85,7 +88,7 @@ def claim_cache(cache: Path, header: Header, *, overwrite: bool) -> str:
             if not changes:
                 given = {key: attributes[key] for key in ("name", "id_dataset") if attributes[key]}
                 attributes = {**old, **given, "variables": {**old["variables"], **header.variables}}
-            elif held and not overwrite:
+            elif not overwrite and any(_has_rows(cache / dataset) for dataset in held):
                 raise CacheError(
                     f"{cache} was made with another backbone or other settings: {'; '.join(changes)}. Use "
                     f"another --cache, or pass --overwrite to discard all that it holds ({', '.join(held)})."
@@ -128,8 +131,11 @@ def check_dataset(folder: Path, attributes: Attributes, *, overwrite: bool) -> N
     old = read_attributes(folder) or {}
     if not is_intact(old) or old["fingerprint"] == attributes["fingerprint"]:
         return
-    if not overwrite and any(folder.glob(f"*/shards/*/{METADATA}")):
-        changes = differences(old["settings"], attributes["settings"]) or ["the backbone changed"]
+    if not overwrite and _has_rows(folder):
+        before, after = (
+            {**one, **one["settings"], "settings": None, "fingerprint": None} for one in (old, attributes)
+        )
+        changes = differences(before, after)
         raise CacheError(
             f"{folder} was made differently: {'; '.join(changes)}. "
             "Use another dataset name or --cache, or pass --overwrite to replace it."
@@ -166,9 +172,7 @@ def write_features(
     return entries
 
 
-def finish_split(
-    split: Path, grid: Grid, first: ShardRecord, skipped: Mapping[str, str], **more: Any
-) -> None:
+def finish_split(split: Path, grid: Grid, first: ShardRecord, skipped: Attributes, **more: Any) -> None:
     """Publish a split whose shards all have records: first its arrays' metadata, then its own."""
     for group in {"shards"} | {name.partition("/")[0] for name in first.arrays if "/" in name}:
         write_group(split / group)
@@ -200,6 +204,10 @@ def _remove_dataset(folder: Path) -> None:
     (folder / METADATA).unlink(missing_ok=True)
     if _is_blank(folder):  # anything else in it is the user's
         _remove(folder)
+
+
+def _has_rows(dataset: Path) -> bool:
+    return any(dataset.glob(f"*/shards/*/{METADATA}"))
 
 
 def _is_blank(folder: Path) -> bool:

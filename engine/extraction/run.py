@@ -1,0 +1,281 @@
+"""`extract`: one forward pass for each image puts every layer into the cache."""
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+from torch import nn
+
+from tunnelprobe.backbones.forward import tapped
+from tunnelprobe.backbones.layers import LayerPlan
+from tunnelprobe.backbones.loading import Backbone
+from tunnelprobe.cache import writing
+from tunnelprobe.cache.info import describe_splits
+from tunnelprobe.cache.layout import SPLITS, Attributes, check_name, write_group
+from tunnelprobe.cache.reading import CachedDataset, open_cache
+from tunnelprobe.cluster import open_cluster
+from tunnelprobe.data.dataset import DIGEST_BYTES, ImageDataset
+from tunnelprobe.data.loading import choose_loader
+from tunnelprobe.data.sources import Source
+from tunnelprobe.devices import resolve_device
+from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning, suggest
+from tunnelprobe.extraction.distributing import Workers
+from tunnelprobe.extraction.options import DataOptions, ModelOptions, RunOptions, dataset_preprocessing
+from tunnelprobe.extraction.pipeline import Pipeline
+from tunnelprobe.extraction.resuming import SplitState
+from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.progress import Progress, Tally
+
+_log = logging.getLogger(__name__)
+
+_Pass = Callable[[Sequence[SplitState], Mapping[str, Tally]], None]
+
+
+def extract(
+    model: PathLike | nn.Module,
+    data: Mapping[str, Source],
+    cache: PathLike,
+    *,
+    weights: PathLike | None = None,
+    random_init: bool = False,
+    name: str | None = None,
+    id: str | None = None,
+    size: int | None = None,
+    crop_pct: float | None = None,
+    layers: str | Sequence[str] = "auto",
+    pool: str = "auto",
+    layout: str | None = None,
+    protocol: str | None = None,
+    per_class: int | None = None,
+    classes: int | str | Sequence[str] | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    loader: str = "auto",
+    device: str = "auto",
+    precision: str = "float32",
+    compile: bool = False,
+    store: str = "float16",
+    on_error: str = "stop",
+    overwrite: bool = False,
+    variables: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> pl.DataFrame:
+    """Store a backbone's layers for each dataset of `data`, and return one row for each split.
+
+    Only rows that are missing or damaged are computed; `n_computed` counts them. Other weights, settings or
+    images than the cache was made with are a `CacheError`, unless `overwrite` is set.
+    """
+    path = Path(cache).expanduser()
+    options = RunOptions(batch_size, loader, str(device), precision, compile, store, on_error)
+    if not isinstance(data, Mapping) or not data:
+        raise InputError(
+            "There is no dataset to extract. Give --data NAME=SOURCE, or {name: source} in Python."
+        )
+    for dataset in data:
+        check_name(dataset, "dataset")
+    writing.check_variables(variables or {})
+    writing.check_target(path)
+    in_process = workers is None and scheduler is None
+    automatic = choose_loader(loader, resolve_device(device)) if in_process else None
+    sources = {key: DataOptions(source, per_class, classes, seed, protocol) for key, source in data.items()}
+    datasets = {key: source.open() for key, source in sources.items()}
+    recipe = ModelOptions(model, weights, random_init, seed, size, crop_pct, layers, pool, layout, protocol)
+    backbone, plan = recipe.load()
+    header = _header(backbone, plan, precision, protocol, name, id, variables or {})
+    widths = {layer.name: layer.width for layer in plan.layers}
+
+    with ExitStack() as stack:
+        run_pass: _Pass
+        if automatic is None:
+            cluster = stack.enter_context(open_cluster(workers, scheduler, options.device))
+            team = Workers(cluster, recipe, [backbone.fingerprint, list(widths)], sources, options)
+            automatic, run_pass = team.automatic_loader(), team.run
+        else:
+            run_pass = _local_pass(backbone, plan, options)
+        writing.claim_cache(path, header, overwrite=overwrite)
+        for key in sorted(datasets):  # one order for all writers, so that none waits in a circle
+            stack.enter_context(writing.dataset_lock(path, key, header.backbone_id))
+        states, attributes = [], {}
+        for key, images in datasets.items():
+            attributes[key], splits = _prepare(path / key, images, backbone, header, widths, store, overwrite)
+            states += splits
+        for state in states:
+            state.survey(overwrite=overwrite, progress=progress)
+            state.choose_loader(loader, automatic, overwrite=overwrite)
+        _refresh(states)
+        left = [state.rows_left() for state in states]
+        n_bytes = sum(left) * sum(widths.values()) * np.dtype(store).itemsize
+        writing.check_space(
+            path, n_bytes, "Free some space, or use --store uint8, --per-class or fewer --layers."
+        )
+        for key in datasets:
+            write_group(path / key, attributes[key])
+        _complete(states, run_pass, progress)
+        opened = open_cache(path)
+        for key in datasets:
+            _warn_about_rows(opened.dataset(key))
+        table = describe_splits(path, list(datasets))
+    if id is not None and id not in opened.datasets:
+        _warn(f"--id {id}: {path} has no such dataset yet. {suggest(id, opened.datasets)}")
+    if not any(left):
+        _log.info("%s is up to date.", path)
+    return table.with_columns(n_computed=pl.min_horizontal(pl.Series(left), "n_rows"))
+
+
+def _header(
+    backbone: Backbone,
+    plan: LayerPlan,
+    precision: str,
+    protocol: str | None,
+    name: str | None,
+    id_dataset: str | None,
+    variables: Mapping[str, Any],
+) -> writing.Header:
+    settings = {
+        "origin": "extract",
+        "weights": backbone.fingerprint,
+        "preprocessing": backbone.preprocessing.to_json(),
+        "pooling": {layer.name: layer.pooling for layer in plan.layers},
+        "widths": {layer.name: layer.width for layer in plan.layers},
+        "layouts": {layer.name: layer.layout for layer in plan.layers},
+        "precision": precision,
+        "protocol": protocol,
+    }
+    layers = [layer.name for layer in plan.layers]
+    return writing.Header(
+        backbone_id=fingerprint([settings, layers]),
+        layers=layers,
+        last_layer=plan.last_layer,
+        settings=settings,
+        model=backbone.spec,
+        family=plan.family,
+        name=name,
+        id_dataset=id_dataset,
+        variables={**backbone.variables, **variables},
+    )
+
+
+def _prepare(
+    folder: Path,
+    dataset: ImageDataset,
+    backbone: Backbone,
+    header: writing.Header,
+    widths: Mapping[str, int],
+    store: str,
+    overwrite: bool,
+) -> tuple[Attributes, list[SplitState]]:
+    preprocessing = dataset_preprocessing(
+        backbone.preprocessing,
+        folder.name,
+        dataset.kind,
+        protocol=header.settings["protocol"],
+        family=header.family,
+    )
+    if preprocessing != backbone.preprocessing:
+        _log.info("%s gets CIFAR's own preprocessing, as in the paper.", folder.name)
+    splits = [split for split in SPLITS if split in dataset.splits]
+    settings = {"store": store, "preprocessing": preprocessing.to_json(), "selection": dataset.recipe}
+    attributes = writing.describe_dataset(header.backbone_id, dataset.classes, splits, settings)
+    writing.check_dataset(folder, attributes, overwrite=overwrite)
+    width = sum(widths.values())
+    return attributes, [
+        SplitState(folder / split, dataset.splits[split], attributes["fingerprint"], preprocessing, width)
+        for split in splits
+    ]
+
+
+def _local_pass(backbone: Backbone, plan: LayerPlan, options: RunOptions) -> _Pass:
+    def run_pass(states: Sequence[SplitState], tallies: Mapping[str, Tally]) -> None:
+        device, widths = resolve_device(options.device), {layer.name: layer.width for layer in plan.layers}
+        with tapped(
+            backbone, plan, device=device, precision=options.precision, compile=options.compile
+        ) as run:
+            pipeline = Pipeline(run, widths, device, options, backbone.preprocessing.size)
+            for state in states:
+                for stretch in list(state.stretches()):
+                    state.leave_out(pipeline.run(state.images, stretch, tallies[state.label].add))
+
+    return run_pass
+
+
+def _refresh(states: Sequence[SplitState]) -> None:
+    """Train comes first in each dataset. A layer that is too fine for float16 there is so in every split."""
+    widened: set[str] = set()
+    for state in states:
+        if state.folder.name != "train":
+            state.widened |= widened
+        state.refresh()
+        if state.folder.name == "train":
+            widened = state.widened
+
+
+def _complete(states: Sequence[SplitState], run_pass: _Pass, progress: Progress | None) -> None:
+    """One pass is the rule. A layer widened late, or an image that a worker skipped, takes a second."""
+    seen = set()
+    while unfinished := [state for state in states if state.todo()]:
+        situation = repr([(state.todo(), len(state.skipped), len(state.widened)) for state in states])
+        if situation in seen:
+            raise CacheError(f"{unfinished[0].folder} keeps losing what is written to it. Check its disk.")
+        seen.add(situation)
+        for state in unfinished:
+            state.begin()
+        # A dataset at a time, so that each can be fitted as soon as it is whole.
+        dataset = unfinished[0].folder.parent
+        unfinished = [state for state in unfinished if state.folder.parent == dataset]
+        run_pass(unfinished, _Tallies(unfinished, progress))
+        _refresh(states)
+        siblings = [state for state in states if state.folder.parent == dataset]
+        if not any(state.todo() for state in siblings):
+            for state in siblings:
+                state.finish()
+    for state in states:
+        state.finish()
+
+
+class _Tallies(dict[str, Tally]):
+    """A split's bar starts when its work does, so that its rate leaves the wait out."""
+
+    def __init__(self, states: Sequence[SplitState], progress: Progress | None) -> None:
+        self._states, self._progress = {state.label: state for state in states}, progress
+
+    def __missing__(self, label: str) -> Tally:
+        state = self._states[label]
+        total = state.grid.n_rows
+        return self.setdefault(
+            label, Tally(self._progress, label, total, "images", total - state.rows_left())
+        )
+
+
+def _warn_about_rows(dataset: CachedDataset) -> None:
+    splits = {name: dataset.split(name) for name in dataset.splits}
+    digests = {
+        name: split.read("digests", 0, split.n_rows).view(f"S{DIGEST_BYTES}").ravel()
+        for name, split in splits.items()
+    }
+    for name, split in splits.items():
+        if split.skipped:
+            sample_id, entry = min(split.skipped.items())
+            _warn(
+                f"{dataset.name}/{name} leaves out {len(split.skipped)} unreadable images, such as "
+                f"{sample_id} ({entry['reason']}). {split.path}/zarr.json lists them."
+            )
+    for name, other in (("test", "train"), ("val", "train"), ("test", "val")):
+        if name in splits and other in splits and (same := np.isin(digests[name], digests[other])).any():
+            row = int(same.argmax())
+            twin = int((digests[other] == digests[name][row]).argmax())
+            ids = [splits[one].read("sample_ids", at, at + 1)[0] for one, at in ((name, row), (other, twin))]
+            _warn(
+                f"{dataset.name}: {same.sum()} of the {name} images are also in {other}, which flatters "
+                f"accuracy. For one, {ids[0]} is the same image as {ids[1]}."
+            )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TunnelprobeWarning, stacklevel=4)
