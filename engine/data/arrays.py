@@ -80,8 +80,9 @@ def list_npz(path: Path) -> Listing:
     images, labels = _by_split(members, _IMAGE_WORDS), _by_split(members, _LABEL_WORDS)
     if not images or set(images) - set(labels):
         raise InputError(
-            f"{path} holds {', '.join(Path(name).stem for name in members[:8]) or 'nothing'}. Name the arrays images "
-            "and labels, or train_images, train_labels, test_images and test_labels. For features, use import."
+            f"{path} holds {', '.join(Path(name).stem for name in members[:8]) or 'nothing'}. "
+            "Name the arrays images and labels, or train_images, train_labels, test_images and test_labels. "
+            "For features, use import."
         )
     parts = {split: _npz_part(path, member, labels[split]) for split, member in images.items()}
     return Listing("npz", parts)

@@ -18,8 +18,8 @@ def label_names(labels: NDArray[Any], where: object) -> list[str]:
         labels = labels.astype(np.int64)
     if labels.ndim != 1 or labels.dtype.kind not in "iubUS":
         raise InputError(
-            f"{where}: the labels are {labels.dtype} of shape {labels.shape}. Give one integer or name an image; "
-            "for one-hot labels, that is their argmax."
+            f"{where}: the labels are {labels.dtype} of shape {labels.shape}. "
+            "Give one integer or name an image; for one-hot labels, that is their argmax."
         )
     return [v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v) for v in labels.tolist()]
 
@@ -31,16 +31,19 @@ def channels_last(shape: Sequence[int], where: object) -> tuple[int, ...]:
     if len(shape) == 3 and 1 <= shape[0] <= 4:
         return 1, 2, 0
     raise InputError(
-        f"{where}: an image has the shape {tuple(shape)}. Give height × width, with 1 to 4 channels first or last."
+        f"{where}: an image has the shape {tuple(shape)}. "
+        "Give height × width, with 1 to 4 channels first or last."
     )
 
 
 def as_uint8(image: NDArray[Any], where: object) -> Pixels:
-    """uint16 and floats from 0 to 1 are scaled. Anything else has no known scale."""
+    """White is 1 in floats, 65535 in uint16, and 255 in other integers."""
     if image.dtype == np.uint8:
         return image
-    white = 65535 if image.dtype.kind == "u" and image.dtype.itemsize == 2 else 1
-    if (white == 1 and image.dtype.kind not in "fb") or not (image.min() >= 0 and image.max() <= white):
+    if image.dtype.kind not in "fbiu" or image.size == 0:
+        raise InputError(f"{where} is {image.dtype} of shape {image.shape}. Give uint8 pixels.")
+    white = 1 if image.dtype.kind in "fb" else 65535 if image.dtype.str[1:] == "u2" else 255
+    if not (image.min() >= 0 and image.max() <= white):
         raise InputError(
             f"{where} is {image.dtype} from {image.min():g} to {image.max():g}. Give uint8 pixels, or floats "
             "from 0 to 1, with no normalisation: the backbone's own is applied later."

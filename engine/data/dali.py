@@ -97,7 +97,7 @@ class DaliDecoder:
     def _build(self) -> Any:
         dali = require("dali", "--loader dali")
         fn, types, on_cuda = dali.fn, dali.types, self._device.type == "cuda"
-        bicubic = self._preprocessing.interpolation == "bicubic"
+        method = types.INTERP_CUBIC if self._preprocessing.interpolation == "bicubic" else types.INTERP_LINEAR
         pipeline = dali.Pipeline(
             batch_size=self._batch_size,
             num_threads=self._threads,
@@ -113,16 +113,15 @@ class DaliDecoder:
                 adjust_orientation=False,
                 jpeg_fancy_upsampling=True,
             )
-            images = fn.resize(
-                images,
-                size=fn.external_source(name="sizes", dtype=types.FLOAT, ndim=1),
-                interp_type=types.INTERP_CUBIC if bicubic else types.INTERP_LINEAR,
-                antialias=True,
-            )
+            sizes = fn.external_source(name="sizes", dtype=types.FLOAT, ndim=1)
             corners = fn.external_source(name="corners", dtype=types.INT32, ndim=1)
-            pipeline.set_outputs(
-                fn.slice(images, start=corners, shape=[self._preprocessing.size] * 2, axes=[0, 1])
-            )
+            # Width, then height, with uint8 in between, as in Pillow. One fused pass differs at sharp edges.
+            for axis, side in ((1, "resize_x"), (0, "resize_y")):
+                images = fn.resize(
+                    images, mode="stretch", interp_type=method, antialias=True, **{side: sizes[axis]}
+                )
+                images = fn.slice(images, start=corners[axis], shape=[self._preprocessing.size], axes=[axis])
+            pipeline.set_outputs(images)
         try:
             pipeline.build()
         except RuntimeError as error:

@@ -19,6 +19,9 @@ from tunnelprobe.data.preprocessing import Geometry, Preprocessing
 
 # Pillow knows more formats, but some of them start other programs or are recognised by guesswork.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+_END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
+# Transparency, animation, and three places for an orientation, which may come after the pixels.
+_PNG_EXTRAS = (b"tRNS", b"acTL", b"eXIf", b"XML:com.adobe.xmp", b"Raw profile type exif")
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ _EXIF_ORIENTATIONS = {
 
 
 def decode(image: RawImage) -> torch.Tensor:
-    """The whole image as upright RGB: uint8, 3 × height × width. Raises OSError with the reason if it cannot."""
+    """The whole image as upright RGB: uint8, 3 × height × width. Raises OSError if it cannot."""
     return torch.from_numpy(decode_pixels(image)).permute(2, 0, 1)
 
 
@@ -85,10 +88,17 @@ def open_header(data: bytes) -> Image.Image:
         factory, accept = Image.OPEN.get(name, (None, None))
         if factory is not None and accept is not None and accept(data[:16]) is True:
             try:
-                header = factory(io.BytesIO(data), "")
+                header = factory(file := io.BytesIO(data), "")
             except Exception as error:  # Pillow's parsers raise many types on damaged input
                 raise UnreadableImageError(f"its {name} header cannot be used ({error})") from error
             check_pixels(header.height, header.width)
+            # Decoders take the zeros of a half-filled file for pixels. A thumbnail's end is not counted.
+            if (
+                name in _END_MARKERS
+                and data.endswith(bytes(16))
+                and data.find(_END_MARKERS[name], file.tell()) < 0
+            ):
+                raise UnreadableImageError("it is half-written: it ends in zeros, with no end marker")
             return header
     raise UnreadableImageError(f"it is in none of the formats {', '.join(_FORMATS)}")
 
@@ -98,13 +108,13 @@ def is_plain(header: Image.Image, data: bytes) -> bool:
     if header.mode not in ("RGB", "L"):
         return False
     if header.format in ("JPEG", "MPO"):  # some decoders fill in a file that is cut short
-        return data.endswith(b"\xff\xd9")
-    extras = "transparency" in header.info or getattr(header, "is_animated", False) or b"eXIf" in data
-    return header.format == "PNG" and data[24] == 8 and data[-8:-4] == b"IEND" and not extras
+        return data.endswith(_END_MARKERS["JPEG"])
+    is_whole_png = header.format == "PNG" and data[24] == 8 and data[-8:-4] == _END_MARKERS["PNG"]
+    return is_whole_png and not any(marker in data for marker in _PNG_EXTRAS)
 
 
 def orientation(header: Image.Image) -> Orientation:
-    if header.format == "TIFF" or not ("exif" in header.info or "xmp" in header.info):
+    if header.format == "TIFF" or not header.info.keys() & {"exif", "xmp", "Raw profile type exif"}:
         return Orientation()  # Pillow turns a TIFF as it loads it
     try:
         return _EXIF_ORIENTATIONS.get(header.getexif().get(ExifTags.Base.Orientation, 1), Orientation())

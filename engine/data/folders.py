@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tunnelprobe.data.dataset import ImageStore, Listing, Part
-from tunnelprobe.data.splitting import split_named_in
+from tunnelprobe.data.splitting import SPLIT_WORDS, split_named_in
 from tunnelprobe.data.stores import FileStore
 from tunnelprobe.errors import InputError, TunnelprobeWarning
 
@@ -63,9 +63,9 @@ def list_class_folders(store: ImageStore, paths: Sequence[str], where: str) -> L
             f"{', '.join(IMAGE_SUFFIXES)}. docs/datasets.md lists the other sources."
         )
     folders = _by_folder(list(enumerate(paths)))
-    while len(folders) == 1 and _is_wrapper(*next(iter(folders.items()))):
-        ((name, entries),) = folders.items()
-        where, folders = f"{where}/{name}", _by_folder(entries)
+    while name := _wrapper(folders):
+        _warn_of_loose(folders, where)
+        where, folders = f"{where}/{name}", _by_folder(folders[name])
 
     splits = _split_folders(folders, where)
     if not splits:
@@ -74,6 +74,8 @@ def list_class_folders(store: ImageStore, paths: Sequence[str], where: str) -> L
         parts = {}
         for split, name in splits.items():
             inside = _by_folder(folders[name])
+            if _wrapper(inside) == name:  # train/train/CLASS, as archives of one split unpack
+                name, inside = f"{name}/{name}", _by_folder(inside[name])
             known = set(parts["train"].names) if "train" in parts else set()
             if split == "train" or any(c and (c in known or c.lower() not in _NO_CLASS) for c in inside):
                 parts[split] = _classes(store, inside, f"{name}/", f"{where}/{name}")
@@ -94,16 +96,19 @@ def _has_folders(entries: Sequence[Entry]) -> bool:
     return any("/" in path for _, path in entries)
 
 
-def _is_wrapper(name: str, entries: Sequence[Entry]) -> bool:
-    """Archives often unpack to one folder that holds the dataset."""
-    return bool(name) and _has_folders(entries) and split_named_in(name) not in ("val", "test")
+def _wrapper(folders: dict[str, list[Entry]]) -> str | None:
+    """The only folder, if it holds further folders. Archives often unpack that way."""
+    names = [name for name in folders if name]
+    return names[0] if len(names) == 1 and _has_folders(folders[names[0]]) else None
 
 
 def _split_folders(folders: dict[str, list[Entry]], where: str) -> dict[str, str]:
-    """The folder of each split, train first. Empty if the folders are classes, one of which may be "train"."""
+    """The folder of each split, train first. Empty if these are classes, such as "bus" and "train"."""
     named = {name: split for name in sorted(folders) if (split := split_named_in(name))}
     others = sorted(name for name in folders if name and name not in named)
-    if not any(_has_folders(folders[name]) for name in named) and (others or len(set(named.values())) < 2):
+    exact = [name for name in named if name.lower() in SPLIT_WORDS]
+    flat = not any(_has_folders(folders[name]) for name in named)
+    if flat and len(exact) < 2 and (others or len(set(named.values())) < 2):
         return {}
     splits: dict[str, str] = {}
     for name, split in sorted(named.items(), key=lambda item: item[1] != "train"):
@@ -113,8 +118,8 @@ def _split_folders(folders: dict[str, list[Entry]], where: str) -> dict[str, str
             )
     if others and len(splits) == 1:
         raise InputError(
-            f"{where}: {next(iter(named))} looks like a split and {others[0]} does not. Name the splits train, "
-            "val and test; or, if these are classes, list the images in a manifest."
+            f"{where}: {next(iter(named))} looks like a split and {others[0]} does not. "
+            "Name the splits train, val and test; or, if these are classes, list the images in a manifest."
         )
     if others:
         _warn(f"{where}: left out {', '.join(others)}, since only train, val and test folders are read.")
@@ -127,13 +132,12 @@ def _classes(store: ImageStore, folders: dict[str, list[Entry]], prefix: str, wh
             f"{where} has images but no class folders. Move each image into a folder named for its class, "
             "or give a CSV manifest with the columns path and label."
         )
-    if loose := folders.get(""):
-        _warn(f"{where}: left out {len(loose)} images that are in no class folder, such as {loose[0][1]}.")
+    _warn_of_loose(folders, where)
     rows = sorted((name, path, index) for name, entries in folders.items() if name for index, path in entries)
     nested = [{split_named_in(p.partition("/")[0]) for _, p in folders[name] if "/" in p} for name in folders]
     if any({"train", "test"} <= splits or {"train", "val"} <= splits for splits in nested):
         raise InputError(
-            f"{where} has train and test folders inside its subfolders. If those are datasets, give one of them. "
+            f"{where} has train and test folders inside its subfolders. If those are datasets, give one. "
             "If they are classes, arrange them as train/CLASS and test/CLASS, or write a manifest."
         )
     ids = [f"{prefix}{name}/{path}" for name, path, _ in rows]
@@ -143,12 +147,17 @@ def _classes(store: ImageStore, folders: dict[str, list[Entry]], prefix: str, wh
 def _check_unlabelled(unlabelled: dict[str, str], parts: dict[str, Part], where: str) -> None:
     if "val" in unlabelled and "test" not in parts:
         raise InputError(
-            f"{where}/{unlabelled['val']} has no class folders, so its labels are unknown. Move each image into "
-            f"{unlabelled['val']}/CLASS/, or give a CSV manifest with the columns path, label and split. "
+            f"{where}/{unlabelled['val']} has no class folders, so its labels are unknown. Move each image "
+            f"into {unlabelled['val']}/CLASS/, or give a CSV manifest with columns path, label and split. "
             "ImageNet's validation labels are in its development kit, or in LOC_val_solution.csv."
         )
     for name in unlabelled.values():
         logger.info("%s/%s has no class folders, so it is unlabelled and left out.", where, name)
+
+
+def _warn_of_loose(folders: dict[str, list[Entry]], where: str) -> None:
+    if loose := folders.get(""):
+        _warn(f"{where}: left out {len(loose)} images that are in no class folder, such as {loose[0][1]}.")
 
 
 def _warn(message: str) -> None:

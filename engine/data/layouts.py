@@ -1,5 +1,6 @@
 """The folders that torchvision downloads for CIFAR, STL-10, Flowers-102, FGVC-Aircraft and Oxford Pets."""
 
+import io
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -49,7 +50,9 @@ class _Inert:
         self.state = state
 
 
-class _DataUnpickler(pickle.Unpickler):
+class _DataUnpickler(pickle._Unpickler):
+    """The Python unpickler, since the C one sizes its memo by numbers that the file gives."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
             return _Inert
@@ -61,11 +64,11 @@ class _DataUnpickler(pickle.Unpickler):
 def _unpickle(path: Path) -> dict[str, Any]:
     if path.stat().st_size > limits.MAX_FILE_BYTES:
         raise InputError(f"{path} is over the limit of {limits.MAX_FILE_BYTES:,} bytes for a pickle.")
-    with path.open("rb") as file:
-        try:
-            record = _DataUnpickler(file, encoding="latin1").load()
-        except (pickle.UnpicklingError, EOFError, MemoryError, OverflowError) as error:
-            raise InputError(f"{path} is not a CIFAR file: {error}. Download the dataset again.") from error
+    content = io.BytesIO(path.read_bytes())
+    try:
+        record = _DataUnpickler(content, encoding="latin1").load()
+    except Exception as error:  # a damaged pickle can raise any type
+        raise InputError(f"{path} is not a CIFAR file ({error!r}). Download the dataset again.") from error
     return {_text(key): value for key, value in record.items()}
 
 
@@ -118,7 +121,7 @@ def _flowers(folder: Path) -> Listing:
 
     try:
         sets, labels = (loadmat(folder / name) for name in ("setid.mat", "imagelabels.mat"))
-    except (MatReadError, OSError) as error:
+    except (MatReadError, OSError, IndexError, ValueError, TypeError) as error:
         raise damaged(folder, f"setid.mat or imagelabels.mat: {error}") from error
     label_of = dict(enumerate(labels["labels"].ravel().tolist(), 1))
     parts = {}

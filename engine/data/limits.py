@@ -31,6 +31,6 @@ def check_file_size(n_bytes: int) -> None:
 def check_expansion(name: object, packed: int, unpacked: int) -> None:
     if unpacked > max(MAX_FILE_BYTES, MAX_EXPANSION * packed):
         raise InputError(
-            f"{name} unpacks from {format_size(packed)} to {format_size(unpacked)} or more, over the limit of "
-            f"{MAX_EXPANSION} times. If it is sound, store it without compression."
+            f"{name} unpacks from {format_size(packed)} to {format_size(unpacked)} or more, over the limit "
+            f"of {MAX_EXPANSION} times. If it is sound, store it without compression."
         )

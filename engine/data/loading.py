@@ -86,7 +86,7 @@ def load_batches(
 
 
 def check_gpu_decoder(device: torch.device | str) -> float:
-    """Decode generated JPEGs with DALI. Returns the worst image's mean difference from the torch loader, of 255.
+    """Decode generated JPEGs with DALI. Returns their largest mean difference from the torch loader, of 255.
 
     Raises TunnelprobeError if DALI is missing, fails or is out of tolerance.
     """
@@ -100,7 +100,7 @@ def check_gpu_decoder(device: torch.device | str) -> float:
 
 
 class _Reading:
-    """Reads and hashes a span of rows in a pool's threads, and hands each image to `use` with its position."""
+    """Reads and hashes a span of rows in a pool's threads, and hands each to `use` with its position."""
 
     def __init__(
         self, pool: ThreadPoolExecutor, split: ImageSplit, span: range, use: Callable[[int, RawImage], None]

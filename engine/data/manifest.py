@@ -36,7 +36,7 @@ def list_manifest(path: Path) -> Listing:
     store = FileStore(root, files)
     if not any(Path(store.locate(row)).is_file() for row in range(min(len(files), 1000))):
         raise InputError(
-            f"{path} lists {cells['path'][0]}, but there is no {store.locate(0)}, nor any of the files after it. "
+            f"{path} lists {cells['path'][0]}, but there is no {store.locate(0)}, nor any after it. "
             "Paths are read from the manifest's folder: move the manifest, or correct them."
         )
     file, count = Counter(files).most_common(1)[0]

@@ -93,7 +93,8 @@ def list_parquet(path: Path) -> Listing:
         name = next((name for name in _LABEL_COLUMNS if name in columns), None)
         if images is None or name is None:
             raise InputError(
-                f"{path} has the columns {', '.join(columns)}. It needs one of image bytes, and one named label."
+                f"{path} has the columns {', '.join(columns)}. "
+                "It needs one of image bytes, and one named label."
             )
         labels = scan.select(name).collect().to_series()
         splits = scan.select("split").collect().to_series().cast(pl.String) if "split" in columns else None

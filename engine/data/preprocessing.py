@@ -30,7 +30,7 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize the shorter side (with `squash`, both sides) to `resize`, then crop the central `size` pixels."""
+    """Resize the shorter side (with `squash`, both sides) to `resize`, then crop the centre to `size`."""
 
     size: int
     resize: int
@@ -53,7 +53,8 @@ class Preprocessing:
             )
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
             raise InputError(
-                f"Normalisation needs three means and three positive deviations, not {self.mean} and {self.std}."
+                f"Normalisation needs three means and three positive deviations, "
+                f"not {self.mean} and {self.std}."
             )
 
     def to_json(self) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def _list(source: Source, split: str) -> Listing:
         return _list_digits(int(match[1] or 0), int(match[2] or 9))
     path = Path(source).expanduser()
     if not os.fspath(source) or not path.exists():
-        near = get_close_matches(path.name, os.listdir(path.parent), n=1) if path.parent.is_dir() else []
+        near = get_close_matches(path.name, [sibling.name for sibling in path.parent.glob("*")], n=1)
         remedy = f"Did you mean {path.parent / near[0]}?" if near else "Give a local folder or file."
         raise InputError(f'The data source "{source}" does not exist. {remedy}')
     return _list_directory(path) if path.is_dir() else _list_file(path)
