@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tunnelprobe.cli.cache import CacheOption, IdOption, NameOption, print_splits
-from tunnelprobe.cli.console import progress_bars
+from tunnelprobe.cli.console import print_table, progress_bars
 from tunnelprobe.errors import InputError
 from tunnelprobe.sizes import format_size
 
