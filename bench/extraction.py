@@ -1,0 +1,234 @@
+"""Extraction speed: `extract` beside a DataLoader with Pillow and hooks, and beside a bare forward pass."""
+
+import copy
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, Subset
+from torchvision import datasets, transforms
+
+from tunnelprobe.backbones.forward import tapped
+from tunnelprobe.backbones.layers import LayerPlan, plan_layers
+from tunnelprobe.backbones.loading import Backbone, load_backbone
+from tunnelprobe.cache.reading import open_cache
+from tunnelprobe.data.folders import is_image_name, walk
+from tunnelprobe.data.synthetic import photo_like_jpeg
+from tunnelprobe.devices import exact_float32, has_bfloat16, resolve_device, usable_cores
+from tunnelprobe.errors import InputError
+from tunnelprobe.extraction.options import default_batch_size
+from tunnelprobe.extraction.run import extract
+from tunnelprobe.extras import is_installed
+from tunnelprobe.files import PathLike
+from tunnelprobe.progress import Progress, Tally
+
+PEER = "DataLoader, PIL and hooks"
+TUNED_PEER = "the same, channels-last"
+BARE = "bare forward pass"
+TAPPED = "tapped forward pass"
+
+_GENERATED = 32
+
+T = TypeVar("T")
+Features = list[NDArray[Any]]  # for each layer, the rows of test and then of train
+
+
+@dataclass(frozen=True)
+class _Job:
+    backbone: Backbone
+    plan: LayerPlan
+    layers: str
+    folder: Path
+    n_images: int
+    device: torch.device
+
+    def timed(self, work: Callable[[], T]) -> tuple[float, T]:
+        start = time.perf_counter()
+        result = work()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter() - start, result
+
+    def autocast(self, precision: str) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=precision == "bfloat16")
+
+
+def bench_extract(
+    images: PathLike | None = None,
+    *,
+    n_images: int | None = None,
+    size: int = 224,
+    layers: str = "convs",
+    device: str = "auto",
+    progress: Progress | None = None,
+) -> pl.DataFrame:
+    """Time an untrained ResNet-18 on a folder of images, or on generated JPEGs, repeated up to `n_images`.
+
+    `speedup` is over the first row. `forward_share` is of the faster forward pass at that precision, with its
+    input already on the device. `error` is the largest relative difference of a layer from the first row's.
+    """
+    target = resolve_device(device)
+    if n_images is None:
+        n_images = 8192 if target.type == "cuda" else 512
+    if n_images < 8:
+        raise InputError(f"--n-images {n_images} is too few to time. Give 8 or more.")
+    if layers not in ("convs", "auto"):
+        raise InputError(f"--layers {layers} is not a choice in this benchmark. Use convs or auto.")
+    precisions = ["float32", "bfloat16"] if has_bfloat16(target) else ["float32"]
+    loaders = ["torch", "dali"] if is_installed("dali") else ["torch"]
+    tally = Tally(progress, "bench extract", 1 + len(precisions) * (3 + len(loaders)), "runs")
+    rows: list[dict[str, Any]] = []
+
+    def record(
+        method: str, precision: str, settings: str, rate: float, found: Features | None = None
+    ) -> None:
+        error = None if found is None else max(map(_relative_error, found, reference))
+        rows.append(
+            {
+                "method": method,
+                "precision": precision,
+                "settings": settings,
+                "images_per_s": rate,
+                "error": error,
+            }
+        )
+        tally.add()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        _lay_out(images, Path(scratch), n_images)
+        backbone = load_backbone("torchvision:resnet18", random_init=True, size=size)
+        job = _Job(backbone, plan_layers(backbone, layers=layers), layers, Path(scratch), n_images, target)
+        settings, rate, reference = _best_peer(job, "float32", channels_last=False)
+        record(PEER, "float32", settings, rate, reference)
+        for precision in precisions:  # all before DALI starts threads, since a DataLoader forks
+            record(TUNED_PEER, precision, *_best_peer(job, precision, channels_last=True))
+        batch = f"batch {default_batch_size(size, target)}"
+        for precision in precisions:
+            for method, rate in _forward_rates(job, precision).items():
+                record(method, precision, batch, rate)
+            for loader in loaders:
+                record(f"extract --loader {loader}", precision, batch, *_extract(job, precision, loader))
+
+    speed, is_forward = pl.col("images_per_s"), pl.col("method").is_in([BARE, TAPPED])
+    return pl.DataFrame(rows).select(
+        pl.exclude("error"),
+        speedup=speed / speed.first(),
+        forward_share=speed / speed.filter(is_forward).max().over("precision"),
+        error="error",
+    )
+
+
+def _lay_out(images: PathLike | None, scratch: Path, n_images: int) -> None:
+    """Links to the images as a dataset of two classes, and a small one to warm up on."""
+    if images is None:
+        files = [scratch / f"{seed}.jpg" for seed in range(min(_GENERATED, n_images))]
+        for seed, file in enumerate(files):
+            file.write_bytes(photo_like_jpeg(seed))
+    else:
+        folder = Path(images).expanduser().absolute()
+        files = (
+            [folder / name for name in sorted(walk(folder)) if is_image_name(name)] if folder.is_dir() else []
+        )
+        if not files:
+            raise InputError(f"{images} is not a folder of images. Give one, or none for generated JPEGs.")
+    for name, count in (("timed", n_images), ("warm-up", 8)):
+        for row in range(count):
+            link = scratch / name / ("train" if row % 4 else "test") / "ab"[row // 4 % 2] / f"{row:07d}.jpg"
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(files[row % len(files)])
+
+
+def _best_peer(job: _Job, precision: str, *, channels_last: bool) -> tuple[str, float, Features]:
+    """The usual script, at the fastest of several batch sizes and worker counts."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    model = copy.deepcopy(job.backbone.module).eval().to(job.device, memory_format=layout)  # type: ignore[call-overload]
+    recipe, on_cuda = job.backbone.preprocessing, job.device.type == "cuda"
+    steps = [
+        transforms.Resize(recipe.resize, transforms.InterpolationMode(recipe.interpolation)),
+        transforms.CenterCrop(recipe.size),
+        transforms.ToTensor(),
+        transforms.Normalize(recipe.mean, recipe.std),
+    ]
+    dataset = datasets.ImageFolder(job.folder / "timed", transforms.Compose(steps))
+    pooled: list[list[torch.Tensor]] = [[] for _ in job.plan.layers]
+
+    def keep(rows: list[torch.Tensor], module: Any, inputs: Any, output: torch.Tensor) -> None:
+        rows.append(torch.nn.functional.adaptive_avg_pool2d(output, 2).flatten(1).clone())
+
+    for layer, rows in zip(job.plan.layers, pooled, strict=True):
+        model.get_submodule(layer.module).register_forward_hook(partial(keep, rows))
+
+    def run(count: int, batch_size: int, workers: int) -> Features:
+        for rows in pooled:
+            rows.clear()
+        batches = DataLoader(
+            Subset(dataset, range(count)), batch_size, num_workers=workers, pin_memory=on_cuda
+        )
+        with torch.inference_mode(), job.autocast(precision):
+            for pixels, _ in batches:
+                model(pixels.to(job.device, non_blocking=True, memory_format=layout))
+        features = [torch.cat(rows).float().cpu().numpy() for rows in pooled]
+        np.savez(job.folder / "peer.npz", *features)
+        return features
+
+    cores = min(usable_cores(), 32)
+    choices = product((64, 256), {max(1, cores // 2), cores}) if on_cuda else product((8, 32), (0, cores))
+    run(8, 8, 0)
+    trial = max(8, job.n_images // 8)
+    best = min(choices, key=lambda choice: job.timed(partial(run, trial, *choice))[0])
+    seconds, features = job.timed(partial(run, job.n_images, *best))
+    return f"batch {best[0]}, {best[1]} workers", job.n_images / seconds, features
+
+
+def _forward_rates(job: _Job, precision: str) -> dict[str, float]:
+    """The channels-last network with no hooks, and our own pass, which pools and may fold batch norms."""
+    side = job.backbone.preprocessing.size
+    batch_size = min(default_batch_size(side, job.device), job.n_images)
+    pixels = torch.randn(batch_size, side, side, 3, device=job.device).permute(0, 3, 1, 2)
+    repeats = max(1, job.n_images // batch_size // 4)
+
+    def rate(forward: Callable[[torch.Tensor], Any]) -> float:
+        job.timed(lambda: [forward(pixels) for _ in range(2)])
+        return repeats * batch_size / job.timed(lambda: [forward(pixels) for _ in range(repeats)])[0]
+
+    model = copy.deepcopy(job.backbone.module).eval().to(job.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    with torch.no_grad(), exact_float32(), job.autocast(precision):
+        bare = rate(model)
+    with tapped(job.backbone, job.plan, device=job.device, precision=precision) as forward:
+        return {BARE: bare, TAPPED: rate(forward)}
+
+
+def _extract(job: _Job, precision: str, loader: str) -> tuple[float, Features]:
+    """The whole call: listing, fingerprints, the trial pass, decoding, the forward pass and the cache."""
+    cache = job.folder / "cache.zarr"
+
+    def run(name: str) -> None:
+        options: dict[str, Any] = {"layers": job.layers, "loader": loader, "precision": precision}
+        extract(job.backbone, {"images": job.folder / name}, cache, device=str(job.device), **options)  # type: ignore[arg-type]
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* are also in train")  # the images repeat on purpose
+        run("warm-up")
+        shutil.rmtree(cache)
+        seconds, _ = job.timed(partial(run, "timed"))
+    splits = [open_cache(cache).dataset("images").split(name) for name in ("test", "train")]
+    features = [
+        np.concatenate([split.features(layer.name).read() for split in splits]) for layer in job.plan.layers
+    ]
+    shutil.rmtree(cache)
+    return job.n_images / seconds, features
+
+
+def _relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
