@@ -12,6 +12,7 @@ STORES = ("float16", "float32", "uint8")
 _ROUNDING_SHARE = 0.1  # rounding may add 1% to a column's variance
 _DEAD_SHARE = 1e-6  # probes leave out a column whose deviation is under this share of the typical one
 _ROWS_TO_JUDGE = 1024
+_LARGEST_RANGE = 1e38
 
 
 def check_store(store: str) -> None:
@@ -42,6 +43,8 @@ def quantize(
     values: NDArray[Any], chunk_rows: int
 ) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]]:
     """Codes, and a scale and an offset for each chunk and column: value = code * scale + offset."""
+    if float(values.max()) - float(values.min()) > _LARGEST_RANGE:
+        raise InputError("Features with a range beyond 1e38 do not fit --store uint8. Use --store float32.")
     starts = range(0, len(values), chunk_rows)
     codes = np.empty(values.shape, np.uint8)
     scale, offset = np.empty((2, len(starts), values.shape[1]), np.float32)

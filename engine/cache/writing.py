@@ -4,7 +4,7 @@ import json
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -110,7 +110,8 @@ def dataset_lock(cache: Path, name: str, backbone_id: str) -> Iterator[Path]:
     with locked(cache, name):
         if layout.read_root(cache)["backbone_id"] != backbone_id:
             raise CacheError(f"Another process has given {cache} to another backbone. Use another --cache.")
-        if not layout.is_dataset(folder) and folder.exists() and not _is_blank(folder):
+        taken = folder.is_file() or any((folder / entry).exists() for entry in (METADATA, *layout.SPLITS))
+        if taken and not layout.is_dataset(folder):
             raise CacheError(
                 f"{folder} exists and is not a dataset. Move it, or choose another dataset name."
             )
@@ -202,16 +203,13 @@ def _remove_dataset(folder: Path) -> None:
     for split in layout.SPLITS:
         remove_split(folder / split)
     (folder / METADATA).unlink(missing_ok=True)
-    if _is_blank(folder):  # anything else in it is the user's
-        _remove(folder)
+    _remove_partials(folder, "")
+    with suppress(OSError):  # anything else in it is the user's
+        folder.rmdir()
 
 
 def _has_rows(dataset: Path) -> bool:
     return any(dataset.glob(f"*/shards/*/{METADATA}"))
-
-
-def _is_blank(folder: Path) -> bool:
-    return folder.is_dir() and all(entry.name.startswith(_PARTIAL) for entry in folder.iterdir())
 
 
 def _remove_partials(folder: Path, depth: str) -> None:

@@ -86,7 +86,7 @@ class Pipeline:
         self._batch_size = options.batch_size or default_batch_size(size, device)
 
     def run(self, split: ImageSplit, stretch: Stretch, advance: Callable[[int], None]) -> Skipped:
-        """Write the stretch's shards, and return the images that turned out to be unreadable."""
+        """Write the stretch's shards, and return the images that could not be read."""
         shard_rows = stretch.grid.shard_rows
         feed = _Feed(split, stretch, self._options.on_error, self._device)
         batches = load_batches(
@@ -178,9 +178,7 @@ class _Feed:
     def _accept(self, batch: Batch, shard: _Shard) -> None:
         ids, known = self._split.ids, self._stretch.skipped
         for row, reason in batch.skipped.items():
-            if ids[row] in known:
-                continue
-            if self._on_error == "stop":
+            if self._on_error == "stop" and ids[row] not in known:
                 raise InputError(
                     f"Cannot read {self._split.locate(row)}: {reason}. Repair or remove the image, or pass "
                     "--on-error skip to leave such images out. Finished work is kept."
@@ -227,7 +225,7 @@ class _Writer:
             arrays |= entries
         columns: dict[str, NDArray[Any]] = {
             "labels": split.labels[shard.rows],
-            "sample_ids": np.array([printable(split.ids[row]) for row in shard.rows], object),
+            "sample_ids": np.array([split.ids[row] for row in shard.rows], object),
             "digests": np.frombuffer(b"".join(shard.digests), np.uint8).reshape(len(shard.rows), -1),
         }
         for name, values in columns.items():
@@ -258,8 +256,3 @@ class _Writer:
                 self._widened.add(layer)
         dtype = "float32" if layer in self._widened else self._store
         return write_features(stretch.folder, stretch.grid, shard.index, layer, values, dtype)
-
-
-def printable(sample_id: str) -> str:
-    """A file name need not be valid UTF-8, and a stored id must be."""
-    return sample_id.encode("utf-8", "backslashreplace").decode()

@@ -24,10 +24,11 @@ from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.devices import usable_cores
 from tunnelprobe.errors import CacheError, InputError
-from tunnelprobe.extraction.pipeline import Skipped, Stretch, blocks_of, printable, rows_fingerprint
+from tunnelprobe.extraction.pipeline import Skipped, Stretch, blocks_of, rows_fingerprint
 from tunnelprobe.progress import Progress, Tally
 
 CHUNK_ROWS = 512
+_MIN_SHARD_ROWS = 64
 _MAX_SHARD_ROWS = 4096
 _SHARDS_WANTED = 128
 _MAX_BUFFER_BYTES = 1 << 28
@@ -35,7 +36,8 @@ _MAX_BUFFER_BYTES = 1 << 28
 
 def choose_grid(n_rows: int, total_width: int) -> Grid:
     """Small shards lose little in a crash; large ones keep a large dataset's files few."""
-    rows = min(max(CHUNK_ROWS, n_rows // _SHARDS_WANTED), _MAX_SHARD_ROWS)
+    rows = min(max(_MIN_SHARD_ROWS, n_rows // 4), CHUNK_ROWS)
+    rows = min(max(rows, n_rows // _SHARDS_WANTED), _MAX_SHARD_ROWS)
     rows = max(1, min(rows, _MAX_BUFFER_BYTES // (4 * total_width)))
     rows = 1 << (rows.bit_length() - 1)
     return Grid(n_rows, min(CHUNK_ROWS, rows), rows)
@@ -65,6 +67,7 @@ class SplitState:
         self.widened: set[str] = set()
         self._kept: Sequence[int] = range(len(images))
         self._unsound: set[int] = set()
+        self._made: set[int] = set()
 
     def survey(self, *, overwrite: bool, progress: Progress | None) -> None:
         """Find the shards to make again. Changed images are an error unless `overwrite` is set."""
@@ -125,12 +128,16 @@ class SplitState:
     def rows_left(self) -> int:
         return self.grid.n_rows - sum(self._done())
 
+    def rows_computed(self) -> int:
+        return sum(len(self.grid.rows_of(shard)) for shard in self._made)
+
     def begin(self) -> None:
         """Withdraw the split from readers, and then the records of the shards that will be made again."""
         begin_split(self.folder, self.grid, listing=self._before.get("listing"), skipped=self.skipped)
         for shard in self._unsound:
             drop_record(self.folder, shard)
         self._unsound = set()
+        self._made.update(self.todo())
         self._before["listing"] = self.images.listing_fingerprint  # only now is every record of this listing
         begin_split(self.folder, self.grid, listing=self._before["listing"], skipped=self.skipped)
 
@@ -229,10 +236,10 @@ class SplitState:
         except CacheError:
             return "images were added or removed"
         rows = self._rows_of(shard)
-        if gone := sorted(set(ids) - set(map(printable, self.images.ids))):
+        if gone := sorted(set(ids) - set(self.images.ids)):
             return f"{gone[0]} was removed"
         for position, row in enumerate(rows):
-            if position >= len(ids) or printable(self.images.ids[row]) != ids[position]:
+            if position >= len(ids) or self.images.ids[row] != ids[position]:
                 return f"{self.images.locate(row)} was added or moved"
             if self.images.labels[row] != labels[position]:
                 return f"{self.images.locate(row)} has another label"

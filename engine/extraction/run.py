@@ -110,8 +110,7 @@ def extract(
             state.survey(overwrite=overwrite, progress=progress)
             state.choose_loader(loader, automatic, overwrite=overwrite)
         _refresh(states)
-        left = [state.rows_left() for state in states]
-        n_bytes = sum(left) * sum(widths.values()) * np.dtype(store).itemsize
+        n_bytes = sum(state.rows_left() for state in states) * sum(widths.values()) * np.dtype(store).itemsize
         writing.check_space(
             path, n_bytes, "Free some space, or use --store uint8, --per-class or fewer --layers."
         )
@@ -124,9 +123,10 @@ def extract(
         table = describe_splits(path, list(datasets))
     if id is not None and id not in opened.datasets:
         _warn(f"--id {id}: {path} has no such dataset yet. {suggest(id, opened.datasets)}")
-    if not any(left):
+    computed = [state.rows_computed() for state in states]
+    if not any(computed):
         _log.info("%s is up to date.", path)
-    return table.with_columns(n_computed=pl.min_horizontal(pl.Series(left), "n_rows"))
+    return table.with_columns(n_computed=pl.Series(computed, dtype=pl.Int64))
 
 
 def _header(

@@ -1,0 +1,68 @@
+import os
+
+import pytest
+from small_caches import files_of
+from small_extractions import run
+
+from tunnelprobe import InputError
+from tunnelprobe.cache.info import cache_info
+
+distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.filterwarnings("ignore:.*leaves out")
+
+FACTORY = """
+import os, signal, sys
+from pathlib import Path
+
+sys.path.insert(0, {support!r})
+from small_extractions import Net
+
+
+def fatal():
+    net, mark = Net(), Path(__file__).with_name("killed")
+
+    def die(*_):
+        if os.getpid() != {caller} and Path({trigger!r}).exists() and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    net.second.register_forward_hook(die)
+    return net
+"""
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1, "silence_logs": 50}
+    with distributed.LocalCluster(n_workers=2, processes=True, **options) as cluster:
+        yield cluster.scheduler_address
+
+
+def test_workers_write_what_one_process_does(images, cache, tmp_path, scheduler):
+    (images / "train/ant/05.bmp").write_bytes(b"")  # moves the rows of every later job
+    events = []
+    run(images, cache, on_error="skip", scheduler=scheduler, progress=events.append)
+    run(images, tmp_path / "clean.zarr", on_error="skip")
+    assert files_of(cache) == files_of(tmp_path / "clean.zarr")
+    assert [event.done for event in events if event.task == "pets/train"][-1] == 26
+
+
+def test_a_failed_job_is_named_and_the_others_are_kept(images, cache, scheduler):
+    (images / "train/bee/01.bmp").write_bytes(b"")
+    with pytest.raises(InputError, match=r"bee/01.bmp"):
+        run(images, cache, scheduler=scheduler)
+    assert cache_info(cache)["n_done"].to_list() == [19, 9]
+
+
+@pytest.mark.slow
+def test_local_workers_survive_the_death_of_one(images, cache, tmp_path):
+    import small_extractions
+
+    trigger = str(cache / "pets/train/shards/0/zarr.json")
+    support = os.path.dirname(small_extractions.__file__)  # noqa: PTH120
+    (tmp_path / "model.py").write_text(FACTORY.format(support=support, caller=os.getpid(), trigger=trigger))
+    model = f"{tmp_path}/model.py:fatal"
+    run(images, cache, model=model, workers=2)
+    assert (tmp_path / "killed").exists()
+    run(images, tmp_path / "clean.zarr", model=model)
+    assert files_of(cache) == files_of(tmp_path / "clean.zarr")
