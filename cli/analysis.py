@@ -1,5 +1,275 @@
-"""Commands."""
+"""The commands that read results: metrics, summarize, compare, shap, compression and report."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from typer import Argument, Option
+
+from tunnelprobe.cli.console import print_table, progress_bars
+
+if TYPE_CHECKING:
+    import polars as pl
 
 app = typer.Typer()
+
+Probes = Annotated[
+    list[Path], Argument(metavar="PROBES...", help="Tables from `fit`, or of dataset, layer and accuracy.")
+]
+Table = Annotated[Path, Argument(metavar="TABLE", help="A CSV or Parquet table, such as from `metrics`.")]
+Id = Annotated[str | None, Option(metavar="NAME", help="The ID dataset, in place of the recorded one.")]
+Out = Annotated[Path | None, Option(metavar="TABLE", help="Write every column to this .csv or .parquet.")]
+Where = Annotated[
+    list[str] | None,
+    Option(metavar="CONDITION", help='Keep rows such as "dataset=pets,cars" or "depth>=12". Repeatable.'),
+]
+Seed = Annotated[int, Option(metavar="N", help="Seed of every random choice.")]
+
+_SHOWN = {
+    "dataset": (
+        *("dataset", "best_layer", "best_layer_name", "tunnel_start", "retained", "pearson", "alignment"),
+        *("chosen_layer", "gain", "gain_significant"),
+    ),
+    "backbone": (
+        "n_datasets",
+        "strength",
+        "tunnel_start",
+        "retained",
+        "pearson",
+        "alignment",
+        "n_significant",
+    ),
+    "layer": ("layer_index", "layer", "id_normalized", "ood_normalized", "ood_std"),
+}
+
+
+def _print_notes(table: "pl.DataFrame") -> None:
+    notes = table.drop_nulls("note").group_by("note", maintain_order=True).len() if "note" in table else None
+    for note, count in [] if notes is None else notes.head(10).iter_rows():
+        first = table.filter(table["note"] == note).row(0, named=True)
+        names = " ".join(
+            str(first[name]) for name in ("backbone", "dataset", "level_a", "level_b") if name in first
+        )
+        print(f"Note on {names}{f' and {count - 1} more' if count > 1 else ''}: {note}.")
+    if notes is not None and notes.height > 10:
+        print(f'The column "note" of --out holds {notes.height - 10} other notes.')
+
+
+def _spare_inputs(out: Path | None, *inputs: Path) -> None:
+    from tunnelprobe.errors import InputError
+
+    if out is not None and out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+        raise InputError(f"--out {out} is a table that this command reads. Choose another name.")
+
+
+@app.command()
+def metrics(
+    probes: Probes,
+    id: Id = None,
+    per: Annotated[
+        Literal["dataset", "backbone", "layer"],
+        Option(help="A row per OOD set, their mean per backbone, or the normalised curves."),
+    ] = "dataset",
+    bootstrap: Annotated[
+        bool, Option(help="Test each gain against noise, from the kept predictions.")
+    ] = True,
+    out: Out = None,
+) -> None:
+    """Find the best layer and the tunnel of each backbone on each OOD set."""
+    from tunnelprobe.analysis import tunnel
+    from tunnelprobe.analysis.verdict import varying, verdict
+
+    _spare_inputs(out, *probes)
+    with progress_bars() as progress:
+        table = tunnel.metrics(probes, id=id, per=per, bootstrap=bootstrap, out=out, progress=progress)
+    print_table(table.select(*dict.fromkeys(["backbone", *varying(table)]), *_SHOWN[per]))
+    if per == "dataset":
+        print("", *verdict(table), sep="\n")
+    _print_notes(table)
+
+
+@app.command()
+def summarize(
+    table: Table,
+    group: Annotated[
+        str, Option(metavar="COL,...", help="The columns that identify a backbone.")
+    ] = "backbone",
+    retained: Annotated[str, Option(metavar="COLUMN", help="The column of % OOD retained.")] = "retained",
+    where: Where = None,
+    out: Out = None,
+) -> None:
+    """Class each backbone's tunnel as negligible, weak, medium or strong, from any table of % retained."""
+    from tunnelprobe.analysis import summary
+    from tunnelprobe.analysis.verdict import strength_counts
+
+    _spare_inputs(out, table)
+    result = summary.summarize(table, group=group, retained=retained, where=where or (), out=out)
+    print_table(result.drop("settings", strict=False))
+    print(f"\nTunnel strength of these {result.height} rows: {strength_counts(result)}.")
+
+
+@app.command()
+def compare(
+    table: Table,
+    vary: Annotated[str, Option(metavar="COLUMN", help="The variable whose levels are compared.")],
+    match: Annotated[str, Option(metavar="COL,...", help="The columns in which a pair's rows agree.")],
+    metric: Annotated[str, Option(metavar="COL,...", help="What is compared, such as retained.")],
+    levels: Annotated[str | None, Option(metavar="A,B", help="Two levels. Default: every pair.")] = None,
+    where: Where = None,
+    unit: Annotated[
+        str | None,
+        Option(
+            metavar="COL,...", help="Average the pairs of each backbone first: the columns that identify one."
+        ),
+    ] = None,
+    out: Out = None,
+) -> None:
+    """Test a variable's effect on matched pairs: Wilcoxon, Cliff's delta and Holm's correction."""
+    from tunnelprobe.analysis import paired
+
+    _spare_inputs(out, table)
+    result = paired.compare(
+        table, vary=vary, match=match, metric=metric, levels=levels, where=where or (), unit=unit, out=out
+    )
+    print_table(result.select(result.columns[: result.columns.index("stars") + 1]))
+    _print_notes(result)
+
+
+@app.command()
+def shap(
+    table: Table,
+    target: Annotated[str, Option(metavar="COLUMN", help="What is explained, such as retained.")],
+    variables: Annotated[str, Option(metavar="COL,...", help="What explains it: numbers or categories.")],
+    group: Annotated[
+        str | None,
+        Option(
+            metavar="COL,...", help="Rows to hold out and resample together. Default: backbone, if present."
+        ),
+    ] = None,
+    categorical: Annotated[
+        str, Option(metavar="COL,...", help="Variables whose numbers are only labels.")
+    ] = "",
+    where: Where = None,
+    resamples: Annotated[
+        int, Option(metavar="N", help="Bootstrap refits for the intervals; 0 for none.")
+    ] = 50,
+    seed: Seed = 0,
+    out: Out = None,
+) -> None:
+    """Rank variables by SHAP Slope, with intervals and held-out R²."""
+    from tunnelprobe.analysis.slopes import shap_slope
+
+    _spare_inputs(out, table)
+    with progress_bars() as progress:
+        result = shap_slope(
+            table,
+            target=target,
+            variables=variables,
+            group=group,
+            categorical=categorical,
+            where=where or (),
+            resamples=resamples,
+            seed=seed,
+            out=out,
+            progress=progress,
+        )
+    shown = result.select(
+        "variable", "level", "baseline", "slope", "slope_low", "slope_high", "slope_normalized"
+    )
+    print_table(shown.select(column.name for column in shown if column.count()))
+    row = result.row(0, named=True)
+    held_out = (
+        "" if row["held_out_r2"] is None else f", and {row['held_out_r2']:.4f} held out by {row['group']}"
+    )
+    print(f"\nR² for {target} on {row['n_rows']} rows: {row['model_r2']:.4f} in sample{held_out}.")
+
+
+@app.command()
+def compression(
+    caches: Annotated[
+        list[Path], Argument(metavar="CACHE.zarr...", help="Caches from `extract` or `import`.")
+    ],
+    datasets: Annotated[
+        str | None, Option(metavar="NAME,...", help="Default: the ID dataset, else all.")
+    ] = None,
+    layers: Annotated[str | None, Option(metavar="NAME,GLOB,...", help="Default: all.")] = None,
+    split: Annotated[str, Option(metavar="NAME", help="train, val or test.")] = "train",
+    max_rows: Annotated[int, Option(metavar="N", help="Sample this many rows of a larger split.")] = 10_000,
+    threshold: Annotated[
+        float, Option(metavar="F", help="Share of the largest eigenvalue that counts toward the rank.")
+    ] = 1e-3,
+    seed: Seed = 0,
+    out: Out = None,
+) -> None:
+    """Measure each layer's numerical rank, effective rank and neural collapse."""
+    from tunnelprobe.analysis.compression import compression as measure
+
+    with progress_bars() as progress:
+        result = measure(
+            caches,
+            datasets=datasets,
+            layers=layers,
+            split=split,
+            max_rows=max_rows,
+            threshold=threshold,
+            seed=seed,
+            out=out,
+            progress=progress,
+        )
+    print_table(result.drop("split"))
+
+
+@app.command()
+def report(
+    probes: Probes,
+    out: Annotated[Path, Option(metavar="REPORT.html", help="The page to write.")],
+    id: Id = None,
+    by: Annotated[
+        str | None, Option(metavar="COL,...", help="Overlay the curves by these variables.")
+    ] = None,
+    cache: Annotated[
+        list[Path] | None, Option(metavar="CACHE.zarr", help="Add rank by layer from a cache. Repeatable.")
+    ] = None,
+    tsne: Annotated[
+        str, Option(metavar="auto|NAME,...", help="Add t-SNE maps of these layers of each cache.")
+    ] = "",
+    comparisons: Annotated[
+        list[Path] | None,
+        Option("--compare", metavar="TABLE", help="Plot a table from `compare`. Repeatable."),
+    ] = None,
+    slopes: Annotated[
+        list[Path] | None, Option("--shap", metavar="TABLE", help="Plot a table from `shap`. Repeatable.")
+    ] = None,
+    ranks: Annotated[
+        list[Path] | None,
+        Option("--compression", metavar="TABLE", help="Plot a table from `compression`. Repeatable."),
+    ] = None,
+    effects: Annotated[
+        bool, Option(help="Without --compare or --shap, work them out from the variables.")
+    ] = True,
+    title: Annotated[str | None, Option(metavar="TEXT", help="The page's heading.")] = None,
+    figures: Annotated[
+        Path | None, Option(metavar="DIR", help="Save each figure in this folder too.")
+    ] = None,
+    formats: Annotated[str, Option(metavar="pdf,svg,png", help="The formats for --figures.")] = "pdf",
+) -> None:
+    """Write one HTML page: the layer to use, the curves, the metrics and the tests."""
+    from tunnelprobe.report.page import write_report
+
+    with progress_bars() as progress:
+        write_report(
+            probes,
+            out,
+            id=id,
+            by=by,
+            caches=cache or (),
+            tsne=tsne,
+            comparisons=comparisons or (None if effects else ()),
+            slopes=slopes or (None if effects else ()),
+            compression=ranks or (),
+            title=title,
+            figures=figures,
+            formats=formats,
+            progress=progress,
+        )
+    print(f"Wrote {out}" + ("." if figures is None else f", and its figures in {figures}."))

@@ -51,10 +51,10 @@ def read_table(
         table = source
     elif not isinstance(source, str) and not hasattr(source, "__fspath__"):
         raise InputError(f"a {type(source).__name__} is not a table. Give a file name or a Polars frame.")
-    elif _is_parquet(Path(source)):
-        table = _read_parquet(Path(source))
+    elif _is_parquet(path := Path(source).expanduser()):
+        table = _read_parquet(path)
     else:
-        table, separator = _read_text(Path(source), wanted)
+        table, separator = _read_text(path, wanted)
 
     table = table.rename(_spellings(table.columns, wanted, where))
     for name in required:
@@ -83,7 +83,7 @@ def column_key(name: str) -> str:
 
 def check_table_path(path: PathLike) -> Path:
     """Refuse a path that `write_table` could not use, before any long work."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file, such as {path / 'table.csv'}.")
     if path.suffix.lower() not in (".csv", ".tsv", *_PARQUET):

@@ -1,0 +1,51 @@
+"""Normalised accuracy curves: each dataset's curve over its own maximum, and their mean over OOD sets."""
+
+import polars as pl
+
+from tunnelprobe.analysis.results import CURVE, RUN
+from tunnelprobe.analysis.summary import mean_intervals
+
+
+def normalize(probes: pl.DataFrame) -> pl.DataFrame:
+    return probes.with_columns(
+        normalized=(pl.col("accuracy") / pl.col("accuracy").max().over(CURVE)).fill_nan(None)
+    )
+
+
+def mean_curves(probes: pl.DataFrame) -> pl.DataFrame:
+    """A row per run and layer. The OOD mean is null at a layer that one of the OOD sets lacks."""
+    keys, probes = [*RUN, "layer_index"], normalize(probes)
+    ood = probes.filter(~pl.col("is_id")).drop_nulls("normalized")
+    ood = ood.filter(pl.len().over(keys) == pl.col("dataset").n_unique().over(RUN))
+    bands = mean_intervals(ood.rename({"normalized": "ood"}), keys, ["ood"]).with_columns(
+        ood.group_by(keys, maintain_order=True).agg(ood_std=pl.col("normalized").std(ddof=0))["ood_std"]
+    )
+    layers = probes.group_by(keys).agg(
+        pl.col("layer", "place", "last_index").first(),
+        id_normalized=pl.col("normalized").filter("is_id").first(),
+    )
+    curves = layers.join(bands, on=keys, how="left", nulls_equal=True).rename({"ood": "ood_normalized"})
+    return curves.sort(keys)
+
+
+def tunnel_columns(value: str) -> dict[str, pl.Expr]:
+    """Aggregations over one curve in depth order: the paper's tunnel starts at the first maximum.
+
+    Layers past the backbone's last, such as a classifier's input, are no part of the tunnel.
+    """
+    index = pl.col("layer_index")
+    inside = (index <= pl.col("last_index")) & pl.col(value).is_not_null()
+    at_last = index == pl.col("last_index")
+    values = pl.col(value).filter(inside)
+    last, peak = pl.col(value).filter(at_last).first(), values.arg_max()
+    exists = values.max() > last
+    last_place = pl.col("place").filter(at_last).first()
+    at_peak = pl.int_range(values.len()) == peak
+    start_place = pl.col("place").filter(inside).filter(at_peak).first()
+    return {
+        "tunnel_start": pl.when(exists).then(index.filter(inside).filter(at_peak).first()),
+        "tunnel_share": pl.when(exists)
+        .then((last_place - start_place + 1) / last_place)
+        .when(last.is_not_null() & (values.len() > 1))
+        .then(0.0),
+    }

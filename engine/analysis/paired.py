@@ -1,0 +1,221 @@
+"""Paired tests of one variable's levels: Wilcoxon signed-rank, Cliff's delta and Holm's correction."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tunnelprobe.analysis.results import RECIPE
+from tunnelprobe.analysis.rows import (
+    Names,
+    Where,
+    as_names,
+    find_level,
+    levels_of,
+    select_rows,
+    sorted_levels,
+)
+from tunnelprobe.analysis.tunnel import METRIC_COLUMNS
+from tunnelprobe.cells import numbers
+from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.files import PathLike
+from tunnelprobe.tables import TableSource, check_table_path, describe, write_table
+
+FloatArray = NDArray[np.float64]
+
+MAX_LEVELS = 100
+
+_MAGNITUDES = {"negligible": 0.147, "small": 0.33, "medium": 0.474, "large": np.inf}  # below this |delta|
+_SCHEMA = {
+    **dict.fromkeys(["variable", "level_a", "level_b", "metric"], pl.String),
+    "n_pairs": pl.Int64,
+    **dict.fromkeys(["mean_a", "mean_b", "p_value", "cliffs_delta"], pl.Float64),
+    "magnitude": pl.String,
+    "p_holm": pl.Float64,
+    "stars": pl.String,
+    **dict.fromkeys(["mean_a_low", "mean_a_high", "mean_b_low", "mean_b_high"], pl.Float64),
+    **dict.fromkeys(["difference", "difference_low", "difference_high"], pl.Float64),
+    **dict.fromkeys(["n_unmatched_a", "n_unmatched_b"], pl.Int64),
+    **dict.fromkeys(["unit", "matched_on", "where", "note"], pl.String),
+}
+
+
+def compare(
+    table: TableSource,
+    *,
+    vary: str,
+    match: Names,
+    metric: Names,
+    levels: str | Sequence[object] | None = None,
+    where: Where = (),
+    unit: Names | None = None,
+    out: PathLike | None = None,
+) -> pl.DataFrame:
+    """Test a metric between rows that differ in `vary` and agree in every `match` column.
+
+    There is a row for each pair of levels and each metric, unless `levels` names two. `where` holds
+    conditions such as "depth>=12". `unit` names the columns that identify a backbone: its pairs are
+    averaged first, since its OOD sets are not independent.
+    """
+    if out is not None:
+        check_table_path(out)
+    keys, measured, units = as_names(match), as_names(metric), as_names(unit)
+    if not keys or not measured:
+        raise InputError("--match and --metric each need at least one column.")
+    if vary in (*keys, *measured):
+        raise InputError(f'"{vary}" is the column to vary, so it cannot be in --match or --metric too.')
+    rows = select_rows(table, [vary, *keys, *measured, *units], where)
+    rows = rows.with_columns(numbers(rows, name, describe(table)) for name in measured)
+    cells = levels_of(rows[vary])
+    if cells.has_nulls():
+        _warn(f'Rows left out for an empty "{vary}": {cells.null_count()}.')
+
+    found = []
+    for a, b in _level_pairs(rows[vary], levels):
+        sides = rows.filter(cells == a), rows.filter(cells == b)
+        title = f"{vary} {a} against {b}"
+        paired = _pair(*sides, keys, title, vary, measured)
+        for name in measured:
+            values = _values(*paired, name, units, title)
+            found.append(
+                {"variable": vary, "level_a": a, "level_b": b, "metric": name, **_test(*values)}
+                | {
+                    f"n_unmatched_{s}": side.height - paired[0].height
+                    for s, side in zip("ab", sides, strict=True)
+                }
+            )
+    if not any(row["n_pairs"] for row in found):
+        raise InputError(
+            f'no two rows differ in "{vary}", agree in {", ".join(keys)} and have a value of '
+            f"{', '.join(measured)}. Take the columns that change with it out of --match."
+        )
+    conditions = [where] if isinstance(where, str | pl.Expr) else where
+    result = pl.DataFrame(found, schema=_SCHEMA)
+    adjusted = pl.Series(holm(result["p_value"].to_numpy())).fill_nan(None)
+    result = result.with_columns(
+        p_holm=adjusted,
+        stars=pl.Series([None if p is None else stars(p) for p in adjusted], dtype=pl.String),
+        unit=pl.lit(", ".join(units) or "row"),
+        matched_on=pl.lit(", ".join(keys)),
+        where=pl.lit("; ".join(map(str, conditions)) or None, pl.String),
+    )
+    if out is not None:
+        write_table(result, out)
+    return result
+
+
+def cliffs_delta(a: FloatArray, b: FloatArray) -> float:
+    """Over all cross pairs, the share with b above a minus the share with b below."""
+    ordered = np.sort(a)
+    above = np.searchsorted(ordered, b, side="left").sum()
+    below = (len(a) - np.searchsorted(ordered, b, side="right")).sum()
+    return float((above - below) / (len(a) * len(b)))
+
+
+def holm(p_values: FloatArray) -> FloatArray:
+    """Holm's step-down adjustment. A NaN is no test."""
+    order = np.argsort(p_values)[: np.count_nonzero(~np.isnan(p_values))]
+    adjusted = np.full(len(p_values), np.nan)
+    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)
+    return adjusted
+
+
+def stars(p_value: float) -> str:
+    return "*" * sum(p_value < cut for cut in (0.05, 0.01, 0.001, 0.0001)) or "ns"
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TunnelprobeWarning, stacklevel=3)
+
+
+def _level_pairs(column: pl.Series, levels: str | Sequence[object] | None) -> list[tuple[str, str]]:
+    if levels is None:
+        names = sorted_levels(column)
+        if not 2 <= len(names) <= MAX_LEVELS:
+            raise InputError(
+                f'--vary needs 2 to {MAX_LEVELS} levels, and "{column.name}" has {len(names)}. '
+                "Check the column and --where, or name two with --levels."
+            )
+    else:
+        typed = levels.split(",") if isinstance(levels, str) else levels
+        names = [find_level(column, level, "--levels") for level in typed]
+        if len(names) < 2 or len(set(names)) < len(names):
+            raise InputError("--levels needs two different levels, such as --levels 32,224.")
+    return list(combinations(names, 2))
+
+
+def _key_text(row: pl.DataFrame, keys: list[str]) -> str:
+    return ", ".join(f"{key}={levels_of(row[key].head(1))[0]}" for key in keys)
+
+
+def _pair(
+    a: pl.DataFrame, b: pl.DataFrame, keys: list[str], title: str, vary: str, measured: list[str]
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The rows of each side that have a partner, in the same order."""
+    paired, alone = [], []
+    for side, other in ((a, b), (b, a)):
+        matched = side.join(other, on=keys, how="semi", nulls_equal=True).sort(keys)
+        if (repeats := matched.filter(matched.select(keys).is_duplicated())).height:
+            rivals = repeats.join(repeats.head(1), on=keys, how="semi", nulls_equal=True)
+            outcomes = {*METRIC_COLUMNS, *measured} - {"backbone", "dataset", "id_dataset", *RECIPE}
+            differing = [c.name for c in rivals if c.name not in outcomes and c.n_unique() > 1]
+            remedy = (
+                f"They differ in {', '.join(differing)}: add the ones that matter to --match, or use --where."
+                if differing
+                else "Remove the repeated rows, or add a column that tells them apart to --match."
+            )
+            raise InputError(
+                f"the pairs for {title} are ambiguous: {rivals.height} rows have "
+                f"{_key_text(rivals, [vary, *keys])}. {remedy}"
+            )
+        paired.append(matched)
+        alone.append(side.join(other, on=keys, how="anti", nulls_equal=True))
+    if (unmatched := pl.concat(alone)).height:
+        _warn(
+            f"{title}: {unmatched.height} of {a.height + b.height} rows are unmatched and left out, "
+            f"such as {_key_text(unmatched.sort(keys), [vary, *keys])}."
+        )
+    for name in RECIPE:
+        follows = name == vary or (name == "settings" and vary in RECIPE)
+        if name in a.columns and not follows and paired[0][name].ne_missing(paired[1][name]).any():
+            _warn(f'{title}: paired rows also differ in "{name}". Add it to --match to rule that out.')
+    return paired[0], paired[1]
+
+
+def _values(
+    a: pl.DataFrame, b: pl.DataFrame, metric: str, units: list[str], title: str
+) -> tuple[FloatArray, FloatArray]:
+    pairs = pl.DataFrame({"a": a[metric], "b": b[metric]})
+    if units:
+        pairs = pairs.with_columns(unit_a=a.select(units).to_struct(), unit_b=b.select(units).to_struct())
+    complete = pairs.drop_nulls(["a", "b"])
+    if complete.height < pairs.height:
+        _warn(f'{title}: pairs left out for an empty "{metric}": {pairs.height - complete.height}.')
+    if units:
+        complete = complete.group_by("unit_a", "unit_b", maintain_order=True).mean()
+    return complete["a"].to_numpy(), complete["b"].to_numpy()
+
+
+def _test(a: FloatArray, b: FloatArray) -> dict[str, object]:
+    from scipy import stats
+
+    n = len(a)
+    if n == 0:
+        return {"n_pairs": 0, "note": "no pairs"}
+    delta = cliffs_delta(a, b)
+    row: dict[str, object] = {
+        "n_pairs": n,
+        "p_value": float(stats.wilcoxon(a, b).pvalue) if (a != b).any() else 1.0,
+        "cliffs_delta": delta,
+        "magnitude": next(name for name, cut in _MAGNITUDES.items() if abs(delta) < cut),
+        "note": "under 6 pairs cannot give p below 0.05" if n < 6 else None,
+    }
+    for name, values in (("mean_a", a), ("mean_b", b), ("difference", b - a)):
+        row[name] = mean = float(values.mean())
+        if n > 1:
+            margin = float(stats.t.ppf(0.975, n - 1) * values.std(ddof=1) / np.sqrt(n))
+            row |= {f"{name}_low": mean - margin, f"{name}_high": mean + margin}
+    return row

@@ -1,0 +1,93 @@
+"""Picking the rows of a results table: `--where` filters, and levels as users type them."""
+
+import operator
+import re
+from collections.abc import Sequence
+
+import polars as pl
+
+from tunnelprobe.analysis.results import RECIPE
+from tunnelprobe.cells import numbers
+from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.tables import TableSource, column_key, describe, read_table
+
+Names = str | Sequence[str]
+Where = str | pl.Expr | Sequence[str | pl.Expr]
+
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+def as_names(names: Names | None) -> list[str]:
+    """Column names from a list, or from one string with commas."""
+    parts = names.split(",") if isinstance(names, str) else names or ()
+    return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
+
+
+def level_text(value: object) -> str:
+    """How a level is shown: 1.0 is "1"."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def levels_of(column: pl.Series) -> pl.Series:
+    """A column's cells as `level_text`. An empty `shots` means all rows, and is the level "all"."""
+    text = pl.Series(column.name, [None if v is None else level_text(v) for v in column], dtype=pl.String)
+    return text.fill_null("all") if column_key(column.name) == "shots" else text
+
+
+def sorted_levels(column: pl.Series) -> list[str]:
+    return levels_of(column.unique().sort(nulls_last=True)).drop_nulls().unique(maintain_order=True).to_list()
+
+
+def find_level(column: pl.Series, typed: object, flag: str) -> str:
+    levels, text = sorted_levels(column), level_text(typed).strip()
+    if text in levels:
+        return text
+    if column.dtype == pl.Boolean:
+        text = text.lower()
+    elif (
+        column.dtype.is_numeric()
+        and (number := pl.Series([text]).cast(pl.Float64, strict=False)[0]) is not None
+    ):
+        text = level_text(number)
+    if text not in levels:
+        raise InputError(f'{flag}: "{column.name}" is never {text}. {suggest(text, levels)}')
+    return text
+
+
+def select_rows(source: TableSource, columns: Sequence[str], where: Where) -> pl.DataFrame:
+    """Read a table that has `columns`, and keep the rows that meet every condition."""
+    table = read_table(source, required=columns, optional=["backbone", *RECIPE])
+    for name in columns:
+        if table.schema[name].is_nested():
+            raise InputError(f'{describe(source)}: the column "{name}" holds lists. Give one value a cell.')
+    table = table.with_columns(
+        pl.col(pl.Categorical, pl.Enum).cast(pl.String), pl.col(pl.Float32, pl.Float64).fill_nan(None)
+    )
+    conditions = [where] if isinstance(where, str | pl.Expr) else where
+    masks = [c if isinstance(c, pl.Expr) else _mask(table, c, describe(source)) for c in conditions]
+    kept = table.filter(*masks) if masks else table
+    if kept.is_empty():
+        raise InputError(f"no row of {describe(source)} meets every --where. Loosen one.")
+    return kept
+
+
+def _mask(table: pl.DataFrame, condition: str, source: str) -> pl.Series:
+    flag = f'--where "{condition}"'
+    parts = re.fullmatch(r"\s*(.+?)\s*(==|!=|<=|>=|=|<|>)\s*(.+?)\s*", condition)
+    if parts is None:
+        raise InputError(f'{flag} is not a condition. Write it like "dataset=pets,cars" or "depth>=12".')
+    name, sign, value = parts.groups()
+    table = read_table(table, optional=[name])
+    if name not in table.columns:
+        raise InputError(f'{flag}: {source} has no column "{name}". {suggest(name, table.columns)}')
+    if sign in _ORDERINGS:
+        bound = pl.Series([value]).cast(pl.Float64, strict=False)[0]
+        if bound is None:
+            raise InputError(f"{flag}: {sign} needs a number. Use = or != for text.")
+        return pl.Series(_ORDERINGS[sign](numbers(table, name, source), bound))
+    cells = levels_of(table[name])
+    typed = [value] if value in cells else value.split(",")
+    found = cells.is_in([find_level(table[name], level, flag) for level in typed]).fill_null(False)
+    return ~found if sign == "!=" else found

@@ -1,0 +1,164 @@
+"""Figures of accuracy against depth: one backbone in full, many in a grid, and overlaid by a variable."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from tunnelprobe.analysis.curves import mean_curves, tunnel_columns
+from tunnelprobe.analysis.results import RUN
+from tunnelprobe.analysis.rows import levels_of, sorted_levels
+from tunnelprobe.report import style
+from tunnelprobe.report.style import BLUE, INK, MARKERS, SHADE, VERMILION
+
+_STAR: dict[str, Any] = {
+    "marker": "*",
+    "linestyle": "none",
+    "markeredgecolor": INK,
+    "markeredgewidth": 0.7,
+    "zorder": 5,
+    "clip_on": False,
+}
+_GOLD = "#F0E442"
+_MOST_MARKED = 25  # layers; past this, markers hide the line
+
+
+def _draw_tunnel(axes: Axes, curve: pl.DataFrame, *, small: bool) -> int | None:
+    """One run's normalised curves, with the star and the shade. Returns the tunnel's start."""
+    marked = curve.height <= _MOST_MARKED and not small
+    ood, id_curve = curve.drop_nulls("ood_normalized"), curve.drop_nulls("id_normalized")
+    axes.plot(*id_curve["layer_index", "id_normalized"], "--", color=BLUE, marker="s" if marked else "")
+    x, mean, spread = (column.to_numpy() for column in ood["layer_index", "ood_normalized", "ood_std"])
+    axes.plot(x, mean, color=VERMILION, marker="o" if marked or len(x) == 1 else "")
+    axes.fill_between(x, mean - spread, mean + spread, color=VERMILION, alpha=0.18, linewidth=0)
+    start: int | None = curve.select(tunnel_columns("ood_normalized")["tunnel_start"]).item()
+    if start is not None:
+        axes.axvspan(start, curve["last_index"][0], color=SHADE, zorder=0, linewidth=0)
+        axes.plot(start, mean[x == start][0], color=_GOLD, markersize=11 if small else 17, **_STAR)
+    style.layer_axis(axes, 5 if small else 12)
+    return start
+
+
+def _tunnel_key(curves: pl.DataFrame, *, tunnel: bool) -> list[tuple[Any, str]]:
+    key: list[tuple[Any, str]] = []
+    if curves["id_normalized"].count():
+        key.append((Line2D([], [], color=BLUE, linestyle="--"), "ID"))
+    if curves["ood_normalized"].count():
+        line = Line2D([], [], color=VERMILION)
+        banded = (Patch(color=VERMILION, alpha=0.18, linewidth=0), line), "OOD mean ± 1 s.d."
+        key.append(banded if (curves["n_datasets"] > 1).any() else (line, "OOD"))
+    if tunnel:
+        key.append((Line2D([], [], color=_GOLD, markersize=12, **_STAR), "Tunnel start"))
+        key.append((Patch(color=SHADE), "Tunnel"))
+    return key
+
+
+def run_figure(probes: pl.DataFrame, title: str) -> Figure:
+    """One run: its normalised curves, beside each dataset's own accuracy."""
+    figure, (left, right) = style.panels(2, 2, 3.5)
+    figure.suptitle(style.shorten(title, 100), x=0.005, ha="left", fontweight="bold", fontsize=11)
+    curve = mean_curves(probes)
+    start = _draw_tunnel(left, curve, small=False)
+    left.set(xlabel="Layer", ylabel="Accuracy / the dataset's best", title="Normalised accuracy")
+    if key := _tunnel_key(curve, tunnel=start is not None):
+        left.legend(*zip(*key, strict=True), loc="best", fontsize=8.5)
+
+    datasets = probes.sort("is_id", descending=True, maintain_order=True).partition_by("dataset")
+    has_id = bool(probes["is_id"].any())
+    palette = [*style.PALETTE[not has_id :], "#6A3D9A"]
+    palette = palette if len(datasets) <= len(palette) else style.colors(len(datasets))
+    entries = []
+    for number, (rows, color) in enumerate(zip(datasets, palette, strict=False)):
+        x, percent, is_id = rows["layer_index"], 100 * rows["accuracy"], rows["is_id"][0]
+        marker = "s" if is_id else MARKERS.replace("s", "")[(number - has_id) % (len(MARKERS) - 1)]
+        every = -(-rows.height // _MOST_MARKED)
+        (line,) = right.plot(
+            x, percent, "--" if is_id else "-", color=color, linewidth=1.4, marker=marker, markevery=every
+        )
+        entries.append((line, rows["dataset"][0] + (" (ID)" if is_id else "")))
+    right.set(xlabel="Layer", ylabel="Test accuracy (%)", title="Each dataset")
+    style.layer_axis(right)
+    if len(entries) <= 12:
+        labels = [style.shorten(label, 22) for _, label in entries]
+        right.legend(
+            [line for line, _ in entries], labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8.5
+        )
+    else:
+        style.legend(figure, entries)
+    return figure
+
+
+def grid_figure(runs: list[tuple[str, pl.DataFrame]]) -> Figure:
+    """A small panel of normalised curves for each (title, probes)."""
+    figure, axes = style.panels(len(runs), 4 if len(runs) > 6 else 3, 1.85, sharey=True)
+    curves, tunnel = [mean_curves(probes) for _, probes in runs], False
+    for panel, (title, _), curve in zip(axes, runs, curves, strict=True):
+        tunnel |= _draw_tunnel(panel, curve, small=True) is not None
+        panel.set_title("\n".join(style.shorten(line, 32) for line in title.split("\n")), fontsize=8.5)
+        panel.tick_params(labelsize=8)
+    for panel in axes[-(4 if len(runs) > 6 else 3) :]:
+        panel.set_xlabel("Layer")
+    figure.supylabel("Accuracy / the dataset's best", fontsize=9.5)
+    if key := _tunnel_key(pl.concat(curves), tunnel=tunnel):
+        style.legend(figure, key)
+    return figure
+
+
+def overlay_figure(probes: pl.DataFrame, levels: pl.Series) -> Figure:
+    """The mean normalised curves for each level. `levels` has a value for each row of `probes`.
+
+    Backbones of equal depth share a panel. If that would part the levels, depth becomes relative.
+    """
+    names = sorted_levels(levels)
+    palette = dict(zip(names, style.colors(len(names), ordered=levels.dtype.is_numeric()), strict=True))
+    probes = probes.with_columns(level=levels_of(levels), last_index=pl.col("layer_index").max().over(RUN))
+    probes = probes.drop_nulls("level")
+    by_depth = probes.sort("last_index", maintain_order=True).partition_by("last_index")
+    relative = len(by_depth) > 1 and (len(by_depth) > 9 or any(p["level"].n_unique() < 2 for p in by_depth))
+    parts = [probes] if relative else by_depth
+    figure, axes = style.panels(
+        len(parts), 2 if len(parts) in (2, 4) else 3, 3.6 if len(parts) < 3 else 2.6, sharey=True
+    )
+    for panel, part in zip(axes, parts, strict=True):
+        for (level,), rows in part.partition_by("level", as_dict=True).items():
+            marker = MARKERS[names.index(str(level)) % len(MARKERS)]
+            _draw_level(panel, rows, palette[str(level)], marker, relative=relative, band=len(names) <= 4)
+        style.layer_axis(panel, 12 if len(parts) < 3 else 6)
+        panel.set_xlabel("Depth (% of the layers)" if relative else "Layer")
+        if len(parts) > 1:
+            panel.set_title(f"{part['last_index'][0]} layers, {part['backbone'].n_unique()} backbones")
+    figure.supylabel("Accuracy / the dataset's best", fontsize=9.5)
+    key = [
+        (Line2D([], [], color=palette[name], marker=MARKERS[number % len(MARKERS)]), f"{levels.name} {name}")
+        for number, name in enumerate(names)
+    ]
+    if probes["is_id"].any():
+        key.append((Line2D([], [], color=style.MUTED, linestyle="--", linewidth=1), "ID"))
+    style.legend(figure, [*key, (Line2D([], [], color="white", markersize=12, **_STAR), "Tunnel start")])
+    return figure
+
+
+def _draw_level(
+    axes: Axes, probes: pl.DataFrame, color: str, marker: str, *, relative: bool, band: bool
+) -> None:
+    x = np.linspace(0, 100, 101) if relative else probes["layer_index"].unique().sort().to_numpy()
+    curves: dict[bool, list[Any]] = {True: [], False: []}
+    for rows in probes.partition_by([*RUN, "dataset"]):
+        accuracy, index = rows["accuracy"].to_numpy(), rows["layer_index"].to_numpy()
+        at = 100 * index / rows["last_index"][0] if relative else index
+        if accuracy.max() > 0:
+            curves[rows["is_id"][0]].append(np.interp(x, at, accuracy / accuracy.max(), np.nan, np.nan))
+    if curves[True]:
+        axes.plot(x, np.mean(curves[True], axis=0), "--", color=color, linewidth=1, alpha=0.8)
+    if not curves[False]:
+        return
+    mean, spread = np.mean(curves[False], axis=0), np.std(curves[False], axis=0)
+    axes.plot(x, mean, color=color, marker=marker, markevery=-(-len(x) // _MOST_MARKED))
+    if band:
+        axes.fill_between(x, mean - spread, mean + spread, color=color, alpha=0.13, linewidth=0)
+    if not np.isnan(mean[-1]) and mean[peak := int(np.nanargmax(mean))] > mean[-1]:
+        axes.plot(x[peak], mean[peak], color=color, markersize=16, **_STAR)

@@ -1,0 +1,184 @@
+"""Everything that a report shows, worked out once as tables."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import polars as pl
+
+from tunnelprobe.analysis.compression import (
+    Caches,
+    default_datasets,
+    find_layers,
+    open_caches,
+    tsne_maps,
+)
+from tunnelprobe.analysis.compression import compression as measure_compression
+from tunnelprobe.analysis.paired import compare
+from tunnelprobe.analysis.results import RECIPE, Results, Tables, as_list, read_results
+from tunnelprobe.analysis.rows import Names, as_names, level_text
+from tunnelprobe.analysis.slopes import shap_slope
+from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, measure, per_backbone, with_variables
+from tunnelprobe.cache.reading import Cache
+from tunnelprobe.cells import numbers
+from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
+from tunnelprobe.progress import Progress
+from tunnelprobe.tables import TableSource, column_key, describe, read_table
+
+_MIN_BACKBONES_FOR_SHAP = 8
+_MOST_LEVELS_COMPARED = 6
+_TEST_TEXT = ["variable", "level_a", "level_b", "metric", "magnitude", "stars", "unit", "matched_on", "where"]
+_TEST_NUMBERS = ["n_pairs", "p_value", "p_holm", "cliffs_delta"] + [
+    name + end for name in ("mean_a", "mean_b", "difference") for end in ("", "_low", "_high")
+]
+_RANK_TEXT = ["backbone", "dataset", "split", "layer"]
+_RANK_NUMBERS = [
+    "layer_index",
+    "n_features",
+    "n_rows",
+    "numerical_rank",
+    "effective_rank",
+    "within_between",
+    "nc1",
+]
+_SLOPE_TEXT = ["target", "variable", "level", "baseline", "group"]
+_SLOPE_NUMBERS = ["slope", "slope_low", "slope_high", "model_r2", "held_out_r2"]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`curves` has the metrics of every curve, ID included. `remarks` qualify the tests worked out here."""
+
+    results: Results
+    curves: pl.DataFrame
+    summary: pl.DataFrame
+    by: list[str]
+    caches: list[Cache]
+    compression: pl.DataFrame | None
+    maps: dict[tuple[str, str], pl.DataFrame]
+    comparisons: list[pl.DataFrame]
+    slopes: list[pl.DataFrame]
+    remarks: list[str]
+
+    @property
+    def ood(self) -> pl.DataFrame:
+        return self.curves.filter(~pl.col("is_id"))
+
+
+def work_out(
+    probes: Tables,
+    *,
+    id: str | None,
+    by: Names | None,
+    caches: Caches,
+    tsne: Names,
+    comparisons: Tables | None,
+    slopes: Tables | None,
+    compression: Tables,
+    progress: Progress | None,
+) -> Findings:
+    results = read_results(probes, id)
+    overlays = [_overlay_column(results, name) for name in as_names(by)]
+    opened = _matching_caches(caches, results)
+    if as_names(tsne) and not opened:
+        raise InputError("--tsne needs the features. Add --cache CACHE.zarr.")
+    patterns = [pattern for pattern in as_names(tsne) if pattern != "auto"]
+    mapped = {cache.path: find_layers(cache, patterns, "--tsne") for cache in opened}
+    tests = [
+        _read_back(t, _TEST_TEXT, _TEST_NUMBERS) for t in as_list(() if comparisons is None else comparisons)
+    ]
+    bars = [_read_back(t, _SLOPE_TEXT, _SLOPE_NUMBERS) for t in as_list(() if slopes is None else slopes)]
+    ranks = [_read_back(t, _RANK_TEXT, _RANK_NUMBERS) for t in as_list(compression)]
+
+    curves = measure(results, bootstrap=True, progress=progress)
+    ood = curves.filter(~pl.col("is_id"))
+    summary = per_backbone(ood, results.probes)
+    maps = {}
+    for cache in opened:
+        datasets = default_datasets(cache, id)
+        ranks.append(measure_compression(cache.path, datasets=datasets, progress=progress))
+        layers = mapped[cache.path] + (_telling_layers(cache, summary) if "auto" in as_names(tsne) else [])
+        if layers:
+            in_order = [layer for layer in cache.layers if layer in layers]
+            maps[cache.backbone, datasets[0]] = tsne_maps(cache, datasets[0], in_order, progress)
+
+    variables = [c.name for c in results.variables.drop("backbone") if c.drop_nulls().n_unique() > 1]
+    variables = [name for name in variables if name not in METRIC_COLUMNS]
+    remarks: list[str] = []
+    if variables and ood["retained"].count():
+        rows = with_variables(ood, results).drop_nulls("retained")
+        rows = rows.join(rows.head(1), on=RECIPE[:3], how="semi", nulls_equal=True)
+        if rows.height < ood["retained"].count() and (comparisons is None or slopes is None):
+            kept = ", ".join(f"{n} {level_text(rows[n][0])}" for n in RECIPE[:3] if rows[n][0] is not None)
+            remarks.append(f"These use one probe recipe only: {kept}.")
+        with _collecting(remarks):
+            if comparisons is None:
+                tests = _compare_each(rows, variables)
+            if slopes is None and rows["backbone"].n_unique() >= _MIN_BACKBONES_FOR_SHAP:
+                with suppress(InputError):  # such as a target that never varies
+                    bars = [shap_slope(rows, target="retained", variables=variables, progress=progress)]
+    table = None
+    if ranks:
+        table = pl.concat(ranks, how="diagonal_relaxed").unique(_RANK_TEXT, keep="last", maintain_order=True)
+    return Findings(results, curves, summary, overlays, opened, table, maps, tests, bars, remarks)
+
+
+def _overlay_column(results: Results, name: str) -> str:
+    known = [*results.variables.columns, "dataset", "id_dataset", *RECIPE]
+    found = [column for column in known if column == name] or [
+        column for column in known if column_key(column) == column_key(name)
+    ]
+    if not found:
+        raise InputError(f"--by {name} is not a column with one value per backbone. {suggest(name, known)}")
+    return found[0]
+
+
+def _matching_caches(caches: Caches, results: Results) -> list[Cache]:
+    identities = dict(results.probes.group_by("backbone").agg(pl.col("backbone_id").max()).iter_rows())
+    opened = open_caches(caches)
+    for cache in opened:
+        if identities.get(cache.backbone) not in (None, cache.identity):
+            raise InputError(
+                f'--cache {cache.path} is not the "{cache.backbone}" that was probed: weights or settings '
+                "differ. Name the cache that was fitted."
+            )
+        if cache.backbone not in identities:
+            message = f'{cache.path} holds the backbone "{cache.backbone}", which is not in the probes table.'
+            warnings.warn(message, TunnelprobeWarning, stacklevel=2)
+    return opened
+
+
+def _read_back(source: TableSource, text: list[str], numeric: list[str]) -> pl.DataFrame:
+    """A table that `compare`, `shap` or `compression` wrote."""
+    table = read_table(source, required=[*text, *numeric], text_columns=text)
+    return table.with_columns(numbers(table, name, describe(source)) for name in numeric)
+
+
+def _telling_layers(cache: Cache, summary: pl.DataFrame) -> list[str]:
+    """The first layer, the tunnel's start (or the middle), and the last."""
+    starts = summary.filter(pl.col("backbone") == cache.backbone)["tunnel_start"].drop_nulls()
+    known = len(starts) and 1 < starts[0] <= len(cache.layers)
+    middle = starts[0] - 1 if known else len(cache.layers) // 2
+    return [cache.layers[0], cache.layers[middle], cache.last_layer or cache.layers[-1]]
+
+
+def _compare_each(rows: pl.DataFrame, variables: list[str]) -> list[pl.DataFrame]:
+    """Test each variable for which there are backbones that agree in every other."""
+    settable = [name for name in variables if name != "overparameterization"]  # follows from the others
+    tests = []
+    for name in settable:
+        if rows[name].n_unique() <= _MOST_LEVELS_COMPARED:
+            match = [*(other for other in settable if other != name), "dataset"]
+            with suppress(InputError):  # no pairs, or ambiguous ones: `compare` is the place to sort that out
+                tests.append(compare(rows, vary=name, match=match, metric="retained", unit="backbone"))
+    return tests
+
+
+@contextmanager
+def _collecting(remarks: list[str]) -> Iterator[None]:
+    """Warnings about analyses that nobody asked for belong on the page, beside them."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TunnelprobeWarning)
+        yield
+    remarks += dict.fromkeys(str(w.message) for w in caught if w.category is TunnelprobeWarning)

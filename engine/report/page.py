@@ -1,0 +1,124 @@
+"""The report: one HTML file that needs no network and no other file."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from tunnelprobe.analysis.compression import Caches
+from tunnelprobe.analysis.results import Tables
+from tunnelprobe.analysis.rows import Names, as_names
+from tunnelprobe.errors import InputError
+from tunnelprobe.files import PathLike, replacing
+from tunnelprobe.progress import Progress, Tally
+from tunnelprobe.report import sections, style
+from tunnelprobe.report.contents import draw
+from tunnelprobe.report.findings import Findings, work_out
+from tunnelprobe.report.markup import Html, details, join, tag
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+
+
+def write_report(
+    probes: Tables,
+    out: PathLike,
+    *,
+    id: str | None = None,
+    by: Names | None = None,
+    caches: Caches = (),
+    tsne: Names = (),
+    comparisons: Tables | None = None,
+    slopes: Tables | None = None,
+    compression: Tables = (),
+    title: str | None = None,
+    figures: PathLike | None = None,
+    formats: Names = "pdf",
+    progress: Progress | None = None,
+) -> Path:
+    """Write a self-contained HTML report on one or more probes tables, and return its path.
+
+    `by` overlays the curves by a variable. `caches` adds rank by layer, and `tsne` names layers to map, or
+    is "auto". `compression` takes ready tables in place of caches. `comparisons` and `slopes` are tables
+    from `compare` and `shap_slope`; left as None, they are worked out where the backbones' variables allow.
+    `figures` is a folder to save each figure in, in each of `formats`: pdf, svg or png.
+    """
+    path, suffixes = Path(out).expanduser(), [name.lower() for name in as_names(formats)]
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {path} is not the name of a page. Name a file such as report.html.")
+    if not suffixes or not set(suffixes) <= set(style.FORMATS):
+        raise InputError(f"--formats {','.join(suffixes)} is not known. Choose from pdf, svg and png.")
+    if figures is not None and Path(figures).expanduser().is_file():
+        raise InputError(f"--figures {figures} is a file. Name a folder.")
+    findings = work_out(
+        probes,
+        id=id,
+        by=by,
+        caches=caches,
+        tsne=tsne,
+        comparisons=comparisons,
+        slopes=slopes,
+        compression=compression,
+        progress=progress,
+    )
+    charts = draw(findings)
+    tally = Tally(progress, "report", sum(map(len, charts.values())), "figures")
+    drawn: dict[str, list[Html]] = {section: [] for section in charts}
+    for section, group in charts.items():
+        for chart in group:
+            picture = tag("div", Html(style.inline_svg(chart.figure)), role="img", aria_label=chart.caption)
+            drawn[section].append(
+                tag("figure", picture, tag("figcaption", chart.caption), id=f"figure-{chart.name}")
+            )
+            if figures is not None:
+                style.save(chart, Path(figures).expanduser(), suffixes)
+            tally.add()
+    with replacing(path) as temporary:
+        temporary.write_text(_page(findings, drawn, title), encoding="utf-8")
+    return path
+
+
+def _count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"
+
+
+def _page(findings: Findings, drawn: dict[str, list[Html]], title: str | None) -> str:
+    body = {
+        "answer": ("Which layer to use", list(sections.answer(findings))),
+        "curves": ("Accuracy by layer", drawn["curves"]),
+        "compression": ("Compression", [*drawn["compression"], *sections.compression(findings)]),
+        "metrics": ("Tunnel metrics", list(sections.metrics(findings))),
+        "tests": ("Paired tests", [*drawn["tests"], *sections.tests(findings)]),
+        "slopes": ("SHAP Slope", drawn["slopes"]),
+        "settings": ("Settings", list(sections.settings(findings))),
+    }
+    body = {name: section for name, section in body.items() if section[1]}
+    if findings.remarks and (last := next((name for name in ("slopes", "tests") if name in body), None)):
+        remarks = tag("ul", *(tag("li", remark) for remark in findings.remarks), class_="aside")
+        many = len(findings.remarks) > 4
+        body[last][1].append(
+            details(f"{len(findings.remarks)} cautions on these tests", remarks) if many else remarks
+        )
+
+    probes = findings.results.probes
+    n_backbones = probes["backbone"].n_unique()
+    title = (
+        title
+        or f"Transfer by layer: {probes['backbone'][0] if n_backbones == 1 else f'{n_backbones} backbones'}"
+    )
+    counts = {"backbone": n_backbones, "dataset": probes["dataset"].n_unique(), "probe": probes.height}
+    assets = files("tunnelprobe.report")
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", name_="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", title),
+        tag("style", Html(assets.joinpath("page.css").read_text(encoding="utf-8"))),
+    ]
+    content = [
+        tag("header", tag("h1", title), tag("p", " · ".join(_count(n, noun) for noun, n in counts.items()))),
+        tag("nav", *(tag("a", heading, href=f"#{name}") for name, (heading, _) in body.items())),
+        tag(
+            "main",
+            *(tag("section", tag("h2", heading), *parts, id=name) for name, (heading, parts) in body.items()),
+        ),
+        tag("script", Html(assets.joinpath("page.js").read_text(encoding="utf-8"))),
+    ]
+    return "<!doctype html>\n" + tag("html", tag("head", *head), tag("body", join(content)), lang="en")
