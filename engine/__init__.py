@@ -10,9 +10,13 @@ __version__ = "0.1.0"
 
 # Imported on first use, since torch alone takes seconds.
 _HOMES = {
+    "benchmark": "bench.run",
     "cache_info": "cache.info",
     "compare": "analysis.paired",
+    "compression": "analysis.compression",
+    "doctor": "bench.doctor",
     "extract": "extraction.run",
+    "figures": "report.contents",
     "fit": "probes.run",
     "import_features": "cache.importing",
     "list_layers": "extraction.listing",
@@ -21,6 +25,7 @@ _HOMES = {
     "run_demo": "study.demo",
     "run_study": "study.run",
     "shap_slope": "analysis.slopes",
+    "summarize": "analysis.summary",
     "train": "study.training",
     "write_report": "report.page",
 }
@@ -32,11 +37,52 @@ __all__ = [
     "ProgressEvent",
     "TunnelprobeError",
     "TunnelprobeWarning",
+    "benchmark",
+    "cache_info",
+    "compare",
+    "compression",
+    "doctor",
+    "extract",
+    "figures",
+    "fit",
+    "import_features",
+    "list_layers",
+    "load_probe",
+    "metrics",
+    "run_demo",
+    "run_study",
+    "shap_slope",
+    "summarize",
+    "train",
+    "write_report",
 ]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from tunnelprobe.analysis.compression import compression
+    from tunnelprobe.analysis.paired import compare
+    from tunnelprobe.analysis.slopes import shap_slope
+    from tunnelprobe.analysis.summary import summarize
+    from tunnelprobe.analysis.tunnel import metrics
+    from tunnelprobe.bench.doctor import doctor
+    from tunnelprobe.bench.run import benchmark
+    from tunnelprobe.cache.importing import import_features
+    from tunnelprobe.cache.info import cache_info
+    from tunnelprobe.extraction.listing import list_layers
+    from tunnelprobe.extraction.run import extract
+    from tunnelprobe.probes.export import load_probe
+    from tunnelprobe.probes.run import fit
+    from tunnelprobe.report.contents import figures
+    from tunnelprobe.report.page import write_report
+    from tunnelprobe.study.demo import run_demo
+    from tunnelprobe.study.run import run_study
+    from tunnelprobe.study.training import train
+else:
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'tunnelprobe' has no attribute {name!r}")
         return getattr(import_module(f"tunnelprobe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

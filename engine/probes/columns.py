@@ -1,0 +1,39 @@
+"""The columns of the probes table. Any further column is a variable of the backbone."""
+
+import polars as pl
+
+PROBE_SCHEMA: dict[str, type[pl.DataType]] = {
+    "backbone": pl.String,
+    "dataset": pl.String,
+    "layer": pl.String,
+    "layer_index": pl.Int64,
+    "n_features": pl.Int64,
+    "n_classes": pl.Int64,
+    "n_train": pl.Int64,
+    "n_test": pl.Int64,
+    "solver": pl.String,
+    "l2": pl.Float64,
+    "shots": pl.Int64,
+    "seed": pl.Int64,
+    "val_accuracy": pl.Float64,
+    "accuracy": pl.Float64,
+    "top5": pl.Float64,
+    "balanced_accuracy": pl.Float64,
+    "converged": pl.Boolean,
+    "iterations": pl.Int64,
+    "seconds": pl.Float64,
+    "best_test_epoch_accuracy": pl.Float64,
+    "l2_at_edge": pl.Boolean,
+    "objective": pl.Float64,
+    "gap": pl.Float64,
+    "passes": pl.Float64,
+    "settings": pl.String,
+    "id_dataset": pl.String,
+    "last_layer": pl.String,
+    "n_layers": pl.Int64,
+    "backbone_id": pl.String,
+    "probe_key": pl.String,
+    "store": pl.String,
+}
+
+PROBE_COLUMNS = tuple(PROBE_SCHEMA)

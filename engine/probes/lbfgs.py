@@ -1,0 +1,116 @@
+"""Preconditioned L-BFGS on a batch of problems, each with its own steps and its own convergence.
+
+An iteration is one pass over the rows. There is no inner line search: a trial point that does not lower
+the loss still teaches its curvature, and the next trial is shorter. All decisions are masks on the device.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tunnelprobe.probes.objective import Evaluation, Objective
+from tunnelprobe.probes.preconditioner import Geometry, Preconditioner
+
+HISTORY = 6
+_PATIENCE = 12  # iterations without a new lowest loss, after which only rounding is left
+_POLL_EVERY = {"cpu": 1, "cuda": 4}  # iterations between the host's looks at the batch
+
+
+@dataclass(frozen=True)
+class Minimum:
+    point: Tensor
+    loss: Tensor
+    gap: Tensor
+    iterations: Tensor
+    stiffness: Tensor
+    exhausted: bool  # whether the iteration limit stopped any problem
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(1)
+
+
+class _History:
+    """The latest steps s and gradient changes y, in a ring. The two-loop recursion is two triangular solves."""
+
+    def __init__(self, like: Tensor) -> None:
+        problems, size = like.shape
+        self._steps, self._changes = like.new_empty((2, problems, HISTORY, size))
+        self._products = like.new_zeros((problems, 0, 0))  # sᵢ · yⱼ for i ≤ j, oldest first
+        self._count = 0
+
+    def _ring(self) -> tuple[Tensor, Tensor, int]:
+        """The filled slots, and the place of the oldest."""
+        used = min(self._count, HISTORY)
+        return self._steps[:, :used], self._changes[:, :used], self._count % used
+
+    def add(self, step: Tensor, change: Tensor, usable: Tensor) -> None:
+        """An unusable pair becomes zeros with a product of 1, which the recursion passes over."""
+        slot, zero = self._count % HISTORY, step.new_zeros(())
+        torch.where(usable.unsqueeze(1), step, zero, out=self._steps[:, slot])
+        torch.where(usable.unsqueeze(1), change, zero, out=self._changes[:, slot])
+        self._count += 1
+        steps, changes, oldest = self._ring()
+        kept = self._products[:, 1:, 1:] if self._count > HISTORY else self._products
+        self._products = torch.nn.functional.pad(kept, (0, 1, 0, 1))
+        self._products[:, :, -1] = torch.bmm(changes[:, slot, None], steps.mT).squeeze(1).roll(-oldest, 1)
+        self._products[:, -1, -1].masked_fill_(~usable, 1)
+
+    def solve(self, gradient: Tensor, model: Preconditioner, scale: Tensor) -> Tensor:
+        """The inverse Hessian's estimate times the gradient."""
+        if not self._count:
+            return model.apply(gradient)
+        steps, changes, oldest = self._ring()
+        along = torch.bmm(gradient.unsqueeze(1), steps.mT).roll(-oldest, 2)
+        alpha = torch.linalg.solve_triangular(self._products.mT, along, upper=False, left=False)
+        reduced = torch.baddbmm(gradient.unsqueeze(1), alpha.roll(oldest, 2), changes, alpha=-1)
+        result = model.apply(reduced.squeeze(1)).mul_(scale.unsqueeze(1)).unsqueeze(1)
+        target = alpha * self._products.diagonal(dim1=1, dim2=2).unsqueeze(1)
+        target -= torch.bmm(result, changes.mT).roll(-oldest, 2)
+        beta = torch.linalg.solve_triangular(self._products, target, upper=True, left=False)
+        return result.baddbmm_(beta.roll(oldest, 2), steps).squeeze(1)
+
+
+def minimize(
+    objective: Objective, geometry: Geometry, start: Tensor, tolerance: float, limit: Tensor
+) -> Minimum:
+    """Descend until each problem's relative gap is within `tolerance`, or it has had `limit` iterations."""
+    point, at = start, objective(start)
+    model = Preconditioner(geometry, objective.l2, at)
+    gap, history, lowest = model.relative_gap(), _History(start), at.loss
+    scale, length = torch.ones_like(gap), torch.ones_like(gap)
+    iterations, idle = torch.zeros_like(limit), torch.zeros_like(limit)
+    turn = 0
+    while True:
+        unfinished = (gap > tolerance) & (idle < _PATIENCE)
+        active = unfinished & (iterations < limit)
+        if turn % _POLL_EVERY[start.device.type] == 0 and not active.any():
+            return Minimum(point, at.loss, gap, iterations, model.stiffness(), bool(unfinished.any()))
+        turn += 1
+        step = history.solve(at.gradient, model, scale).mul_((-length * active).unsqueeze(1))
+        trial_point = point + step
+        trial = objective(trial_point)
+        change = trial.gradient - at.gradient
+        slope, curvature, rise = _dot(step, at.gradient), _dot(step, change), (trial.loss - at.loss).float()
+        # Near the optimum the loss drowns in rounding before the slopes do, and on a convex function
+        # they can vouch for the step alone.
+        vouched = (curvature > 0) & (curvature <= -1.8 * slope) & (rise <= 1e-5 * at.loss)
+        accepted = active & ((rise <= 1e-4 * slope.clamp_max(0)) | vouched)
+        usable = active & (curvature > 1e-3 * slope.abs()) & curvature.isfinite()
+        history.add(step, change, usable)
+
+        rows = accepted.unsqueeze(1)
+        point = torch.where(rows, trial_point, point)
+        at = Evaluation(
+            torch.where(accepted, trial.loss, at.loss),
+            torch.where(rows, trial.gradient, at.gradient),
+            torch.where(rows, trial.curvature, at.curvature),
+        )
+        model = Preconditioner(geometry, objective.l2, at)
+        gap = model.relative_gap()
+        scale = torch.where(usable, curvature / model.norm(change), scale)
+        length = torch.where(accepted, 1, length / torch.where(usable & (length == 1), 1.25, 4))
+        iterations = iterations + active
+        idle = torch.where(at.loss < lowest, 0, idle + active)
+        lowest = torch.minimum(lowest, at.loss)

@@ -1,0 +1,71 @@
+"""The default probe's objective and its gradient, in one pass over the rows.
+
+    mean cross-entropy + (l2 / 2) · ‖W‖²,  with a free bias
+
+A point is (problems, classes · width + classes): the weights, then the bias. With two classes, W is the one
+vector of binary logistic regression, so that `C = 1 / (l2 · n)` in scikit-learn for any number of classes.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.probes.batch import Features, PartName
+
+
+def split(point: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:
+    """Views of the weights and the bias."""
+    return point[..., :-n_classes].unflatten(-1, (n_classes, -1)), point[..., -n_classes:]
+
+
+def join(weights: Tensor, bias: Tensor) -> Tensor:
+    return torch.cat([weights.flatten(-2), bias], dim=-1)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: Tensor  # (problems,) float64
+    gradient: Tensor  # like a point
+    curvature: Tensor  # (problems, classes): the mean of p · (1 − p)
+
+
+class Objective:
+    def __init__(self, features: Features, part: PartName, l2: Tensor) -> None:
+        batch = features.batch
+        self.features, self.part, self.n_classes = features, part, batch.n_classes
+        # The two rows of a binary softmax are ±W / 2.
+        self.l2 = l2 * (2 if self.n_classes == 2 else 1)
+        # bfloat16 rounds a product in proportion to its size, so we multiply by the change of the weights
+        # and add that to float32 logits. The error then shrinks with the steps.
+        self._incremental = features.dtype == torch.bfloat16 and batch.memory.keep_logits
+        self._logits: dict[tuple[str, int], Tensor] = {}
+        self._applied = torch.zeros((len(batch), self.n_classes, batch.width), device=batch.device)
+
+    def __call__(self, point: Tensor) -> Evaluation:
+        batch, passes = self.features.batch, passes_for(point.device)
+        weights, bias = split(point, self.n_classes)
+        multiplier = (weights - self._applied).to(self.features.dtype)
+        if self._incremental:
+            self._applied += multiplier
+        loss = torch.zeros(len(batch), dtype=torch.float64, device=point.device)
+        gradient, curvature = torch.zeros_like(point), torch.zeros_like(bias)
+        weight_gradient, bias_gradient = split(gradient, self.n_classes)
+        for block in self.features.blocks(self.part):
+            product = torch.bmm(multiplier, block.features.mT)
+            if self._incremental and block.key not in self._logits:
+                self._logits[block.key] = torch.zeros_like(product, dtype=torch.float32)
+            losses, residual = passes.softmax_residual(
+                product, self._logits.get(block.key), bias, block.labels, 0
+            )
+            slopes, curves = passes.class_sums(residual)
+            loss += losses.sum(1, dtype=torch.float64)
+            bias_gradient += slopes
+            curvature += curves
+            weight_gradient += torch.bmm(residual, block.features)
+        n_rows = batch.n_rows(self.part)
+        gradient /= n_rows
+        weight_gradient.addcmul_(weights, self.l2[:, None, None])
+        penalty = self.l2 / 2 * weights.square().sum((1, 2))
+        return Evaluation(loss / n_rows + penalty, gradient, curvature / n_rows)

@@ -1,0 +1,147 @@
+"""Each solver's options, checked once. Nothing here imports torch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from tunnelprobe.errors import InputError, suggest
+
+SOLVERS = ("logistic", "ridge", "knn", "adamw", "cuml")
+DEFAULT_GRID = (1.0, 0.1, 0.01, 1e-3, 1e-4)
+# Every penalty that the default grid can grow to.
+WIDEST_GRID = (1000.0, 100.0, 10.0, *DEFAULT_GRID, 1e-5, 1e-6, 1e-7)
+
+
+def _describe_grid(grid: tuple[float, ...] | None) -> str:
+    return "l2=" + ("auto" if grid is None else ",".join(f"{value:.12g}" for value in grid))
+
+
+@dataclass(frozen=True)
+class LogisticOptions:
+    name: str = "logistic"  # or "cuml"
+    grid: tuple[float, ...] | None = None  # strongest first; None is the default grid, which may grow
+    max_iterations: int = 1000
+    precision: str = "auto"  # of the products; the result is checked in float32 either way
+
+    @property
+    def settings(self) -> str:
+        limit = self.max_iterations != LogisticOptions.max_iterations
+        return _describe_grid(self.grid) + (f" max_iterations={self.max_iterations}" if limit else "")
+
+
+@dataclass(frozen=True)
+class RidgeOptions:
+    name: ClassVar[str] = "ridge"
+    grid: tuple[float, ...] | None = None
+
+    @property
+    def settings(self) -> str:
+        return _describe_grid(self.grid)
+
+
+@dataclass(frozen=True)
+class NeighborOptions:
+    name: ClassVar[str] = "knn"
+    metric: str = "cosine"
+    neighbors: int = 20
+
+    @property
+    def settings(self) -> str:
+        return f"metric={self.metric} neighbors={self.neighbors}"
+
+
+@dataclass(frozen=True)
+class AdamWOptions:
+    name: ClassVar[str] = "adamw"
+    preset: str = "cnn"
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.0
+    batch_size: int = 128
+    epochs: int = 30
+    smoothing: float = 0.1
+
+    @property
+    def settings(self) -> str:
+        return (
+            f"preset={self.preset} learning_rate={self.learning_rate:g} weight_decay={self.weight_decay:g} "
+            f"batch_size={self.batch_size} epochs={self.epochs}"
+        )
+
+
+SolverOptions = LogisticOptions | RidgeOptions | NeighborOptions | AdamWOptions
+
+PRESETS = {"cnn": AdamWOptions(), "vit": AdamWOptions("vit", 1e-2, 1e-4, 512)}
+_NEIGHBORS = {"cosine": 20, "euclidean": 1}
+_USED_BY = {
+    "l2": ("logistic", "ridge", "cuml"),
+    "max_iterations": ("logistic", "cuml"),
+    "precision": ("logistic",),
+    "metric": ("knn",),
+    "neighbors": ("knn",),
+    **dict.fromkeys(("preset", "learning_rate", "weight_decay", "batch_size", "epochs"), ("adamw",)),
+}
+
+
+def check_choice(flag: str, value: object, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise InputError(f"{flag} {value} is unknown. {suggest(str(value), choices)}")
+
+
+def check_count(flag: str, value: object) -> None:
+    if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):  # type: ignore[operator]
+        raise InputError(f"{flag} {value} is not a count. Give a whole number, 1 or more.")
+
+
+@dataclass(frozen=True)
+class SolverRequest:
+    """The solver flags as the user gave them; None stands for the solver's own default."""
+
+    solvers: tuple[str, ...]
+    l2: tuple[float, ...] | None = None
+    max_iterations: int | None = None
+    precision: str | None = None
+    metric: str | None = None
+    neighbors: int | None = None
+    preset: str | None = None
+    learning_rate: float | None = None
+    weight_decay: float | None = None
+    batch_size: int | None = None
+    epochs: int | None = None
+
+    def __post_init__(self) -> None:
+        for solver in self.solvers or ("''",):
+            check_choice("--solver", solver, SOLVERS)
+        for name, solvers in _USED_BY.items():
+            if getattr(self, name) is not None and not set(solvers) & set(self.solvers):
+                raise InputError(
+                    f"--{name.replace('_', '-')} has no effect on --solver {','.join(self.solvers)}. "
+                    f"Leave it out, or use --solver {solvers[0]}."
+                )
+        check_choice("--precision", self.precision, ("auto", "float32", "bfloat16"))
+        check_choice("--metric", self.metric, tuple(_NEIGHBORS))
+        check_choice("--preset", self.preset, tuple(PRESETS))
+        for name in ("max_iterations", "neighbors", "batch_size", "epochs"):
+            check_count(f"--{name.replace('_', '-')}", getattr(self, name))
+        if self.l2 is not None and not (self.l2 and all(1e-12 <= value <= 1e6 for value in self.l2)):
+            raise InputError(f"--l2 {list(self.l2)}: give penalties from 1e-12 to 1e6, such as 1,0.1,0.01.")
+        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
+            raise InputError(f"--learning-rate {self.learning_rate} must be above 0.")
+        if self.weight_decay is not None and not 0 <= self.weight_decay < math.inf:
+            raise InputError(f"--weight-decay {self.weight_decay} must be 0 or more.")
+
+    def for_family(self, family: str | None, paper: bool = False) -> tuple[SolverOptions, ...]:
+        """The options for a backbone of this family, which decides the AdamW preset."""
+        grid = None if self.l2 is None else tuple(sorted(set(self.l2), reverse=True))
+        limit = self.max_iterations or LogisticOptions.max_iterations
+        metric = self.metric or ("euclidean" if paper else "cosine")
+        recipe = ("learning_rate", "weight_decay", "batch_size", "epochs")
+        changes = {name: getattr(self, name) for name in recipe if getattr(self, name) is not None}
+        options: dict[str, SolverOptions] = {
+            "logistic": LogisticOptions("logistic", grid, limit, self.precision or "auto"),
+            "cuml": LogisticOptions("cuml", grid, limit, "float32"),
+            "ridge": RidgeOptions(grid),
+            "knn": NeighborOptions(metric, self.neighbors or _NEIGHBORS[metric]),
+            "adamw": replace(PRESETS[self.preset or family or "cnn"], **changes),
+        }
+        return tuple(options[solver] for solver in dict.fromkeys(self.solvers))

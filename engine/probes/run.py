@@ -1,0 +1,243 @@
+"""`fit`: from caches to a table of probes."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from os import PathLike as OsPathLike
+from pathlib import Path
+
+import polars as pl
+
+from tunnelprobe.cache.reading import Cache, open_cache
+from tunnelprobe.cluster import Job, open_cluster
+from tunnelprobe.devices import resolve_device
+from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.extras import require
+from tunnelprobe.files import PathLike
+from tunnelprobe.probes.columns import PROBE_SCHEMA
+from tunnelprobe.probes.options import SolverRequest, check_choice, check_count
+from tunnelprobe.probes.scheduling import Resources, run_jobs
+from tunnelprobe.probes.store import Record, Store, store_beside
+from tunnelprobe.probes.tasks import Task, group_jobs, list_tasks, match_names
+from tunnelprobe.progress import Progress, Tally
+from tunnelprobe.sizes import parse_size
+from tunnelprobe.tables import check_table_path, read_table, write_table
+
+_log = logging.getLogger(__name__)
+
+
+def fit(
+    caches: PathLike | Sequence[PathLike],
+    *,
+    layers: str | Sequence[str] | None = None,
+    datasets: str | Sequence[str] | None = None,
+    solver: str | Sequence[str] | None = None,
+    l2: float | str | Sequence[float] | None = None,
+    shots: int | Sequence[int | None] | None = None,
+    seeds: int = 1,
+    protocol: str | None = None,
+    max_iterations: int | None = None,
+    precision: str | None = None,
+    metric: str | None = None,
+    neighbors: int | None = None,
+    preset: str | None = None,
+    learning_rate: float | None = None,
+    weight_decay: float | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    memory: int | str | None = None,
+    device: str = "auto",
+    out: PathLike | None = None,
+    export: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> pl.DataFrame:
+    """Fit a probe for each cache, dataset, layer, solver, number of shots and seed; return a row for each.
+
+    `layers` and `datasets` are names or globs; None means all. The solver is `logistic`, or `adamw` under
+    `protocol="paper"`. With `out`, the table is written there and each probe is kept beside it as it finishes,
+    so that a later call computes only what is missing; `export` keeps the weights too, for `load_probe`.
+    """
+    check_choice("--protocol", protocol, ("paper",))
+    request = SolverRequest(
+        solvers=tuple(_names(solver) or ["adamw" if protocol else "logistic"]),
+        l2=None if l2 is None else _penalties(l2),
+        max_iterations=max_iterations,
+        precision=precision,
+        metric=metric,
+        neighbors=neighbors,
+        preset=preset,
+        learning_rate=learning_rate,
+        weight_decay=weight_decay,
+        batch_size=batch_size,
+        epochs=epochs,
+    )
+    shot_counts = list(dict.fromkeys(shots)) or [None] if isinstance(shots, Iterable) else [shots]
+    for flag, count in (("--seeds", seeds), *(("--shots", count) for count in shot_counts)):
+        check_count(flag, count)
+    budget = None if memory is None else parse_size(memory, "--memory")
+    # A scheduler's workers may have devices that this machine lacks.
+    device_type = resolve_device(device).type if scheduler is None else "cuda" if "cuda" in device else "cpu"
+    if "cuml" in request.solvers and scheduler is None:
+        require("cuml", "--solver cuml")
+        if device_type != "cuda":
+            raise InputError("--solver cuml needs a CUDA device. On a CPU, use --solver logistic.")
+    if export and (out is None or request.solvers == ("knn",)):
+        raise InputError(
+            "--export needs --out, beside which the probes are kept, and a solver other than knn."
+        )
+
+    opened = _open_caches([caches] if isinstance(caches, str | OsPathLike) else caches)
+    layer_names = match_names(_names(layers), [name for cache in opened for name in cache.layers], "layer")
+    dataset_names = match_names(
+        _names(datasets), [name for one in opened for name in one.datasets], "dataset"
+    )
+    tasks: list[Task] = []
+    for cache in opened:
+        solvers = request.for_family(cache.family, paper=protocol is not None)
+        for name in cache.datasets:
+            if name in dataset_names:
+                tasks += list_tasks(cache, name, layer_names, solvers, shot_counts, seeds)
+    if not tasks:
+        raise InputError("No cache has those layers and datasets together. See them with `tunnelprobe info`.")
+
+    store = None if out is None else _open_store(Path(out).expanduser(), opened)
+    resources = Resources(str(device), budget, store, export)
+    results = _solve_missing(tasks, resources, device_type, workers, scheduler, progress)
+    table = _tabulate(tasks, results, opened, store)
+    if out is not None:
+        write_table(table, Path(out).expanduser())
+    _warn_of_doubts(table)
+    return table
+
+
+def _names(names: str | Sequence[str] | None) -> list[str] | None:
+    return (
+        [name.strip() for name in names.split(",")]
+        if isinstance(names, str)
+        else (names and list(names)) or None
+    )
+
+
+def _penalties(l2: float | str | Sequence[float]) -> tuple[float, ...]:
+    try:
+        values = l2.split(",") if isinstance(l2, str) else l2
+        return tuple(map(float, values)) if isinstance(values, Iterable) else (float(values),)
+    except (TypeError, ValueError):
+        raise InputError(f"--l2 {l2} is not a list of numbers. Write it like 1,0.1,0.01.") from None
+
+
+def _open_caches(paths: Sequence[PathLike]) -> list[Cache]:
+    """Several caches may hold one backbone's datasets, but two backbones may not share a name."""
+    if not paths:
+        raise InputError("Give at least one cache.")
+    caches = list({cache.path.resolve(): cache for cache in map(open_cache, paths)}.values())
+    for number, cache in enumerate(caches):
+        if not cache.datasets:
+            raise InputError(f"{cache.path} has no datasets yet. Add one with extract or import.")
+        if taken := sorted(set(cache.variables) & set(PROBE_SCHEMA)):
+            raise InputError(f'{cache.path} has a variable "{taken[0]}", a name that the probes table uses.')
+        for other in caches[:number]:
+            if other.backbone != cache.backbone:
+                continue
+            if other.identity != cache.identity:
+                raise InputError(
+                    f'{other.path} and {cache.path} hold different backbones, both named "{cache.backbone}". '
+                    "Rename one cache, or give it another --name."
+                )
+            if shared := sorted(set(other.datasets) & set(cache.datasets)):
+                raise InputError(
+                    f'{other.path} and {cache.path} both hold "{shared[0]}". Give only one of them.'
+                )
+    return caches
+
+
+def _open_store(out: Path, caches: Sequence[Cache]) -> Store:
+    for cache in caches:
+        if out.resolve().is_relative_to(cache.path.resolve()):
+            raise InputError(f"--out {out} is inside the cache {cache.path}. Choose a place outside it.")
+    check_table_path(out)
+    store = Store(store_beside(out.absolute()))
+    if out.exists() and out.stat().st_size and not store.check_version():
+        try:
+            read_table(out, required=("probe_key",))
+        except InputError:
+            raise InputError(
+                f"--out {out} exists and is not a table from fit. Choose another name."
+            ) from None
+    store.create()
+    return store
+
+
+def _solve_missing(
+    tasks: Sequence[Task],
+    resources: Resources,
+    device_type: str,
+    workers: int | None,
+    scheduler: str | None,
+    progress: Progress | None,
+) -> dict[str, Record]:
+    results: dict[str, Record] = {}
+    distinct = list({task.key: task for task in tasks}.values())
+    for task in distinct if resources.store else ():
+        if record := resources.store.finished(task.key, resources.export and task.options.name != "knn"):
+            results[task.key] = record
+    if results:
+        _log.info(f"{len(results):,} of {len(distinct):,} probes were already fitted, and are reused.")
+    tally = Tally(progress, "fit", len(distinct), "probes", done=len(results))
+    # Grouping comes first, so that a resumed run solves the same batches as an uninterrupted one.
+    jobs = [[task for task in job if task.key not in results] for job in group_jobs(distinct, device_type)]
+    if not (jobs := [job for job in jobs if job]):
+        return results
+    with open_cluster(workers, scheduler, resources.device) as cluster:
+        if cluster.in_process:
+            return results | run_jobs(jobs, resources, tally.add)
+        resources, errors = replace(resources, neighbors=workers or 1), []
+        remote = [
+            Job(str(n), run_jobs, {"jobs": [job], "resources": resources}) for n, job in enumerate(jobs)
+        ]
+        for outcome in cluster.run(remote):
+            if outcome.error is None:
+                results |= outcome.value
+                tally.add(len(outcome.value))
+            else:
+                errors.append(outcome.error)
+    if errors:
+        _log.info(
+            f"{len(errors)} of {len(jobs)} jobs failed; the others finished. The first failure follows."
+        )
+        raise errors[0]
+    return results
+
+
+def _tabulate(
+    tasks: Sequence[Task], results: dict[str, Record], caches: Sequence[Cache], store: Store | None
+) -> pl.DataFrame:
+    folder = {"store": None if store is None else str(store.folder)}
+    table = pl.DataFrame([task.row | results[task.key] | folder for task in tasks], schema=PROBE_SCHEMA)
+    variables: dict[str, Record] = {}
+    for cache in caches:
+        variables.setdefault(cache.backbone, {"backbone": cache.backbone}).update(cache.variables)
+    described = pl.DataFrame(list(variables.values()), infer_schema_length=None, strict=False)
+    return table.join(described, on="backbone", how="left", maintain_order="left")
+
+
+def _warn_of_doubts(table: pl.DataFrame) -> None:
+    selecting = pl.col("l2").is_not_null() & pl.col("settings").str.contains("auto|,")
+    doubts = {
+        "did not converge ({}). Raise --max-iterations, or use a stronger --l2.": ~pl.col("converged"),
+        "chose a penalty at the edge of the grid ({}). A wider --l2 may do better.": pl.col("l2_at_edge")
+        & ~pl.col("settings").str.contains("l2=auto"),
+        "had no row to hold out ({}), and took the middle penalty of the grid.": selecting
+        & pl.col("val_accuracy").is_null(),
+    }
+    for text, condition in doubts.items():
+        if (rows := table.filter(condition)).height:
+            names = [
+                f"{dataset} {layer}" for dataset, layer in rows.select("dataset", "layer").head(3).rows()
+            ]
+            where = ", ".join(dict.fromkeys(names)) + (", ..." if rows.height > 3 else "")
+            message = f"{rows.height} of {table.height} probes {text.format(where)}"
+            warnings.warn(message, TunnelprobeWarning, stacklevel=3)

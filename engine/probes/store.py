@@ -1,0 +1,99 @@
+"""The folder beside a probes table that keeps each finished probe: its results, predictions and weights.
+
+    TABLE.store/format.json
+    TABLE.store/results/KEY.safetensors   `predicted` and `labels`; the table's values as JSON in the metadata
+    TABLE.store/probes/KEY.safetensors    `weight` and `bias`, if exported
+
+A key covers the features, labels and options, so an entry is never stale. Files appear whole or not at all.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from tunnelprobe.errors import InputError
+from tunnelprobe.files import PathLike, fingerprint, replacing, write_json
+
+FORMAT_VERSION = 1
+_MARKER = "format.json"
+
+Arrays = dict[str, NDArray[Any]]
+Record = dict[str, Any]
+
+
+def store_beside(table: PathLike) -> Path:
+    return Path(f"{table}.store")
+
+
+def _checksum(arrays: Arrays, record: Record) -> str:
+    return fingerprint([record, {name: crc32(array.tobytes()) for name, array in arrays.items()}])
+
+
+def read_entry(path: Path) -> tuple[Arrays, Record] | None:
+    """None if the file is missing or damaged."""
+    try:
+        with safe_open(path, "np") as file:
+            arrays, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+        record = json.loads(metadata["record"])
+        return (arrays, record) if metadata["checksum"] == _checksum(arrays, record) else None
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+        return None
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def check_version(self) -> bool:
+        """Whether the folder is a store; an error if it is one that this release cannot read."""
+        try:
+            version = json.loads((self.folder / _MARKER).read_text(encoding="utf-8"))["tunnelprobe_store"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+        if not isinstance(version, int) or version > FORMAT_VERSION:
+            raise InputError(
+                f"{self.folder} has format {version}, from a newer tunnelprobe. Upgrade to read it."
+            )
+        return True
+
+    def create(self) -> None:
+        if self.check_version():
+            return
+        ours = re.compile(rf"\.partial-.*|results|probes|{_MARKER}")
+        if self.folder.exists() and not all(ours.fullmatch(path.name) for path in self.folder.iterdir()):
+            raise InputError(
+                f"{self.folder} holds other files, and fit needs that name. Choose another --out."
+            )
+        write_json(self.folder / _MARKER, {"tunnelprobe_store": FORMAT_VERSION})
+
+    def path(self, kind: str, key: str) -> Path:
+        if not re.fullmatch(r"[0-9a-f]+", key):
+            raise InputError(f'"{key}" is not a probe_key. Use the table as fit wrote it.')
+        return self.folder / kind / f"{key}.safetensors"
+
+    def write(self, kind: str, key: str, arrays: Arrays, record: Record) -> None:
+        arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        metadata = {"record": json.dumps(record), "checksum": _checksum(arrays, record)}
+        with replacing(self.path(kind, key)) as temporary:
+            temporary.write_bytes(save(arrays, metadata))
+
+    def finished(self, key: str, with_weights: bool) -> Record | None:
+        entry = read_entry(self.path("results", key))
+        if entry is None or (with_weights and read_entry(self.path("probes", key)) is None):
+            return None
+        return entry[1]
+
+
+def read_predictions(folder: PathLike, probe_key: str) -> tuple[NDArray[np.int32], NDArray[np.int32]] | None:
+    """The predicted and true classes of the test rows, as the cache numbers them."""
+    store = Store(Path(folder))
+    entry = read_entry(store.path("results", probe_key)) if store.check_version() else None
+    return None if entry is None else (entry[0]["predicted"], entry[0]["labels"])

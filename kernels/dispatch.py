@@ -1,0 +1,73 @@
+"""Chooses between the CUDA kernels, run through CuPy, and their torch twins."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tunnelprobe.kernels import twins
+from tunnelprobe.kernels.checks import disagreements
+from tunnelprobe.kernels.fused import Argument, FusedPasses, cuda_source
+
+
+class Passes(Protocol):
+    """The twins module, or the fused kernels."""
+
+    def softmax_residual(
+        self, product: Tensor, kept: Tensor | None, bias: Tensor, labels: Tensor, smoothing: float
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def class_sums(self, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def standardize(
+        self,
+        stored: Tensor,
+        rows: Tensor,
+        quantization: twins.Quantization | None,
+        center: Tensor,
+        factor: Tensor,
+        out: Tensor,
+    ) -> None: ...
+
+    def adamw_update(
+        self, weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor, step: twins.AdamWStep
+    ) -> None: ...
+
+
+def cupy_passes(device: torch.device) -> FusedPasses:
+    """The kernels on torch's memory and current stream, so they need no copy and no synchronisation."""
+    import cupy
+
+    kernel = cache(cupy.RawModule(code=cuda_source()).get_function)
+
+    @cache
+    def borrow(handle: int) -> "cupy.cuda.Stream":
+        if handle == 0:
+            return cupy.cuda.Stream.null
+        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(device))
+
+    def launch(name: str, blocks: int, threads: int, arguments: Sequence[Argument]) -> None:
+        with cupy.cuda.Device(device.index), borrow(torch.cuda.current_stream(device).cuda_stream):
+            kernel(name)((blocks,), (threads,), tuple(arguments))
+
+    return FusedPasses(launch)
+
+
+@cache
+def passes_for(device: torch.device) -> Passes:
+    """The kernels where they compile and agree with their twins on this very device; else the twins."""
+    if device.type != "cuda" or find_spec("cupy") is None:
+        return twins
+    try:
+        passes = cupy_passes(device)
+        if not (wrong := disagreements(passes, device)):
+            return passes
+        reason = f"{', '.join(wrong)} disagreed with torch"
+    except Exception as error:  # CuPy has no common base for its driver and compiler errors
+        reason = f"{type(error).__name__}: {error}"
+    warnings.warn(f"The CUDA kernels are off, and slower torch code runs instead ({reason}).", stacklevel=2)
+    return twins

@@ -1,0 +1,89 @@
+"""The kernels of passes.cu behind their twins' signatures. How a kernel is launched is left to the caller."""
+
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunnelprobe.kernels.twins import AdamWStep, Quantization
+
+Argument = np.uint64 | np.int64 | np.float32  # a pointer, an index, a real
+Launch = Callable[[str, int, int, Sequence[Argument]], None]  # name, blocks, threads a block, arguments
+
+_MAX_BLOCKS = 65535
+
+
+def cuda_source() -> str:
+    return files("tunnelprobe.kernels").joinpath("passes.cu").read_text(encoding="utf-8")
+
+
+def _type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _argument(value: Tensor | int | float | None) -> Argument:
+    if isinstance(value, Tensor):
+        if not value.is_contiguous():
+            raise ValueError(f"a kernel needs dense arrays, but got the strides {value.stride()}")
+        return np.uint64(value.data_ptr())
+    if value is None:
+        return np.uint64(0)
+    return np.int64(value) if isinstance(value, int) else np.float32(value)
+
+
+class FusedPasses:
+    """See twins.py for what each method computes."""
+
+    def __init__(self, launch: Launch, threads: int = 256) -> None:
+        self._launch, self._threads = launch, threads
+
+    def _run(self, name: str, blocks: int, *arguments: Tensor | int | float | None) -> None:
+        if blocks:
+            self._launch(name, min(blocks, _MAX_BLOCKS), self._threads, [_argument(a) for a in arguments])
+
+    def _blocks(self, items: int) -> int:
+        return -(-items // self._threads)
+
+    def softmax_residual(
+        self, product: Tensor, kept: Tensor | None, bias: Tensor, labels: Tensor, smoothing: float
+    ) -> tuple[Tensor, Tensor]:
+        problems, classes, rows = product.shape
+        loss, residual = bias.new_empty((problems, rows)), torch.empty_like(product)
+        arrays = (product, kept, bias.contiguous(), labels.contiguous(), loss, residual)
+        name = f"softmax_residual_{_type_name(product)}"
+        self._run(name, self._blocks(problems * rows), *arrays, problems, classes, rows, float(smoothing))
+        return loss, residual
+
+    def class_sums(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        problems, classes, rows = residual.shape
+        gradient, curvature = residual.new_empty((2, problems, classes), dtype=torch.float32)
+        lines = problems * classes
+        self._run(f"class_sums_{_type_name(residual)}", lines, residual, gradient, curvature, lines, rows)
+        return gradient, curvature
+
+    def standardize(
+        self,
+        stored: Tensor,
+        rows: Tensor,
+        quantization: Quantization | None,
+        center: Tensor,
+        factor: Tensor,
+        out: Tensor,
+    ) -> None:
+        codes = (
+            (quantization.scale, quantization.offset, quantization.chunk_of_row)
+            if quantization
+            else [None] * 3
+        )
+        name = f"standardize_{_type_name(stored)}_{_type_name(out)}"
+        self._run(name, len(rows), stored, rows.contiguous(), *codes, center, factor, out, *out.shape)
+
+    def adamw_update(
+        self, weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor, step: AdamWStep
+    ) -> None:
+        keep, count = 1 - step.rate * step.weight_decay, weights.numel()
+        rates = (1 - step.beta1, 1 - step.beta2, step.step_size, step.root_correction, step.epsilon)
+        reals = [float(value) for value in (step.gradient_scale, keep, *rates)]
+        self._run("adamw_update", self._blocks(count), weights, gradient, first, second, count, *reals)
