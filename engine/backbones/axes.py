@@ -11,7 +11,7 @@ from torch import Tensor
 TRIAL_IMAGES = 2
 LAYOUTS = ("BCHW", "BHWC", "BTC", "TBC", "BCT")
 
-_CHANNELS_FIRST = ("conv", "batch_norm", "group_norm", "instance_norm")
+_CHANNELS_FIRST = ("conv1d", "conv2d", "conv_transpose", "batch_norm", "group_norm", "instance_norm")
 _CHANNELS_LAST = ("linear", "multi_head_attention_forward")
 _MAY_MOVE_AXES = ("reshape", "flatten", "einsum", "matmul", "__matmul__", "bmm", "unfold")
 
@@ -21,10 +21,8 @@ def channel_axis(
 ) -> int | None:
     """The channel axis of an operation's output, given that of the tensor it came from. None is unknown."""
     last = output.ndim - 1
-    if op.startswith(_CHANNELS_FIRST):
-        return 1
-    if op in _CHANNELS_LAST:
-        return last
+    if (known := axis_read_by(op, output)) is not None:
+        return known
     if op in ("layer_norm", "rms_norm") and torch.as_tensor(arguments[1]).numel() == 1:
         return last
     if axis is None:
@@ -41,6 +39,13 @@ def channel_axis(
     else:
         found = [a for a in range(1, last + 1) if output.shape[a] == channels]
     return found[0] if len(found) == 1 else None
+
+
+def axis_read_by(op: str, tensor: Tensor) -> int | None:
+    """The channel axis that an operation takes for granted."""
+    if op.startswith(_CHANNELS_FIRST):
+        return 1
+    return tensor.ndim - 1 if op in _CHANNELS_LAST else None
 
 
 def layout_of(shape: Sequence[int], axis: int | None) -> str | None:

@@ -36,10 +36,13 @@ class Backbone:
 @contextmanager
 def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = False) -> Iterator[None]:
     """Hold a module in eval mode, in float32 and on a device; then give it back its own modes and memory."""
-    modes = [(part, part.training) for part in module.modules()]
+    modes = [(part, part.training, part._compiled_call_impl) for part in module.modules()]
     originals = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
     try:
         module.eval()
+        for part, _, compiled in modes:
+            if compiled is not None:  # after Module.compile(), new hooks would be ignored
+                part._compiled_call_impl = None
         for tensor, data in originals:
             tensor.data = data.to(
                 device,
@@ -52,8 +55,10 @@ def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = F
     finally:
         for tensor, data in originals:
             tensor.data = data
-        for part, training in modes:
+        for part, training, compiled in modes:
             part.training = training
+            if compiled is not None:
+                part._compiled_call_impl = compiled
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:

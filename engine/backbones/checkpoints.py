@@ -46,8 +46,8 @@ def read_checkpoint(path: Path) -> State:
         needed = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and needed:
             raise InputError(
-                f"--weights {path} is a pickle that would run {needed[1]}, so it is refused. If you trust it, "
-                "load it yourself and save only the weights: torch.save(model.state_dict(), FILE)."
+                f"--weights {path} is a pickle that would run {needed[1]}, so it is refused. If you trust "
+                "it, load it yourself and save only the weights: torch.save(model.state_dict(), FILE)."
             ) from error
         raise InputError(
             f"--weights {path} is damaged, or is not a torch or safetensors file of weights "
@@ -109,7 +109,7 @@ def is_head(key: str) -> bool:
 
 
 def _head_keys(module: nn.Module) -> set[str]:
-    """The classifier: what has a classifier's usual name, and the last linear layer unless a block holds it."""
+    """What has a classifier's usual name, and the last linear layer unless a block holds it."""
     linear = [path for path, part in module.named_modules() if isinstance(part, nn.Linear)]
     last = tuple(f"{path}." for path in linear[-1:] if path.count(".") <= 1)
     return {_unwrapped(key) for key in module.state_dict() if is_head(key) or key.startswith(last)}
@@ -124,7 +124,7 @@ def _under_prefix(state: State, needed: set[str], source: str) -> State:
     prefixes = [prefix for prefix in candidates if all(prefix + key in state for key in needed)]
     if len(prefixes) > 1:
         raise InputError(
-            f"{source}: the file holds this model more than once, under {_some(prefixes)} "
+            f"{source}: the file holds this model more than once, under {_some(map(repr, prefixes))}. "
             "Save the one to probe in a file of its own."
         )
     if not prefixes:

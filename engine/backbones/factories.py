@@ -22,61 +22,52 @@ def adopt(module: nn.Module, request: Request) -> Built:
     """A live module as it is, or a copy of it where other weights are asked for."""
     module = _usable(module, request.spec)
     if request.pretrained:
-        return Built(image_tower(module))
+        return Built(module)
     module = copy.deepcopy(module).cpu()
     if request.weights is not None:
-        return _with_weights(module, request, request.weights)
+        return Built(module, untrained=load_weights(module, read_checkpoint(request.weights), request.source))
     reinitialise(module)
-    return Built(image_tower(module))
+    return Built(module)
 
 
 def build_from_factory(request: Request) -> Built:
-    where, _, name = request.spec.rpartition(":")
-    with _importable(Path(where).resolve().parent if where.endswith(".py") else Path.cwd()):
-        factory = _find(where, name, request.spec)
-
-        def build(seed: int) -> nn.Module:
-            with seeded(seed):
-                try:
-                    module = factory()
-                except Exception as error:
-                    raise InputError(
-                        f"{request.spec} raised {type(error).__name__}: {error}. "
-                        "A factory takes no arguments and returns a torch.nn.Module."
-                    ) from error
-            return _usable(module, request.spec)
-
-        module = build(request.seed)
-        if request.weights is not None:
-            return _with_weights(module, request, request.weights)
-        # Weights that the factory loads itself are the ones that do not change with the seed.
-        module, other = image_tower(module), image_tower(build(request.seed + 1)).state_dict()
-    state = module.state_dict()
-    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    drawn = [
-        key for key, value in tensors.items() if not torch.equal(value.nan_to_num(), other[key].nan_to_num())
-    ]
-    loaded = [
-        key
-        for key, value in module.named_parameters()
-        if key not in drawn and value.min() < value.max() and value.ndim > 1
-    ]
+    module = _call_factory(request.spec, request.seed)
+    if request.weights is not None:
+        return Built(module, untrained=load_weights(module, read_checkpoint(request.weights), request.source))
+    # Weights that the factory loads itself are the ones that do not change with the seed.
+    own = dict(module.named_parameters())
+    other = dict(_call_factory(request.spec, request.seed + 1).named_parameters())
+    drawn = [key for key in own if not torch.equal(own[key].nan_to_num(), other[key].nan_to_num())]
+    loads_weights = any(
+        key.endswith("weight") and key not in drawn and value.ndim > 1 and value.min() < value.max()
+        for key, value in own.items()
+    )
     if request.random_init:
-        if loaded:
+        if loads_weights:
             reinitialise(module)
         return Built(module)
-    if drawn and not loaded:
+    if drawn and not loads_weights:
         raise InputError(
-            f"{request.spec} returns random weights. Give --weights FILE, or --random-init for an untrained control."
+            f"{request.spec} returns random weights. "
+            "Give --weights FILE, or --random-init for an untrained control."
         )
     for key in drawn:
-        state[key].zero_()  # a stable fingerprint
+        own[key].data.zero_()  # a stable fingerprint
     return Built(module, untrained=tuple(drawn))
 
 
-def _with_weights(module: nn.Module, request: Request, weights: Path) -> Built:
-    module = image_tower(module)
-    return Built(module, untrained=load_weights(module, read_checkpoint(weights), request.source))
+def _call_factory(spec: str, seed: int) -> nn.Module:
+    where, _, name = spec.rpartition(":")
+    with _importable(Path(where).resolve().parent if where.endswith(".py") else Path.cwd()), seeded(seed):
+        factory = _find(where, name, spec)
+        try:
+            module = factory()
+        except Exception as error:
+            raise InputError(
+                f"{spec} raised {type(error).__name__}: {error}. "
+                "A factory takes no arguments and returns a torch.nn.Module."
+            ) from error
+    return _usable(module, spec)
 
 
 @contextmanager
@@ -104,8 +95,8 @@ def _find(where: str, name: str, spec: str) -> Callable[[], object]:
             source = importlib.import_module(where)
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"--model {spec}: importing {where} failed ({type(error).__name__}: {error}). A model is timm:NAME, "
-            "torchvision:NAME, hf:REPO, paper:NAME, FILE.py:factory or module:factory."
+            f"--model {spec}: importing {where} failed ({type(error).__name__}: {error}). A model is "
+            "timm:NAME, torchvision:NAME, hf:REPO, paper:NAME, FILE.py:factory or module:factory."
         ) from error
     factory: Callable[[], object] | None = getattr(source, name, None)
     if not callable(factory):
@@ -115,7 +106,7 @@ def _find(where: str, name: str, spec: str) -> Callable[[], object]:
 
 
 def _usable(module: object, spec: str) -> nn.Module:
-    """The module inside any DataParallel and torch.compile wrappers."""
+    """The module that reads images, inside any DataParallel and torch.compile wrappers."""
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
         module, "_orig_mod"
     ):
@@ -128,4 +119,4 @@ def _usable(module: object, spec: str) -> nn.Module:
         raise InputError(
             f"{spec} has lazy or meta parameters with no values. Run it once, or load its weights."
         )
-    return module
+    return image_tower(module)

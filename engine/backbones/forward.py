@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor
+from tunnelprobe.backbones.folding import folded
 from tunnelprobe.backbones.layers import Layer, LayerPlan
 from tunnelprobe.backbones.pooling import pool
 from tunnelprobe.devices import exact_float32
@@ -27,13 +28,14 @@ class _Finished(BaseException):
 class _Taps:
     """Hooks that fill one dictionary of features for each batch."""
 
-    def __init__(self, backbone: Backbone, plan: LayerPlan, precision: str) -> None:
+    def __init__(self, backbone: Backbone, plan: LayerPlan, precision: str, weights: list[Tensor]) -> None:
+        self._weights = weights
         self._backbone, self._bfloat16 = backbone, precision == "bfloat16"
         self._layers = {(layer.module, layer.side, layer.call): layer for layer in plan.layers}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._features: dict[str, Tensor] = {}
         self._n_images = 0
-        self._memory_format = torch.channels_last
+        self._channels_last = True
 
     def attach(self, stack: ExitStack) -> None:
         for path, side in {(path, side) for path, side, _ in self._layers}:
@@ -74,12 +76,34 @@ class _Taps:
             )
         return tensor
 
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
+    def run(self, images: Tensor) -> dict[str, Tensor]:
+        """One batch, in the fastest form that the model accepts."""
+        try:
+            return self._forward(images)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, ValueError, InputError) as error:
+            if self._channels_last and "view size is not compatible" in str(error):
+                self._channels_last = False
+                for weight in self._weights:
+                    # `contiguous` would leave a 1×1 kernel's strides, which also choose the format.
+                    weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+                return self.run(images)
+            if len(images) == 1:  # a bare squeeze() drops the batch axis too
+                return {name: rows[:1] for name, rows in self.run(torch.cat([images, images])).items()}
+            if isinstance(error, InputError) or not self._bfloat16:
+                raise
+            raise InputError(
+                f"{self._backbone.spec} fails in bfloat16 ({error}). Use --precision float32."
+            ) from error
+
+    def _forward(self, images: Tensor) -> dict[str, Tensor]:
         self._counts.clear()
         self._features, self._n_images = {}, len(images)
         autocast = torch.autocast(images.device.type, torch.bfloat16, enabled=self._bfloat16)
+        memory_format = torch.channels_last if self._channels_last else torch.contiguous_format
         with torch.no_grad(), exact_float32(), autocast, suppress(_Finished):
-            self._backbone(images.contiguous(memory_format=self._memory_format))
+            self._backbone(images.contiguous(memory_format=memory_format))
         for layer in self._layers.values():
             if layer.name not in self._features:
                 raise InputError(
@@ -87,6 +111,48 @@ class _Taps:
                     "Choose layers that run for every image."
                 )
         return {layer.name: self._features[layer.name] for layer in self._layers.values()}
+
+
+class _Compiled:
+    """The same pass as one graph for torch.compile: traced through the hooks, so it ends where they do."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._graph: Run | None = None
+        self._n_images = 0
+
+    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+        try:
+            with torch.no_grad(), exact_float32():
+                if self._graph is None or len(images) > self._n_images:
+                    self._graph, self._n_images = self._compile(images), len(images)
+                features = self._graph(_padded(images, self._n_images))
+        except torch.OutOfMemoryError:
+            self._graph = None  # so that a smaller batch is not padded back to this size
+            raise
+        return {name: rows[: len(images)] for name, rows in features.items()}
+
+    def _compile(self, images: Tensor) -> Run:
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        images = _padded(images, len(images))
+        self._run(images)  # settles the memory format, and raises the model's own errors
+        try:
+            graph = make_fx(lambda batch: self._run(batch))(images)
+            compiled: Run = torch.compile(graph, dynamic=False, options={"freezing": True})
+            compiled(images)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"--compile failed ({type(error).__name__}: {cause}). Leave it out.") from error
+        return compiled
+
+
+def _padded(images: Tensor, n_images: int) -> Tensor:
+    """A batch of the size and strides that the graph was compiled for."""
+    rows = torch.arange(n_images, device=images.device).clamp(max=len(images) - 1)
+    return images[rows].clone(memory_format=torch.channels_last)
 
 
 @contextmanager
@@ -103,6 +169,9 @@ def tapped(
         raise InputError(f"--precision {precision} is not supported. Use {' or '.join(PRECISIONS)}.")
     with ExitStack() as stack:
         stack.enter_context(borrowed(backbone.module, device, channels_last=True))
-        taps = _Taps(backbone, plan, precision)
+        kernels = [stack.enter_context(folded(backbone.module, *pair)) for pair in plan.folds]
+        taps = _Taps(
+            backbone, plan, precision, [*backbone.module.parameters(), *backbone.module.buffers(), *kernels]
+        )
         taps.attach(stack)
-        yield taps.forward
+        yield _Compiled(taps.run) if compile else taps.run

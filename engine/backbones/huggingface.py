@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from tunnelprobe.backbones.building import Built, Request
 from tunnelprobe.backbones.checkpoints import is_head, mismatch, read_checkpoint
@@ -40,8 +40,6 @@ def build_huggingface(request: Request) -> Built:
                     f"{request.spec} is a {kind.__name__}, which takes no images. Give a vision model."
                 )
             processor = transformers.AutoImageProcessor.from_pretrained(request.name, trust_remote_code=False)
-            if hasattr(config, "mask_ratio"):  # a masked autoencoder would hide most patches, at random
-                config.mask_ratio = 0.0
             if request.random_init:
                 model = kind(config)
             else:
@@ -58,6 +56,9 @@ def build_huggingface(request: Request) -> Built:
     except Exception as error:
         raise unavailable(request, error) from error
     tower = image_tower(model)
+    for part in tower.modules():
+        if hasattr(part, "random_masking"):  # a masked autoencoder would shuffle the patches and hide most
+            vars(part)["random_masking"] = _keep_every_patch
     prefix = "" if tower is model else f"{_TOWER}."
     lacking = [key for key in sorted(report.get("missing_keys", ())) if key.startswith(prefix)]
     untrained = [key.removeprefix(prefix) for key in lacking]
@@ -77,6 +78,10 @@ def build_huggingface(request: Request) -> Built:
         own[key].zero_()  # a stable fingerprint
     used = tuple(key for key in untrained if not key.endswith(_NEVER_USED))
     return Built(tower, _preprocessing(processor, request), used)
+
+
+def _keep_every_patch(patches: Tensor, noise: object = None) -> tuple[Tensor, None, None]:
+    return patches, None, None
 
 
 def _is_spare(key: str) -> bool:

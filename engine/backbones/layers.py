@@ -12,10 +12,11 @@ from typing import Any
 
 from tunnelprobe.backbones.axes import LAYOUTS, TRIAL_IMAGES, fits
 from tunnelprobe.backbones.backbone import Backbone
+from tunnelprobe.backbones.folding import foldable
 from tunnelprobe.backbones.paper import paper_taps
 from tunnelprobe.backbones.pooling import check_pooling, pooled_width
 from tunnelprobe.backbones.structure import Structure
-from tunnelprobe.backbones.tracing import Port, Trace, trace
+from tunnelprobe.backbones.tracing import Call, Port, Trace, trace
 from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
 
 _INPUT = "@input"
@@ -49,7 +50,8 @@ class LayerPlan:
 
     layers: tuple[Layer, ...]
     last_layer: str | None
-    family: str  # "vit" if the last block's output is tokens or a map that attention made, else "cnn"
+    folds: tuple[tuple[str, str], ...]  # untapped convolutions and their BatchNorms, which can run as one
+    family: str  # "vit" with tokens or attention, else "cnn"
 
     def to_json(self) -> dict[str, Any]:
         layers = [
@@ -90,11 +92,8 @@ class _Planner:
         self._n_calls = Counter(call.path for call in self._calls)
         end = self._structure.end
         self._ends_in_tokens = end is not None and len(end.shape) == 3
-        attends = any(
-            "attention" in node.op or "softmax" in node.op
-            for node in traced.nodes
-            if not node.in_head and end and node.index < end.index
-        )
+        body = traced.nodes[: end.index if end else 0]
+        attends = any("attention" in node.op or "softmax" in node.op for node in body if not node.in_head)
         self._family = "vit" if self._ends_in_tokens or attends else "cnn"
 
     def plan(self, selectors: list[str]) -> LayerPlan:
@@ -106,7 +105,8 @@ class _Planner:
                 raise InputError(f"Several layers would be stored as {name}. Rename one of their modules.")
         self._warn_of_odd_tokens(list(layers.values()))
         last = self._last(ports, chosen)
-        return LayerPlan(tuple(layers.values()), layers[last].name if last else None, self._family)
+        folds = foldable(self._trace, ports)
+        return LayerPlan(tuple(layers.values()), layers[last].name if last else None, folds, self._family)
 
     def _select(self, selector: str) -> list[Port]:
         pattern = selector.removesuffix(_INPUT)
@@ -119,24 +119,22 @@ class _Planner:
                 )
             return ports if pattern == selector else [port.call.input for port in ports]
         is_glob = any(character in pattern for character in "*?[")
-        names = {
-            call: (_safe(call.path), f"{_safe(call.path)}@{call.number}", call.path) for call in self._calls
-        }
-        calls = [call for call, forms in names.items() if pattern in forms]
-        if is_glob and not calls:
-            calls = [
-                call
-                for call, forms in names.items()
-                if any(fnmatchcase(form, pattern) for form in forms[: 1 + ("@" in pattern)])
-            ]
-            level = [call for call in calls if call.path.count(".") == pattern.count(".")]
-            calls = calls if "**" in pattern or not level else level
+        calls = self._matching(pattern)
         ports = [call.output if pattern == selector else call.input for call in calls]
         if is_glob:
             ports = self._without_what_cannot_be_pooled(ports)
         if not ports:
             raise InputError(self._no_match(selector, pattern))
         return ports
+
+    def _matching(self, pattern: str) -> list[Call]:
+        """A `*` stays within one level of names, unless nothing matches there. A `**` spans levels."""
+        names = {
+            call: _safe(call.path) + (f"@{call.number}" if "@" in pattern else "") for call in self._calls
+        }
+        calls = [call for call, name in names.items() if pattern == call.path or fnmatchcase(name, pattern)]
+        level = [call for call in calls if call.path.count(".") == pattern.count(".")]
+        return calls if "**" in pattern or not level else level
 
     def _auto(self) -> list[Port]:
         structure = self._structure
@@ -252,8 +250,8 @@ class _Planner:
                 patches = layer.batch_shape(1)[layer.layout.index("T")] - len(layer.added_tokens)
                 if not _is_square(patches):
                     warnings.warn(
-                        f"The layer {layer.name} is pooled over {patches} tokens, which are not a square grid "
-                        f"of patches. Check its layout ({layer.layout}), and set --layout if that is wrong.",
+                        f"The layer {layer.name} is pooled over {patches} tokens, which are not a square "
+                        f"grid. Check its layout ({layer.layout}), and set --layout if that is wrong.",
                         TunnelprobeWarning,
                         stacklevel=2,
                     )

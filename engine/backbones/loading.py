@@ -49,8 +49,7 @@ def load_backbone(
         raise InputError("--weights and --random-init contradict each other. Give one of them.")
     if protocol not in (None, "paper"):
         raise InputError(f"--protocol {protocol} is unknown. The only protocol is paper.")
-    if size is not None:
-        paper_preprocessing(DEFAULT_SIZE).resized(size=size, crop_pct=crop_pct)  # checked before a download
+    paper_preprocessing(DEFAULT_SIZE).resized(size=size, crop_pct=crop_pct)  # checked before a download
     if isinstance(model, Backbone):
         if weights is not None or random_init:
             raise InputError(
@@ -143,7 +142,7 @@ def _warn_of_other_statistics(module: nn.Module, spec: str, used: Preprocessing)
     if isinstance(config, dict) and tuple(config.get("mean", used.mean)) != used.mean:
         warnings.warn(
             f"{spec} is a timm model whose pretrained weights expect the mean {config['mean']}, but a module "
-            f"of your own gets the paper's {used.mean}. For timm's preprocessing, give timm:NAME and --weights.",
+            f"of your own gets the paper's {used.mean}. For timm's own, give timm:NAME and --weights.",
             TunnelprobeWarning,
             stacklevel=3,
         )

@@ -5,11 +5,12 @@ from math import isqrt
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tunnelprobe.errors import InputError
 
 POOLINGS = ("auto", "grid:N", "mean", "max", "cls", "patch-mean", "both")
-_BLOCK_BYTES = 1 << 19  # of float32, converted and reduced while it is in a core's cache
+_BLOCK_VALUES = 1 << 18  # a megabyte of float32
 
 
 def check_pooling(pool: str) -> None:
@@ -52,5 +53,20 @@ def _patches(tokens: Tensor, added: tuple[int, ...]) -> Tensor:
 
 def _average(maps: Tensor, side: int) -> Tensor:
     """Adaptive average pooling of batch × H × W × C maps, flattened channel-major."""
-    n_images, height, width, _ = maps.shape
-    return torch.nn.functional.adaptive_avg_pool2d(maps.permute(0, 3, 1, 2).float(), side).flatten(1).clone()
+    if maps.device.type != "cpu":
+        return average_in_one_pass(maps, side)
+    # On a CPU every float32 sum of bfloat16 starts with a float32 copy, which is cheap only while in cache.
+    step = len(maps) if maps.dtype == torch.float32 else max(1, _BLOCK_VALUES // maps[0].numel())
+    return torch.cat([_adaptive_average(block.float(), side) for block in maps.split(step)])
+
+
+def average_in_one_pass(maps: Tensor, side: int) -> Tensor:
+    """For a GPU, which widens the values as it sums them."""
+    if maps.shape[1] % side or maps.shape[2] % side:  # the cells overlap
+        return _adaptive_average(maps.float(), side)
+    cells = maps.unflatten(2, (side, -1)).unflatten(1, (side, -1))
+    return cells.mean((2, 4), dtype=torch.float32).permute(0, 3, 1, 2).flatten(1)
+
+
+def _adaptive_average(maps: Tensor, side: int) -> Tensor:
+    return functional.adaptive_avg_pool2d(maps.permute(0, 3, 1, 2), side).flatten(1)

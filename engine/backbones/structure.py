@@ -10,7 +10,7 @@ from math import prod
 
 from torch import nn
 
-from tunnelprobe.backbones.axes import TRIAL_IMAGES
+from tunnelprobe.backbones.axes import LAYOUTS, TRIAL_IMAGES, fits
 from tunnelprobe.backbones.tracing import CONCATENATIONS, Call, Node, Port, Trace
 
 _SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__", "addcmul")
@@ -75,9 +75,15 @@ class Structure:
         """The blocks, with the stem before them and any whole convolution unit between or after them."""
         first = blocks[0].start
         lead = [node for node in self._path if node.index < first and node.is_product and not node.in_head]
-        if len(lead) <= _MOST_UNITS_IN_STEM:
-            lead = lead[-1:]
         found = [self._unit(node, first) for node in lead]
+        wholes = [
+            call.output
+            for call in self._trace.root.descendants()
+            if lead and call.start <= lead[0].index and lead[-1].index < call.stop <= first
+        ]
+        if wholes or len(lead) <= _MOST_UNITS_IN_STEM:
+            ends = [port for port in (*found[-1:], *wholes) if port and _is_spatial(port.node)]
+            found = [max(ends, key=lambda port: port.time, default=None)]
         self.stem = found[0] if found else None
         for block, after in zip(blocks, [*blocks[1:], None], strict=True):
             found.append(block.port)
@@ -94,15 +100,15 @@ class Structure:
         waists = self._waists(call) if joins else []
         in_series = [node for node in joins if node in waists and node in self._step]
         end = call.output.node
-        if call.parent is not None and end in self._step and _is_spatial(call.output):
-            nested = Counter(type(inner.module) for inner in call.descendants() if inner in self._joins)
+        if call.parent is not None and end in self._step and _is_spatial(end):
+            nested = [inner for inner in call.descendants() if inner in self._joins]
             if joins:
-                whole = (
-                    max(nested.values(), default=0) < 2
-                    and sum(node.op in _SUMS for node in in_series) <= _MOST_SUMS_IN_BLOCK
-                )
+                residual = Counter(type(inner.module) for inner in nested if self._is_residual(inner))
+                n_sums = sum(node.op in _SUMS for node in in_series)
+                whole = max(residual.values(), default=0) < 2 and n_sums <= _MOST_SUMS_IN_BLOCK
             else:
-                whole = skipless and not nested and (type(call.module) in kinds or self._is_listed(call))
+                alike = type(call.module) in kinds and bool(self._products(call))
+                whole = skipless and not nested and (alike or self._is_listed(call))
             if whole:
                 return [_Block(call.start, end, call.output)]
         blocks = [block for child in call.children for block in self._blocks(child, kinds, skipless=skipless)]
@@ -113,10 +119,15 @@ class Structure:
                     break
                 run.append(node)
             port = self._outputs.get(run[-1]) or self._inputs.get(run[-1])
-            if not join.in_head and _positions(join) > 1:
+            if port is None and call.parent is not None and end is run[-1]:
+                port = call.output
+            if _is_spatial(join):
                 fork = max((node.index for node in waists if node.index < join.index), default=call.start - 1)
                 blocks.append(_Block(fork + 1, run[-1], port))
         return sorted(blocks, key=lambda block: block.end.index)
+
+    def _is_residual(self, call: Call) -> bool:
+        return _is_spatial(call.output.node) and any(node.op in _SUMS for node in self._joins[call])
 
     def _is_listed(self, call: Call) -> bool:
         """A block with no shortcut: an item of a list, of a class of its own, with several convolutions."""
@@ -165,12 +176,9 @@ def _is_activation(node: Node) -> bool:
     return any(word in node.op for word in _ACTIVATIONS)
 
 
-def _positions(node: Node) -> int:
+def _is_spatial(node: Node | None) -> bool:
+    """A map, or more tokens than a lone class token, with no windows folded into the batch."""
+    if node is None or node.in_head or not any(fits(layout, node.shape) for layout in LAYOUTS):
+        return False
     channels = 1 if node.channel_axis is None else node.shape[node.channel_axis]
-    return prod(node.shape) // (TRIAL_IMAGES * channels) if len(node.shape) > 2 else 1
-
-
-def _is_spatial(port: Port) -> bool:
-    """A map, or more than a lone class token."""
-    node = port.node
-    return node is not None and not node.in_head and (len(node.shape) == 4 or _positions(node) > 1)
+    return len(node.shape) == 4 or prod(node.shape) > TRIAL_IMAGES * channels

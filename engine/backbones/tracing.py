@@ -1,5 +1,6 @@
 """A trial forward pass, recorded twice over: as a tree of module calls and as a graph of operations."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,9 +13,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tunnelprobe.backbones.axes import TRIAL_IMAGES, added_tokens, channel_axis, layout_of
+from tunnelprobe.backbones.axes import TRIAL_IMAGES, added_tokens, axis_read_by, channel_axis, layout_of
 from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor, tensors_in
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import InputError, TunnelprobeWarning
 
 _PRODUCTS = (
     "conv", "linear", "addmm", "matmul", "__matmul__", "bmm", "einsum", "multi_head_attention_forward",
@@ -53,8 +54,11 @@ class Port:
     time: int
     node: Node | None
     shape: tuple[int, ...] | None  # None where there is no tensor
-    layout: str | None
     added_tokens: dict[int, tuple[int, ...]]  # by sequence length
+
+    @property
+    def layout(self) -> str | None:
+        return None if self.node is None else layout_of(self.node.shape, self.node.channel_axis)
 
 
 @dataclass(eq=False)
@@ -133,6 +137,10 @@ class _Recorder(TorchFunctionMode):
         # Where a branch meets its shortcut, the shortcut knows the axes best.
         guide = min(sources, key=lambda node: (node.channel_axis is None, -sources[node].numel(), node.depth))
         axis = channel_axis(op, arguments, output, sources[guide], guide.channel_axis)
+        if axis is None:
+            axis = _axis_before_shuffle(guide, tuple(output.shape))
+        if sources[guide] is inputs[0] and (read := axis_read_by(op, inputs[0])) is not None:
+            guide.channel_axis = read  # surer than anything inferred on the way here
         deepest = max(sources, key=lambda node: node.depth)
         node = Node(len(self.nodes), op, tuple(sources), tuple(output.shape), axis, self._running[-1])
         node.depth, node.product = deepest.depth, deepest.product
@@ -159,8 +167,7 @@ class _Recorder(TorchFunctionMode):
         self._time += 1
         node = None if tensor is None else self.node_of.get(tensor)
         shape = None if tensor is None else tuple(tensor.shape)
-        layout = None if node is None else layout_of(node.shape, node.channel_axis)
-        return Port(call, side, self._time, node, shape, layout, self._added_tokens)
+        return Port(call, side, self._time, node, shape, self._added_tokens)
 
     def enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._counts[path] += 1
@@ -189,6 +196,14 @@ class _Recorder(TorchFunctionMode):
         self._running.pop()
 
 
+def _axis_before_shuffle(node: Node, shape: tuple[int, ...]) -> int | None:
+    """The channel axis of an earlier tensor of this shape, if no other axis has its size."""
+    while node.shape != shape and node.parents and not node.is_product:
+        node = node.parents[0]
+    axis = node.channel_axis
+    return axis if node.shape == shape and axis is not None and shape[1:].count(shape[axis]) == 1 else None
+
+
 def _follows_the_image(tensor: Tensor) -> bool:
     return tensor.shape[:1] == (TRIAL_IMAGES,) and not torch.equal(tensor[0], tensor[1])
 
@@ -200,6 +215,7 @@ def trace(backbone: Backbone) -> Trace:
     images = torch.randn(TRIAL_IMAGES, 3, size, size, generator=torch.Generator().manual_seed(0)).to(device)
     state = module.state_dict(keep_vars=True)
     recorder = _Recorder(images, {id(state[name]): name for name in backbone.untrained})
+    random_state = torch.get_rng_state()
     with ExitStack() as stack:
         stack.enter_context(borrowed(module, device))
         for path, part in module.named_modules():
@@ -216,6 +232,13 @@ def trace(backbone: Backbone) -> Trace:
                 f"{backbone.spec} fails on RGB images of {size} px ({type(error).__name__}: {error}). "
                 "Give a --size that it accepts. It must take one batch × 3 × size × size tensor."
             ) from error
+    if not torch.equal(torch.get_rng_state(), random_state):
+        warnings.warn(
+            f"{backbone.spec} draws random numbers in eval mode, so its features may change from run to run. "
+            "Switch its masking or functional dropout off.",
+            TunnelprobeWarning,
+            stacklevel=2,
+        )
     returned = [recorder.node_of[tensor] for tensor in tensors_in(result) if tensor in recorder.node_of]
     deepest = max(returned or recorder.nodes, key=lambda node: (node.depth, node.index))
     return Trace(recorder.calls[0], recorder.nodes, deepest, recorder.untrained_use)
