@@ -14,6 +14,21 @@ _Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 
 
 @app.command()
+def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo-output")) -> None:
+    """Show a real tunnel on the bundled digits, with no download."""
+    from tunnelprobe.analysis.verdict import verdict
+    from tunnelprobe.study.demo import curve_lines, run_demo
+    from tunnelprobe.tables import read_table
+
+    with progress_bars() as progress:
+        table = run_demo(out, progress=progress)
+    curve = curve_lines(read_table(out / "probes.csv"), table.row(0, named=True))
+    print("Linear probes on each layer of a small network that was trained on digits 0 to 3:", "", sep="\n")
+    print(*curve, "", *verdict(table), "", sep="\n")
+    print(f"Open {out / 'report.html'}. Beside it are cache.zarr, probes.csv and metrics.csv.")
+
+
+@app.command()
 def train(
     model: Annotated[str, Option(help="paper:NAME, such as paper:vggm-11, paper:resnet-18 or paper:vit-t.")],
     data: Annotated[str, Option(help="The ID dataset: any SOURCE that `extract` reads.")],
@@ -36,6 +51,7 @@ def train(
     precision: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     seed: Annotated[int, Option(help="For the weights, the order and the crops.")] = 0,
     data_seed: Annotated[int, Option(help="For splits and subsets, like `extract --seed`.")] = 0,
+    protocol: Annotated[str | None, Option(help="paper: a CNN gets CIFAR's own preprocessing.")] = None,
     device: _Device = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a different training in --out.")] = False,
 ) -> None:
@@ -65,8 +81,44 @@ def train(
             precision=precision,
             seed=seed,
             data_seed=data_seed,
+            protocol=protocol,
             device=device,
             overwrite=overwrite,
             progress=progress,
         )
     print_table(history)
+
+
+@app.command()
+def study(
+    file: Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The study file.")],
+    out: Annotated[Path, Option(help="The folder for backbones, caches, tables and the report.")],
+    workers: Annotated[int | None, Option(help="Run on this many local processes, one a GPU.")] = None,
+    scheduler: Annotated[str | None, Option(help="Run on the Dask cluster at this address.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the jobs, probes and disk needed.")] = False,
+    drop_caches: Annotated[
+        bool | None,
+        Option("--drop-caches/--keep-caches", help="Delete each cache once its probes are safe."),
+    ] = None,
+    device: _Device = "auto",
+) -> None:
+    """Train, extract, fit and analyse a grid of backbones. The same command again does only what is left."""
+    from tunnelprobe.study.run import run_study
+    from tunnelprobe.study.summary import describe_plan, describe_run
+
+    with progress_bars() as progress:
+        jobs = run_study(
+            file,
+            out,
+            dry_run=dry_run,
+            drop_caches=drop_caches,
+            device=device,
+            workers=workers,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    if dry_run:
+        print_table(jobs.select("job", "status", "n_probes", "n_bytes"))
+    print(*(describe_plan(jobs, workers or 1) if dry_run else describe_run(jobs, out)), sep="\n")
+    if "failed" in jobs["status"]:
+        raise typer.Exit(1)

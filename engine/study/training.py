@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from tunnelprobe.data.dataset import ImageDataset
 from tunnelprobe.data.sources import Source, open_dataset
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError
+from tunnelprobe.extraction.options import dataset_preprocessing
 from tunnelprobe.files import PathLike, fingerprint
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.study.epochs import Trainer
@@ -66,6 +67,7 @@ def train(
     precision: str = "auto",
     seed: int = 0,
     data_seed: int = 0,
+    protocol: str | None = None,
     device: str = "auto",
     overwrite: bool = False,
     progress: Progress | None = None,
@@ -94,19 +96,34 @@ def train(
         "seed": seed,
     }
     make_recipe(model, **options)  # a mistake shows before a large dataset is listed
-    folder, target = Path(out), resolve_device(device)
+    if protocol not in (None, "paper"):
+        raise InputError(f"--protocol {protocol} is unknown. The only protocol is paper.")
+    folder, target = Path(out).expanduser(), resolve_device(device)
     if isinstance(data, ImageDataset):
         dataset = data
     else:
-        dataset = open_dataset(data, per_class=per_class, classes=classes, seed=data_seed)
+        dataset = open_dataset(data, per_class=per_class, classes=classes, seed=data_seed, protocol=protocol)
+        dataset = named(dataset, Path(data).name if isinstance(data, str | Path) else "")
     subset = any(dataset.recipe.get(option) is not None for option in ("per_class", "classes"))
     recipe = make_recipe(model, cifar=dataset.kind.startswith("cifar"), subset=subset, **options)
+    family = "vit" if recipe.architecture.kind == "vit" else "cnn"
+    preprocessing = dataset_preprocessing(
+        recipe.preprocessing, "", dataset.kind, protocol=protocol, family=family
+    )
+    recipe = replace(recipe, preprocessing=preprocessing)
     with locked(folder, "train"):
         training = _resume_or_start(folder, recipe, dataset, overwrite)
         if not (folder / RECORD).exists():
             training = _run_epochs(folder, recipe, dataset, training, target, progress)
         (folder / CHECKPOINT).unlink(missing_ok=True)
     return pl.DataFrame(training["history"]).with_columns(kept=pl.col("epoch") == training["kept_epoch"])
+
+
+def named(dataset: ImageDataset, name: str) -> ImageDataset:
+    """CIFAR exported as image files is known by its name alone, and the paper treats it apart."""
+    plain = name.lower().replace("-", "").replace("_", "")
+    known = plain in ("cifar10", "cifar100") and not dataset.kind.startswith("cifar")
+    return replace(dataset, kind=plain) if known else dataset
 
 
 @contextmanager

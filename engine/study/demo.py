@@ -1,0 +1,62 @@
+"""`demo`: a real tunnel in seconds, from the same functions as `train`, `extract`, `fit` and `report`."""
+
+from pathlib import Path
+
+import polars as pl
+
+from tunnelprobe.analysis.tunnel import metrics
+from tunnelprobe.errors import InputError
+from tunnelprobe.extraction.run import extract
+from tunnelprobe.files import PathLike
+from tunnelprobe.probes.run import fit
+from tunnelprobe.progress import Progress
+from tunnelprobe.report.page import write_report
+from tunnelprobe.study.training import train
+
+_ID, _OOD = "digits-0-3", "digits-4-9"
+_DATA = {_ID: "digits:0-3", _OOD: "digits:4-9"}
+
+
+def run_demo(out: PathLike = "demo-output", *, progress: Progress | None = None) -> pl.DataFrame:
+    """Train a small network on digits 0 to 3, probe each layer on digits 4 to 9, and return the metrics.
+
+    `out` gets backbone/, cache.zarr, probes.csv, metrics.csv and report.html. Nothing is downloaded.
+    """
+    folder = Path(out).expanduser()
+    if folder.is_file():
+        raise InputError(f"--out {folder} is a file. Name a folder.")
+    backbone, cache, probes = folder / "backbone", folder / "cache.zarr", folder / "probes.csv"
+    # The CPU, since a GPU takes longer to start than this takes to run.
+    train(
+        "paper:vggm-11",
+        _DATA[_ID],
+        backbone,
+        size=16,
+        crop_pct=1,
+        width=0.125,
+        epochs=20,
+        batch_size=32,
+        keep="last",
+        precision="float32",
+        device="cpu",
+        progress=progress,
+    )
+    extract(backbone, _DATA, cache, name="digits-vgg", id=_ID, device="cpu", progress=progress)
+    fit([cache], device="cpu", out=probes, progress=progress)
+    table = metrics(probes, out=folder / "metrics.csv")
+    write_report(probes, folder / "report.html", caches=[cache], progress=progress)
+    return table
+
+
+def curve_lines(probes: pl.DataFrame, row: dict[str, object]) -> list[str]:
+    """The accuracy of each layer on the ID and OOD sets of one row of metrics, with a bar for the OOD set."""
+    ood = probes.filter(dataset=row["dataset"]).sort("layer_index")
+    own = probes.filter(dataset=row["id_dataset"]).sort("layer_index")["accuracy"]
+    lines = [f"layer  {'name':<12}  ID {row['id_dataset']}  OOD {row['dataset']}"]
+    for (index, layer, accuracy), id_accuracy in zip(
+        ood["layer_index", "layer", "accuracy"].rows(), own, strict=True
+    ):
+        mark = "  <- the tunnel starts" if index == row["tunnel_start"] else ""
+        drawn = "#" * round(25 * accuracy)
+        lines.append(f"{index:>5}  {layer:<12}  {id_accuracy:>13.1%}  {accuracy:>6.1%} {drawn}{mark}")
+    return lines

@@ -1,0 +1,158 @@
+"""From a study's probes to its tables and report, and a rehearsal of that before any work."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from tunnelprobe.analysis.paired import compare
+from tunnelprobe.analysis.rows import as_names, select_rows
+from tunnelprobe.analysis.slopes import shap_slope
+from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, metrics
+from tunnelprobe.cluster import Job
+from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.probes.columns import PROBE_COLUMNS
+from tunnelprobe.probes.store import store_beside
+from tunnelprobe.report.page import write_report
+from tunnelprobe.study.description import Study, StudyBackbone
+from tunnelprobe.study.folder import StudyFolder
+from tunnelprobe.study.inputs import Inputs
+from tunnelprobe.study.keys import Table, as_list, at_key, numbered
+from tunnelprobe.tables import write_table
+
+_KNOWN_BEFOREHAND = ("backbone", "dataset", "id_dataset", "solver", "shots", "seed")
+_MOST_ROWS_REHEARSED = 200_000
+
+
+def check_analyses(study: Study, inputs: Inputs) -> None:
+    """Try the comparisons on made-up metrics, so that an ambiguous pairing shows now and not in a week."""
+    variables = [inputs.variables(backbone) for backbone in study.backbones]
+    for backbone in study.backbones:
+        if taken := [name for name in backbone.variables if name in (*METRIC_COLUMNS, *PROBE_COLUMNS)]:
+            raise InputError(f"{backbone.key}.variables.{taken[0]} is a column of the results. Rename it.")
+    known = {*_KNOWN_BEFOREHAND, *(name for own in variables for name in own)}
+    columns = sorted(known.union(METRIC_COLUMNS))
+    table = _made_up_metrics(study, variables) if inputs.complete else None
+    _check_columns("report", study.report, columns)
+    for key, options in (*numbered("compare", study.comparisons), *numbered("shap", study.slopes)):
+        if not _check_columns(key, options, columns) <= known or table is None:
+            continue
+        with at_key(key), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if "vary" in options:
+                compare(table, **options | {"metric": "retained"})
+                continue
+            rows = select_rows(table, [], options.get("where", ()))
+            for name in {"solver", "shots"}.difference(as_names(options["variables"])):
+                if rows[name].n_unique() > 1:
+                    raise InputError(f'the study has several values of "{name}". Pick one with `where`.')
+
+
+def _check_columns(key: str, options: Table, columns: Sequence[str]) -> set[str]:
+    """Returns the columns that choose and pair rows."""
+    choosing = set()
+    for option, value in options.items():
+        if option in ("levels", "resamples"):
+            continue
+        if option == "where":
+            names = [re.split("[=!<>]", condition)[0].strip() for condition in as_list(value)]
+        elif not (names := as_names(value)):
+            raise InputError(f"{key}.{option} is empty. Name a column.")
+        for name in names:
+            if name not in columns:
+                raise InputError(
+                    f'{key}.{option}: the metrics have no column "{name}". {suggest(name, columns)}'
+                )
+        if option not in ("metric", "target"):
+            choosing.update(names)
+    return choosing
+
+
+def _made_up_metrics(study: Study, variables: list[Table]) -> pl.DataFrame | None:
+    runs = study.runs
+    if len(runs) * sum(len(backbone.datasets) for backbone in study.backbones) > _MOST_ROWS_REHEARSED:
+        return None
+    backbones = [
+        pl.DataFrame({"dataset": [name for name in backbone.datasets if name != backbone.id]}).with_columns(
+            _constants(backbone, own)
+        )
+        for backbone, own in zip(study.backbones, variables, strict=True)
+    ]
+    table = _stack(backbones).join(pl.DataFrame(runs, infer_schema_length=None), how="cross")
+    return table.with_columns(retained=np.random.default_rng(0).uniform(0, 100, table.height))
+
+
+def _constants(backbone: StudyBackbone, variables: Table) -> list[pl.Expr]:
+    names = {"backbone": backbone.name, "id_dataset": backbone.id}
+    return [pl.lit(value, pl.String).alias(name) for name, value in names.items()] + [
+        pl.lit(value).alias(name) for name, value in variables.items()
+    ]
+
+
+def _stack(tables: list[pl.DataFrame]) -> pl.DataFrame:
+    table = pl.concat(tables, how="diagonal_relaxed")
+    return table.with_columns(pl.col("^random_init$").fill_null(False))
+
+
+def analysis_jobs(
+    study: Study, folder: StudyFolder, fitted: set[tuple[str, str]], ranked: set[str]
+) -> list[Job]:
+    """The jobs that write the outputs, from the pairs of backbone and dataset that are fitted."""
+    probes, table = folder.root / "probes.parquet", folder.root / "metrics.csv"
+    found: dict[str, list[pl.DataFrame]] = {}
+
+    def gather() -> None:
+        parts = [
+            pl.read_parquet(path, glob=False).with_columns(
+                *_constants(backbone, backbone.variables), store=pl.lit(str(store_beside(path)))
+            )
+            for backbone in study.backbones
+            for dataset in backbone.datasets
+            if (backbone.name, dataset) in fitted and (path := folder.probes(backbone.name, dataset))
+        ]
+        write_table(_stack(parts), probes)
+
+    def measure() -> None:
+        found["metrics"] = [metrics(probes, out=table)]
+
+    def test(key: str, options: Table) -> None:
+        with at_key(key):
+            result = compare(found["metrics"][0], **{"metric": "retained"} | options)
+        keep("compare", [result])
+
+    def explain(key: str, options: Table) -> None:
+        targets = as_names(options.get("target", "retained"))
+        with at_key(key):
+            results = [shap_slope(found["metrics"][0], **options | {"target": name}) for name in targets]
+        keep("shap", results)
+
+    def keep(name: str, results: list[pl.DataFrame]) -> None:
+        found[name] = found.get(name, []) + results
+        write_table(pl.concat(found[name]), folder.root / f"{name}.csv")
+
+    def report() -> None:
+        write_report(
+            probes,
+            folder.root / "report.html",
+            title=study.title,
+            compression=[folder.compression(b.name) for b in study.backbones if b.name in ranked],
+            comparisons=found.get("compare", []),
+            slopes=found.get("shap", []),
+            **study.report,
+        )
+
+    summarise = partial(metrics, probes, per="backbone", out=folder.root / "backbones.csv")
+    return [
+        Job("probes.parquet", gather),
+        Job("metrics.csv", measure, after=("probes.parquet",)),
+        Job("backbones.csv", summarise, after=("metrics.csv",)),
+        *(
+            Job(k, partial(test, k, o), after=("metrics.csv",))
+            for k, o in numbered("compare", study.comparisons)
+        ),
+        *(Job(k, partial(explain, k, o), after=("metrics.csv",)) for k, o in numbered("shap", study.slopes)),
+        Job("report.html", report, after=("probes.parquet",)),
+    ]

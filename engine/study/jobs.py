@@ -1,0 +1,156 @@
+"""What a study's jobs do. Each reads and writes files, and is safe to run again after a kill."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import polars as pl
+
+from tunnelprobe.analysis.compression import compression
+from tunnelprobe.backbones.loading import load_backbone
+from tunnelprobe.backbones.trained import read_record
+from tunnelprobe.data.dataset import ImageDataset
+from tunnelprobe.data.sources import open_dataset
+from tunnelprobe.devices import free_memory, resolve_device
+from tunnelprobe.extraction.run import extract
+from tunnelprobe.probes.run import fit
+from tunnelprobe.progress import Progress, ProgressEvent
+from tunnelprobe.study.description import Dataset, StudyBackbone
+from tunnelprobe.study.folder import StudyFolder
+from tunnelprobe.study.keys import Table
+from tunnelprobe.study.training import OtherTrainingError, named, train
+from tunnelprobe.tables import write_table
+
+_log = logging.getLogger(__name__)
+_QUIET_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Context:
+    folder: StudyFolder
+    backbone: StudyBackbone
+    protocol: str | None
+    device: str
+    neighbors: int  # workers that share this machine's memory
+    progress: Progress | None = None
+
+
+def run_job(action: Callable[..., Table], name: str, context: Context, **arguments: Any) -> Table:
+    """Run one of the functions below. Only a long job shows its own progress, since a study has thousands."""
+    start, progress = time.monotonic(), context.progress
+
+    def relay(event: ProgressEvent) -> None:
+        if progress is not None and time.monotonic() - start > _QUIET_SECONDS:
+            task = name if event.task == name else f"{name}: {event.task}"
+            progress(replace(event, task=task))
+
+    with _without_data_notes():
+        result = action(replace(context, progress=relay), **arguments)
+    if context.backbone.train is not None:  # the same options need not give the same weights twice
+        result["weights"] = read_record(context.folder.backbone(context.backbone.name))["weights_sha256"]
+    return result | {"seconds": time.monotonic() - start}
+
+
+@contextmanager
+def _without_data_notes() -> Iterator[None]:
+    """How each dataset is split was announced once, when the study was checked."""
+    logger = logging.getLogger("tunnelprobe.data")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def open_images(dataset: Dataset, protocol: str | None) -> ImageDataset:
+    return named(open_dataset(dataset.source, protocol=protocol, **dataset.subset), dataset.name)
+
+
+def train_backbone(context: Context, dataset: Dataset) -> Table:
+    backbone, out = context.backbone, context.folder.backbone(context.backbone.name)
+    arguments = (backbone.model, open_images(dataset, context.protocol), out)
+    options: Table = {"protocol": context.protocol, "device": context.device, "progress": context.progress}
+    options |= backbone.train or {}
+    try:
+        train(*arguments, **options)
+    except OtherTrainingError:
+        # An edit to the study file must not cost days of training.
+        kept = context.folder.root / "replaced" / f"{backbone.name}.{time.time_ns()}"
+        kept.parent.mkdir(exist_ok=True)
+        out.rename(kept)
+        _log.info(f"{backbone.name} had other options or images. That backbone is now in {kept}.")
+        train(*arguments, **options)
+    return {}
+
+
+def extract_features(context: Context, dataset: Dataset) -> Table:
+    backbone = context.backbone
+    model = backbone.model if backbone.train is None else context.folder.backbone(backbone.name)
+    # Loaded apart, since `extract` would draw random weights from the dataset's seed.
+    loaded = load_backbone(
+        model,
+        weights=backbone.weights,
+        random_init=backbone.random_init,
+        seed=backbone.seed,
+        size=backbone.extract.get("size"),
+    )
+    extract(
+        loaded,  # type: ignore[arg-type]
+        {dataset.name: dataset.source},
+        context.folder.cache(backbone.name),
+        name=backbone.name,
+        id=backbone.id if dataset.name == backbone.id else None,
+        protocol=context.protocol,
+        device=context.device,
+        overwrite=True,
+        progress=context.progress,
+        **dataset.subset,
+        **backbone.extract,
+    )
+    return {}
+
+
+def fit_probes(context: Context, dataset: str, fits: list[Table]) -> Table:
+    """Every kind of probe goes through one table's store, so adding a kind leaves the others as they are."""
+    out = context.folder.probes(context.backbone.name, dataset)
+    memory = None
+    if context.neighbors > 1:
+        host = free_memory(resolve_device("cpu")) // context.neighbors
+        memory = min(host, free_memory(resolve_device(context.device))) // 2
+    tables = [
+        fit(
+            [context.folder.cache(context.backbone.name)],
+            datasets=[dataset],
+            protocol=context.protocol,
+            device=context.device,
+            out=out,
+            progress=context.progress,
+            **{"memory": memory} | options,
+        )
+        for options in fits
+    ]
+    table = pl.concat(tables, how="diagonal_relaxed")
+    write_table(table, out)
+    return {"probes": table.height}
+
+
+def measure_compression(context: Context, dataset: str) -> Table:
+    name = context.backbone.name
+    compression([context.folder.cache(name)], datasets=[dataset], out=context.folder.compression(name))
+    return {}
+
+
+def drop_cache(context: Context) -> Table:
+    """Renamed first, so that a kill cannot leave half a cache under its own name."""
+    cache = context.folder.cache(context.backbone.name)
+    doomed = context.folder.doomed_cache(context.backbone.name)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(doomed)
+    if cache.exists():
+        shutil.rmtree(cache.rename(doomed))
+    return {}
