@@ -18,6 +18,7 @@ Probes = Annotated[
 ]
 Table = Annotated[Path, Argument(metavar="TABLE", help="A CSV or Parquet table, such as from `metrics`.")]
 Id = Annotated[str | None, Option(metavar="NAME", help="The ID dataset, in place of the recorded one.")]
+Accuracy = Annotated[str, Option(metavar="COLUMN", help="What to measure, such as balanced_accuracy.")]
 Out = Annotated[Path | None, Option(metavar="TABLE", help="Write every column to this .csv or .parquet.")]
 Where = Annotated[
     list[str] | None,
@@ -66,6 +67,7 @@ def _spare_inputs(out: Path | None, *inputs: Path) -> None:
 def metrics(
     probes: Probes,
     id: Id = None,
+    accuracy: Accuracy = "accuracy",
     per: Annotated[
         Literal["dataset", "backbone", "layer"],
         Option(help="A row per OOD set, their mean per backbone, or the normalised curves."),
@@ -81,7 +83,9 @@ def metrics(
 
     _spare_inputs(out, *probes)
     with progress_bars() as progress:
-        table = tunnel.metrics(probes, id=id, per=per, bootstrap=bootstrap, out=out, progress=progress)
+        table = tunnel.metrics(
+            probes, id=id, accuracy=accuracy, per=per, bootstrap=bootstrap, out=out, progress=progress
+        )
     print_table(table.select(*dict.fromkeys(["backbone", *varying(table)]), *_SHOWN[per]))
     if per == "dataset":
         print("", *verdict(table), sep="\n")
@@ -224,6 +228,7 @@ def report(
     probes: Probes,
     out: Annotated[Path, Option(metavar="REPORT.html", help="The page to write.")],
     id: Id = None,
+    accuracy: Accuracy = "accuracy",
     by: Annotated[
         str | None, Option(metavar="COL,...", help="Overlay the curves by these variables.")
     ] = None,
@@ -261,6 +266,7 @@ def report(
             probes,
             out,
             id=id,
+            accuracy=accuracy,
             by=by,
             caches=cache or (),
             tsne=tsne,

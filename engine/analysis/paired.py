@@ -173,7 +173,7 @@ def _pair(
             )
         paired.append(matched)
         alone.append(side.join(other, on=keys, how="anti", nulls_equal=True))
-    if (unmatched := pl.concat(alone)).height:
+    if (unmatched := pl.concat(alone)).height and paired[0].height:  # with no pairs, the result says so
         _warn(
             f"{title}: {unmatched.height} of {a.height + b.height} rows are unmatched and left out, "
             f"such as {_key_text(unmatched.sort(keys), [vary, *keys])}."

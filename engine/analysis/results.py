@@ -44,8 +44,8 @@ def as_list(tables: Tables) -> list[TableSource]:
     return list(tables) if isinstance(tables, Sequence) and not isinstance(tables, str) else [tables]
 
 
-def read_results(sources: Tables, id: str | None = None) -> Results:
-    tables = [_read_one(source) for source in as_list(sources)]
+def read_results(sources: Tables, id: str | None = None, accuracy: str = "accuracy") -> Results:
+    tables = [_read_one(source, accuracy) for source in as_list(sources)]
     if not tables:
         raise InputError("no probes table was given. Name at least one.")
     probes = pl.concat(tables, how="diagonal_relaxed")
@@ -72,16 +72,18 @@ def read_results(sources: Tables, id: str | None = None) -> Results:
     return Results(_locate_layers(probes.drop(extra)), variables)
 
 
-def _read_one(source: TableSource) -> pl.DataFrame:
+def _read_one(source: TableSource, accuracy: str) -> pl.DataFrame:
     where = describe(source)
     table = read_table(
         source,
-        required=["dataset", "accuracy"],
+        required=["dataset", accuracy],
         optional=[*PROBE_COLUMNS, *_INTEGERS, *_ACCURACIES],
         text_columns=_TEXT,
     )
     if "layer" not in table.columns and "layer_index" not in table.columns:
         raise InputError(f'{where} has no column "layer" or "layer_index". Add one, in depth order.')
+    if accuracy != "accuracy":
+        table = _score_by(table, accuracy)
     is_file = not isinstance(source, pl.DataFrame)
     if "backbone" not in table.columns:
         table = table.with_columns(backbone=pl.lit(Path(where).stem if is_file else "backbone"))
@@ -105,7 +107,7 @@ def _read_one(source: TableSource) -> pl.DataFrame:
         table = _number_layers(table, where)
     table = table.with_columns(_fractions(table, name, where) for name in _ACCURACIES if name in given)
     if not table["accuracy"].count():
-        raise InputError(f'{where}: the column "accuracy" is empty. Fill it in.')
+        raise InputError(f'{where}: the column "{accuracy}" is empty. Fill it in, or name another.')
     if (empty := table.filter(pl.col("accuracy").is_null())).height:
         first = empty.row(0, named=True)
         warnings.warn(
@@ -115,6 +117,16 @@ def _read_one(source: TableSource) -> pl.DataFrame:
             stacklevel=2,
         )
     return table
+
+
+def _score_by(table: pl.DataFrame, name: str) -> pl.DataFrame:
+    """Use another column as the accuracy, without what was recorded about the one that it replaces."""
+    if "accuracy" not in table.columns:
+        return table.rename({name: "accuracy"})
+    before = [pl.col("settings")] if "settings" in table.columns else []
+    settings = pl.concat_str(*before, pl.lit(f"accuracy={name}"), separator=" ", ignore_nulls=True)
+    stale = ["val_accuracy", "probe_key", *(["n_classes"] if name == "top5" else [])]  # chance is not 1/K
+    return table.with_columns(accuracy=name, settings=settings).drop(stale, strict=False)
 
 
 def _integers(table: pl.DataFrame, name: str, where: str) -> pl.Series:

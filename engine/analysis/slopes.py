@@ -186,9 +186,11 @@ def _warn_of_companions(model: list[_Variable]) -> None:
 
 
 def _fit(x: FloatArray, y: FloatArray, seed: int) -> Any:
+    from sklearn import config_context
     from sklearn.ensemble import GradientBoostingRegressor
 
-    return GradientBoostingRegressor(loss="huber", random_state=seed).fit(x, y)
+    with config_context(assume_finite=True, skip_parameter_validation=True):
+        return GradientBoostingRegressor(loss="huber", random_state=seed).fit(x, y)
 
 
 def _slopes(trees: Any, x: FloatArray, model: list[_Variable], rows: NDArray[np.int64]) -> FloatArray:

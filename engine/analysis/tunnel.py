@@ -28,6 +28,7 @@ def metrics(
     probes: Tables,
     *,
     id: str | None = None,
+    accuracy: str = "accuracy",
     per: Literal["dataset", "backbone", "layer"] = "dataset",
     bootstrap: bool = True,
     out: PathLike | None = None,
@@ -37,13 +38,14 @@ def metrics(
 
     `per` gives a row for each OOD set, their mean for each backbone, or the normalised curves.
     `id` names the dataset that the backbones were trained on, in place of the one recorded.
-    A metric that is undefined is null, and `note` says why.
+    `accuracy` names the column to measure, such as "balanced_accuracy". A metric that is undefined
+    is null, and `note` says why.
     """
     if per not in ("dataset", "backbone", "layer"):
         raise InputError(f"--per {per} is not known. Use dataset, backbone or layer.")
     if out is not None:
         check_table_path(out)
-    results = read_results(probes, id)
+    results = read_results(probes, id, accuracy)
     if per == "layer":
         table = mean_curves(results.probes).drop("place", "last_index")
     elif results.probes["is_id"].all():

@@ -46,7 +46,7 @@ def advice(row: Mapping[str, Any]) -> str:
     gain += f" (95% interval {row['gain_low']:+.1f} to {row['gain_high']:+.1f})"
     if row["gain_significant"]:
         return f"use {layer}. It scores {accuracy:.1%}, {gain}."
-    return f"the last layer will do, at {row['last_accuracy']:.1%}. No clear gain from {layer}: {gain}."
+    return f"no clear gain. The last layer scores {row['last_accuracy']:.1%}, and {layer} gives {gain}."
 
 
 def verdict(table: pl.DataFrame) -> list[str]:

@@ -9,6 +9,7 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from tunnelprobe.analysis.compression import Caches
+from tunnelprobe.analysis.curves import normalize
 from tunnelprobe.analysis.results import CURVE, RUN, Tables
 from tunnelprobe.analysis.rows import Names
 from tunnelprobe.analysis.verdict import recipe_text, varying
@@ -26,6 +27,7 @@ def figures(
     probes: Tables,
     *,
     id: str | None = None,
+    accuracy: str = "accuracy",
     by: Names | None = None,
     caches: Caches = (),
     tsne: Names = (),
@@ -38,6 +40,7 @@ def figures(
     findings = work_out(
         probes,
         id=id,
+        accuracy=accuracy,
         by=by,
         caches=caches,
         tsne=tsne,
@@ -53,7 +56,8 @@ def draw(findings: Findings) -> dict[str, list[Chart]]:
     """The charts of each section of the page."""
     with style.styled():
         sections = {
-            "curves": [*_overlays(findings), *_curves(findings)],
+            "overlays": list(_overlays(findings)),
+            "curves": list(_curves(findings)),
             "compression": list(_compression(findings)),
             "tests": list(_tests(findings)),
             "slopes": list(_slopes(findings)),
@@ -81,6 +85,11 @@ def _over_seeds(probes: pl.DataFrame) -> tuple[pl.DataFrame, str]:
     return means.unique(keys, maintain_order=True), f" Accuracies are means over {counts} seeds."
 
 
+def _natural(text: str) -> str:
+    """A sort key that puts 32 before 128."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), text)
+
+
 def _curves(findings: Findings) -> Iterator[Chart]:
     probes, seeds = _over_seeds(findings.results.probes)
     apart = varying(probes)
@@ -92,18 +101,20 @@ def _curves(findings: Findings) -> Iterator[Chart]:
         (rows["backbone"][0], recipe_text(rows.row(0, named=True), apart), rows)
         for rows in probes.partition_by(RUN)
     ]
+    runs.sort(key=lambda run: _natural(f"{run[0]} {run[1]}"))
     if len(runs) <= _MOST_IN_FULL:
         for backbone, recipe, rows in runs:
             title = f"{backbone} ({recipe})" if recipe else backbone
             yield Chart(f"curves {title}", caption, curves.run_figure(rows, title))
         return
+    floor = normalize(probes)["normalized"].fill_null(0).to_numpy().min()
     for start in range(0, len(runs), _PER_GRID):
         page = [
             (f"{backbone}\n{recipe}".strip(), rows)
             for backbone, recipe, rows in runs[start : start + _PER_GRID]
         ]
         count = f"Panels {start + 1} to {start + len(page)} of {len(runs)}. " if len(runs) > _PER_GRID else ""
-        yield Chart(f"curves {start // _PER_GRID + 1}", count + caption, curves.grid_figure(page))
+        yield Chart(f"curves {start // _PER_GRID + 1}", count + caption, curves.grid_figure(page, floor))
 
 
 def _overlays(findings: Findings) -> Iterator[Chart]:
@@ -111,7 +122,7 @@ def _overlays(findings: Findings) -> Iterator[Chart]:
         probes, seeds = (
             (findings.results.probes, "") if by == "seed" else _over_seeds(findings.results.probes)
         )
-        if by not in probes.columns:
+        if by in findings.results.variables.columns[1:]:
             variable = findings.results.variables.select("backbone", pl.col(by).alias("level"))
             probes = probes.join(variable, on="backbone", maintain_order="left")
         else:
@@ -124,7 +135,7 @@ def _overlays(findings: Findings) -> Iterator[Chart]:
                 recipe = recipe_text(part.row(0, named=True), apart)
                 caption = (
                     f"Normalised accuracy by {by}{f' ({recipe})' if recipe else ''}. A solid line is the "
-                    "mean over its level's backbones and OOD sets; with up to four levels, a band shows one "
+                    "mean over its level's backbones and OOD sets; with two levels, a band shows one "
                     f"standard deviation. A star further right means a shorter tunnel.{seeds}"
                 )
                 yield Chart(

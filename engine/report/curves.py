@@ -64,12 +64,13 @@ def run_figure(probes: pl.DataFrame, title: str) -> Figure:
     curve = mean_curves(probes)
     start = _draw_tunnel(left, curve, small=False)
     left.set(xlabel="Layer", ylabel="Accuracy / the dataset's best", title="Normalised accuracy")
-    if key := _tunnel_key(curve, tunnel=start is not None):
-        left.legend(*zip(*key, strict=True), loc="best", fontsize=8.5)
+    key = _tunnel_key(curve, tunnel=start is not None)
 
     datasets = probes.sort("is_id", descending=True, maintain_order=True).partition_by("dataset")
     has_id = bool(probes["is_id"].any())
-    palette = [*style.PALETTE[not has_id :], "#6A3D9A"]
+    # Blue is the ID set's, and vermilion the mean's unless that is the only OOD set.
+    others = [VERMILION] if len(datasets) - has_id == 1 else [*style.PALETTE[2:], "#332288", "#882255"]
+    palette = [BLUE] * has_id + others
     palette = palette if len(datasets) <= len(palette) else style.colors(len(datasets))
     entries = []
     for number, (rows, color) in enumerate(zip(datasets, palette, strict=False)):
@@ -88,18 +89,21 @@ def run_figure(probes: pl.DataFrame, title: str) -> Figure:
             [line for line, _ in entries], labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8.5
         )
     else:
-        style.legend(figure, entries)
+        key += entries
+    if key:
+        style.legend(figure, key)
     return figure
 
 
-def grid_figure(runs: list[tuple[str, pl.DataFrame]]) -> Figure:
-    """A small panel of normalised curves for each (title, probes)."""
+def grid_figure(runs: list[tuple[str, pl.DataFrame]], floor: float) -> Figure:
+    """A small panel of normalised curves for each (title, probes), on a scale from `floor`."""
     figure, axes = style.panels(len(runs), 4 if len(runs) > 6 else 3, 1.85, sharey=True)
     curves, tunnel = [mean_curves(probes) for _, probes in runs], False
     for panel, (title, _), curve in zip(axes, runs, curves, strict=True):
         tunnel |= _draw_tunnel(panel, curve, small=True) is not None
         panel.set_title("\n".join(style.shorten(line, 32) for line in title.split("\n")), fontsize=8.5)
         panel.tick_params(labelsize=8)
+        panel.set_ylim(floor - 0.03, 1.06)
     for panel in axes[-(4 if len(runs) > 6 else 3) :]:
         panel.set_xlabel("Layer")
     figure.supylabel("Accuracy / the dataset's best", fontsize=9.5)
@@ -125,8 +129,14 @@ def overlay_figure(probes: pl.DataFrame, levels: pl.Series) -> Figure:
     )
     for panel, part in zip(axes, parts, strict=True):
         for (level,), rows in part.partition_by("level", as_dict=True).items():
-            marker = MARKERS[names.index(str(level)) % len(MARKERS)]
-            _draw_level(panel, rows, palette[str(level)], marker, relative=relative, band=len(names) <= 4)
+            _draw_level(
+                panel,
+                rows,
+                palette[str(level)],
+                names.index(str(level)),
+                relative=relative,
+                band=len(names) <= 2,
+            )
         style.layer_axis(panel, 12 if len(parts) < 3 else 6)
         panel.set_xlabel("Depth (% of the layers)" if relative else "Layer")
         if len(parts) > 1:
@@ -143,7 +153,7 @@ def overlay_figure(probes: pl.DataFrame, levels: pl.Series) -> Figure:
 
 
 def _draw_level(
-    axes: Axes, probes: pl.DataFrame, color: str, marker: str, *, relative: bool, band: bool
+    axes: Axes, probes: pl.DataFrame, color: str, number: int, *, relative: bool, band: bool
 ) -> None:
     x = np.linspace(0, 100, 101) if relative else probes["layer_index"].unique().sort().to_numpy()
     curves: dict[bool, list[Any]] = {True: [], False: []}
@@ -157,8 +167,12 @@ def _draw_level(
     if not curves[False]:
         return
     mean, spread = np.mean(curves[False], axis=0), np.std(curves[False], axis=0)
-    axes.plot(x, mean, color=color, marker=marker, markevery=-(-len(x) // _MOST_MARKED))
+    axes.plot(
+        x, mean, color=color, marker=MARKERS[number % len(MARKERS)], markevery=-(-len(x) // _MOST_MARKED)
+    )
     if band:
         axes.fill_between(x, mean - spread, mean + spread, color=color, alpha=0.13, linewidth=0)
     if not np.isnan(mean[-1]) and mean[peak := int(np.nanargmax(mean))] > mean[-1]:
-        axes.plot(x[peak], mean[peak], color=color, markersize=16, **_STAR)
+        # Later stars are smaller and in front, so that levels which peak together all show.
+        size = max(21 - 4 * number, 9)
+        axes.plot(x[peak], mean[peak], color=color, markersize=size, **_STAR | {"zorder": 5 + number})

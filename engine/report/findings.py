@@ -70,6 +70,7 @@ def work_out(
     probes: Tables,
     *,
     id: str | None,
+    accuracy: str,
     by: Names | None,
     caches: Caches,
     tsne: Names,
@@ -78,7 +79,7 @@ def work_out(
     compression: Tables,
     progress: Progress | None,
 ) -> Findings:
-    results = read_results(probes, id)
+    results = read_results(probes, id, accuracy)
     overlays = [_overlay_column(results, name) for name in as_names(by)]
     opened = _matching_caches(caches, results)
     if as_names(tsne) and not opened:
@@ -117,7 +118,11 @@ def work_out(
                 tests = _compare_each(rows, variables)
             if slopes is None and rows["backbone"].n_unique() >= _MIN_BACKBONES_FOR_SHAP:
                 with suppress(InputError):  # such as a target that never varies
-                    bars = [shap_slope(rows, target="retained", variables=variables, progress=progress)]
+                    bars = [
+                        shap_slope(
+                            rows, target="retained", variables=variables, resamples=25, progress=progress
+                        )
+                    ]
     table = None
     if ranks:
         table = pl.concat(ranks, how="diagonal_relaxed").unique(_RANK_TEXT, keep="last", maintain_order=True)
@@ -170,8 +175,15 @@ def _compare_each(rows: pl.DataFrame, variables: list[str]) -> list[pl.DataFrame
     for name in settable:
         if rows[name].n_unique() <= _MOST_LEVELS_COMPARED:
             match = [*(other for other in settable if other != name), "dataset"]
-            with suppress(InputError):  # no pairs, or ambiguous ones: `compare` is the place to sort that out
-                tests.append(compare(rows, vary=name, match=match, metric="retained", unit="backbone"))
+            for same_id in (["id_dataset"], []):
+                with suppress(InputError):  # no pairs, or ambiguous ones: a job for `compare`
+                    tests.append(
+                        compare(rows, vary=name, match=match + same_id, metric="retained", unit="backbone")
+                    )
+                    if not same_id:
+                        message = f'The backbones paired for "{name}" also differ in their ID dataset.'
+                        warnings.warn(message, TunnelprobeWarning, stacklevel=1)
+                    break
     return tests
 
 

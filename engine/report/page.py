@@ -22,6 +22,7 @@ def write_report(
     out: PathLike,
     *,
     id: str | None = None,
+    accuracy: str = "accuracy",
     by: Names | None = None,
     caches: Caches = (),
     tsne: Names = (),
@@ -50,6 +51,7 @@ def write_report(
     findings = work_out(
         probes,
         id=id,
+        accuracy=accuracy,
         by=by,
         caches=caches,
         tsne=tsne,
@@ -80,9 +82,12 @@ def _count(n: int, noun: str) -> str:
 
 
 def _page(findings: Findings, drawn: dict[str, list[Html]], title: str | None) -> str:
+    curves = drawn["curves"]
+    if findings.summary["backbone"].n_unique() > 16:
+        curves = [curves[0], details("The other backbones", *curves[1:])]
     body = {
         "answer": ("Which layer to use", list(sections.answer(findings))),
-        "curves": ("Accuracy by layer", drawn["curves"]),
+        "curves": ("Accuracy by layer", [*drawn["overlays"], *curves]),
         "compression": ("Compression", [*drawn["compression"], *sections.compression(findings)]),
         "metrics": ("Tunnel metrics", list(sections.metrics(findings))),
         "tests": ("Paired tests", [*drawn["tests"], *sections.tests(findings)]),

@@ -43,10 +43,10 @@ def _reading(row: Row) -> Html:
         text, kind = "the last layer is best", "plain"
     elif row["gain_significant"] is None:
         text, kind = "not tested against noise", "plain"
+    elif row["gain_significant"]:
+        text, kind = "beyond noise", "sure"
     else:
-        text, kind = (
-            ("beyond noise", "sure") if row["gain_significant"] else ("the last layer will do", "plain")
-        )
+        text, kind = "the last layer tests better" if row["gain_high"] < 0 else "within noise", "plain"
     return tag("span", text, class_=f"badge {kind}")
 
 
@@ -57,23 +57,23 @@ def _as_good(row: Row) -> str:
 
 def _card(row: Row, apart: list[str]) -> Html:
     run = ", ".join(filter(None, [row["backbone"] if "backbone" in apart else "", recipe_text(row, apart)]))
-    facts = [f"{row['chosen_accuracy']:.1%} on test"]
-    gain = None
+    facts, gain = {"Test accuracy": f"{row['chosen_accuracy']:.1%}"}, None
     if row["gain"] is not None and row["chosen_layer"] != row["last_layer_index"]:
-        gain = tag("p", tag("strong", f"{row['gain']:+.1f}"), " points over the last layer", class_="gain")
-        facts[0] += f", against {row['last_accuracy']:.1%}"
+        points = tag("strong", f"{row['gain']:+.1f}", class_="sure" if row["gain_significant"] else None)
+        gain = tag("p", points, " points over the last", class_="gain")
+        facts["Last layer"] = f"{row['last_accuracy']:.1%}"
         if row["gain_low"] is not None:
-            facts.append(f"95% interval of the gain: {_interval('gain', '+.1f')(row)}")
+            facts["95% interval"] = str(_interval("gain", "+.1f")(row))
     if row["as_good_from"] != row["as_good_to"]:
-        facts.append(f"Layers {_as_good(row)} are as good as the best")
+        facts["As good as best"] = _as_good(row)
     if row["seeds"] is not None:
-        facts.append(f"Beyond noise in {row['seeds']} seeds")
+        facts["Seeds beyond noise"] = row["seeds"]
     return tag(
         "div",
         tag("h3", row["label"], tag("small", f" {run}") if run else None),
         tag("p", _layer(row), class_="layer"),
         gain,
-        *(tag("p", fact, class_="fact") for fact in facts),
+        tag("dl", *(join([tag("dt", name), tag("dd", value)]) for name, value in facts.items())),
         _reading(row),
         class_="card",
     )
@@ -131,7 +131,10 @@ def answer(findings: Findings) -> Iterator[Html]:
             "curves. That flatters the gain, and any interval is widened to allow for it."
         )
     if rows["gain_low"].count():
-        method.append("Intervals come from a paired bootstrap over the test images.")
+        method.append(
+            "Intervals come from a paired bootstrap over the test images. Layers are as good as the best "
+            "where that test, corrected for the number of layers, cannot tell them from it."
+        )
     if rows.height < findings.curves.height:
         method.append("The first seed is shown; the metrics below list every seed.")
     yield tag("p", " ".join(method), class_="aside")
@@ -165,7 +168,7 @@ def metrics(findings: Findings) -> Iterator[Html]:
             "backbone": ("Backbone", ""),
             **runs,
             **paper,
-            "retained_low": ("95% interval", _interval("retained", ".1f")),
+            "retained_low": ("95% interval", lambda row: f"± {row['retained'] - row['retained_low']:.1f}"),
         }
         | agreement
         | {
@@ -267,13 +270,13 @@ def settings(findings: Findings) -> Iterator[Html]:
 
     variables = findings.results.variables
     backbones = probes.group_by("backbone").agg(
-        pl.col("id_dataset", "backbone_id").first(), pl.col("place").n_unique()
+        pl.col("id_dataset", "backbone_id").first(), pl.col("layer_index").n_unique()
     )
     backbones = variables.join(backbones, on="backbone", maintain_order="left")
     columns: Columns = {
         "backbone": ("Backbone", ""),
         "id_dataset": ("ID dataset", ""),
-        "place": ("Layers probed", ""),
+        "layer_index": ("Layers probed", ""),
     }
     columns |= {name: (name, "") for name in variables.columns[1:]}
     columns["backbone_id"] = ("Fingerprint", lambda row: row["backbone_id"][:12])

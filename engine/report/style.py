@@ -96,7 +96,8 @@ def shorten(text: str, most: int) -> str:
 def legend(figure: Figure, entries: Sequence[tuple[Any, str]], title: str | None = None) -> None:
     handles: list[Artist] = [handle for handle, _ in entries]
     labels = [shorten(label, 40) for _, label in entries]
-    columns = max(1, min(len(labels), 115 // (max(map(len, labels)) + 7)))
+    widths = [len(label) + 8 for label in labels]
+    columns = len(labels) if sum(widths) <= 130 else max(1, 120 // max(widths))
     figure.set_figheight(figure.get_figheight() + 0.2 * ((len(labels) - 1) // columns + bool(title)))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, title=title)
 

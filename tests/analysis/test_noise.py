@@ -65,7 +65,7 @@ def test_metrics_use_the_predictions_beside_the_table_wherever_it_moves(tmp_path
     assert 10 < pets["gain_low"] < pets["gain"] < pets["gain_high"] < 30
     assert (pets["gain_significant"], pets["as_good_from"], pets["as_good_to"]) == (True, 2, 3)
     assert (cars["tunnel_start"], cars["gain_significant"]) == (3, False)
-    assert verdict(table)[0].startswith("cars: the last layer will do")
+    assert verdict(table)[0].startswith("cars: no clear gain")
     assert verdict(table)[1].startswith("pets: use layer 3 (block3)")
     assert metrics(tmp_path / "there" / "probes.csv", bootstrap=False)["gain_low"].count() == 0
 

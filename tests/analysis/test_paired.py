@@ -106,7 +106,6 @@ def test_identical_sides_have_p_of_one():
     assert compare(TABLE.with_columns(score=1), **OPTIONS)["p_value"].to_list() == [1, 1, 1]
 
 
-@pytest.mark.filterwarnings("ignore:.*unmatched")
 @pytest.mark.parametrize(
     ("change", "message"),
     [
