@@ -5,10 +5,10 @@ import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,13 +16,14 @@ import numpy as np
 import polars as pl
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import Backbone, load_backbone
 from tunnelprobe.cache.reading import open_cache
+from tunnelprobe.data.allocator import reusing_memory
 from tunnelprobe.data.folders import is_image_name, walk
 from tunnelprobe.data.synthetic import photo_like_jpeg
 from tunnelprobe.devices import exact_float32, has_bfloat16, resolve_device, usable_cores
@@ -169,25 +170,34 @@ def _best_peer(job: _Job, precision: str, *, channels_last: bool) -> tuple[str, 
     for layer, rows in zip(job.plan.layers, pooled, strict=True):
         model.get_submodule(layer.module).register_forward_hook(partial(keep, rows))
 
-    def run(count: int, batch_size: int, workers: int) -> Features:
+    def load(batch_size: int, workers: int) -> Iterator[Any]:
+        return iter(DataLoader(dataset, batch_size, num_workers=workers, pin_memory=on_cuda))
+
+    def forward(batches: Iterable[Any]) -> int:
         for rows in pooled:
             rows.clear()
-        batches = DataLoader(
-            Subset(dataset, range(count)), batch_size, num_workers=workers, pin_memory=on_cuda
-        )
         with torch.inference_mode(), job.autocast(precision):
-            for pixels, _ in batches:
-                model(pixels.to(job.device, non_blocking=True, memory_format=layout))
+            return sum(
+                len(model(x.to(job.device, non_blocking=True, memory_format=layout))) for x, _ in batches
+            )
+
+    def steady_rate(choice: tuple[int, int]) -> float:
+        """Leaves out the start of the workers, which would count against them in so short a trial."""
+        batches = load(*choice)
+        job.timed(partial(forward, islice(batches, 1)))
+        seconds, count = job.timed(partial(forward, islice(batches, max(2, job.n_images // 8 // choice[0]))))
+        return count / seconds
+
+    def run(batch_size: int, workers: int) -> Features:
+        forward(load(batch_size, workers))
         features = [torch.cat(rows).float().cpu().numpy() for rows in pooled]
         np.savez(job.folder / "peer.npz", *features)
         return features
 
     cores = min(usable_cores(), 32)
-    choices = product((64, 256), {max(1, cores // 2), cores}) if on_cuda else product((8, 32), (0, cores))
-    run(8, 8, 0)
-    trial = max(8, job.n_images // 8)
-    best = min(choices, key=lambda choice: job.timed(partial(run, trial, *choice))[0])
-    seconds, features = job.timed(partial(run, job.n_images, *best))
+    choices = product((64, 256) if on_cuda else (8, 16), {max(1, cores // 2), cores})
+    best = max(choices, key=steady_rate)
+    seconds, features = job.timed(partial(run, *best))
     return f"batch {best[0]}, {best[1]} workers", job.n_images / seconds, features
 
 
@@ -199,8 +209,9 @@ def _forward_rates(job: _Job, precision: str) -> dict[str, float]:
     repeats = max(1, job.n_images // batch_size // 4)
 
     def rate(forward: Callable[[torch.Tensor], Any]) -> float:
-        job.timed(lambda: [forward(pixels) for _ in range(2)])
-        return repeats * batch_size / job.timed(lambda: [forward(pixels) for _ in range(repeats)])[0]
+        with reusing_memory():  # as in `extract`
+            job.timed(lambda: [forward(pixels) for _ in range(2)])
+            return repeats * batch_size / job.timed(lambda: [forward(pixels) for _ in range(repeats)])[0]
 
     model = copy.deepcopy(job.backbone.module).eval().to(job.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     with torch.no_grad(), exact_float32(), job.autocast(precision):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from tunnelprobe.data.dataset import Pixels, RawImage
 from tunnelprobe.data.decoding import (
@@ -144,7 +145,7 @@ class DaliDecoder:
             logger.debug("DALI failed on a run of %d images: %s", len(images), error)
             self._pipeline = self._build()  # an error leaves a pipeline unusable
             return False
-        self._place(pixels, list(group), torch.from_dlpack(output.as_tensor()))
+        self._place(pixels, list(group), from_dlpack(output.as_tensor()))
         for at, image in group.items():
             if image.turn != Orientation():
                 turned = pixels[at].transpose(0, 1) if image.turn.transposed else pixels[at]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tunnelprobe.data.allocator import reusing_memory
 from tunnelprobe.data.dali import DaliDecoder, Encoded, prepare
 from tunnelprobe.data.dataset import ImageSplit, Pixels, RawImage, digest
 from tunnelprobe.data.decoding import decode_pixels, resize_and_crop
@@ -71,7 +72,7 @@ def load_batches(
     engine = _dali_loader if choose_loader(loader, device) == "dali" else _torch_loader
     spans = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
     ahead = max(2, -(-2 * threads * _ROWS_A_TASK // batch_size))
-    with engine(split, preprocessing, device, batch_size, threads) as begin:
+    with reusing_memory(), engine(split, preprocessing, device, batch_size, threads) as begin:
         pending = deque(map(begin, islice(spans, ahead)))
         while pending:
             batch = pending.popleft()()

@@ -2,16 +2,18 @@
 
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from pathlib import Path
 
 from tunnelprobe.data.dataset import Listing, Part
 from tunnelprobe.data.splitting import SPLIT_WORDS, by_split_column
 from tunnelprobe.data.stores import FileStore
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.tables import column_key, read_table
 
 _COLUMNS = ("path", "label", "split")
+_ODD_SHARE = 0.2  # of the rows; past it, words among integer labels look intended
 
 
 def list_manifest(path: Path) -> Listing:
@@ -64,14 +66,24 @@ def _on_disk(root: Path, file: str) -> str:
 
 
 def _class_names(labels: list[str], path: Path) -> list[str]:
-    if all(re.fullmatch(r"-?[0-9]+([.,]0)?", label) for label in set(labels)):  # integers that became floats
-        return [re.sub(r"[.,]0$", "", label) for label in labels]
+    names = {label: " ".join(unicodedata.normalize("NFC", label).split()) for label in dict.fromkeys(labels)}
+    words = {label for label in names if not re.fullmatch(r"-?[0-9]+([.,]0)?", label)}
+    if not words:  # integers, which a spreadsheet may have turned into floats
+        names = {label: re.sub(r"[.,]0$", "", label) for label in names}
+    odd_rows = [row for row, label in enumerate(labels) if label in words]
+    if 0 < len(odd_rows) < _ODD_SHARE * len(labels):
+        warnings.warn(
+            f'{path}: most labels are integers, but data row {odd_rows[0] + 1} has "{labels[odd_rows[0]]}", '
+            "which is read as a class of its own. If it stands for a missing label, remove such rows.",
+            TunnelprobeWarning,
+            stacklevel=2,
+        )
     spellings: dict[str, str] = {}
-    for label in dict.fromkeys(unicodedata.normalize("NFC", label) for label in labels):
-        other = spellings.setdefault(" ".join(label.casefold().split()), label)
-        if other != label and len(label) > 1:  # "a" and "A" are two classes of handwriting
+    for name in names.values():
+        key = unicodedata.normalize("NFKC", name.casefold() if len(name) > 1 else name)  # "a" is not "A"
+        if (other := spellings.setdefault(key, name)) != name:
             raise InputError(
-                f'{path} has the labels "{other}" and "{label}", which differ only in case or spacing. '
+                f'{path} has the labels "{other}" and "{name}", which differ only in case or typeface. '
                 "Spell them alike, or rename one if they are two classes."
             )
-    return labels
+    return [names[label] for label in labels]

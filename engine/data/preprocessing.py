@@ -94,7 +94,8 @@ def normalize(pixels: torch.Tensor, preprocessing: Preprocessing) -> torch.Tenso
     """uint8 NCHW to normalised float32, on the same device and in the same memory format."""
     import torch
 
-    # A blocking copy to CUDA would wait for the forward pass that is still running.
-    statistics = torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32)
-    mean, std = (255 * statistics).to(pixels.device, non_blocking=True).view(2, 3, 1, 1)
+    # A whole row of each statistic: broadcasting three values over channels-last memory does not vectorise.
+    statistics = 255 * torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32)
+    rows = statistics.view(2, 1, 1, 3).repeat(1, 1, pixels.shape[-1], 1)
+    mean, std = rows.to(pixels.device, non_blocking=True).permute(0, 3, 1, 2)  # no wait for a running pass
     return pixels.to(torch.float32, copy=True).sub_(mean).div_(std)

@@ -15,7 +15,7 @@ def file_status(path: PathLike) -> tuple[int, int, int]:
     """Size, and both times: a copy can set the modification time back, but not the change time."""
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files takes seconds)
-    except OSError:
+    except (OSError, ValueError):
         return -1, 0, 0
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -32,10 +32,13 @@ class FileStore:
     paths: Sequence[str]
 
     def read(self, index: int) -> RawImage:
-        with Path(self.locate(index)).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            check_file_size(size)
-            return file.read(size)
+        try:
+            with Path(self.locate(index)).open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                check_file_size(size)
+                return file.read(size)
+        except ValueError as error:  # a manifest's path that the locale cannot encode
+            raise OSError(f"its name is not valid here ({error})") from error
 
     def locate(self, index: int) -> str:
         return os.path.join(self.root, self.paths[index])  # noqa: PTH118

@@ -20,7 +20,7 @@ from tunnelprobe.data import limits, parquet
 from tunnelprobe.data.decoding import decode
 from tunnelprobe.data.preprocessing import paper_preprocessing
 from tunnelprobe.data.sources import open_dataset
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import InputError, TunnelprobeWarning
 
 ROWS = {"train": range(10), "test": range(10, 14)}
 LABELS = [2, 0, 1, 1, 0, 2, 2, 1, 0, 0, 1, 2, 2, 1]
@@ -422,13 +422,25 @@ def test_unusable_manifests_name_the_cause(tmp_path, text, message):
 
 @pytest.mark.parametrize(
     ("written", "classes"),
-    [(["10", "9.0"], ("9", "10")), (["007", "7"], ("007", "7")), (["NA", "null"], ("NA", "null"))],
+    [
+        (["10", "9.0"], ("9", "10")),
+        (["007", "7"], ("007", "7")),
+        (["a\xa0b", "c"], ("a b", "c")),
+        (["NA", "null"], ("NA", "null")),
+    ],
 )
 def test_a_manifest_with_no_split_keeps_its_labels_apart(tmp_path, written, classes):
     write_images(tmp_path, [f"{row}.png" for row in range(10)])
     text = "path,label\n" + "".join(f"{row}.png,{written[row % 2]}\n" for row in range(10))
     dataset = open_dataset(put(tmp_path / "list.csv", text))
     assert (dataset.classes, sorted(dataset.splits["test"].labels)) == (classes, [0, 1])
+
+
+def test_a_stray_word_among_integer_labels_gets_a_warning(tmp_path):
+    write_images(tmp_path, [f"{row}.png" for row in range(10)])
+    text = "path,label\n" + "".join(f"{row}.png,{row % 2 if row else 'n/a'}\n" for row in range(10))
+    with pytest.warns(TunnelprobeWarning, match='row 1 has "n/a"'):
+        open_dataset(put(tmp_path / "list.csv", text))
 
 
 def test_samples_with_no_label_are_named(tmp_path):

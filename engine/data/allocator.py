@@ -1,0 +1,47 @@
+"""Reusing freed memory from one batch to the next.
+
+glibc hands each block over 32 MB back to the system, so every batch would fault its images and activations
+in again, page by page. That is a fifth of a ResNet's float32 time on a CPU.
+"""
+
+import ctypes
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+_KEPT_BYTES = 1 << 30
+# `mallopt` cannot be read back. These are the values that glibc's own tuning ends at, unless they are set.
+_USUAL = {
+    _TRIM_THRESHOLD: ("MALLOC_TRIM_THRESHOLD_", 64 << 20),
+    _MMAP_THRESHOLD: ("MALLOC_MMAP_THRESHOLD_", 32 << 20),
+    _MMAP_MAX: ("MALLOC_MMAP_MAX_", 65536),
+}
+
+_lock = threading.RLock()  # the garbage collector may close a generator that is inside the block
+_users: set[object] = set()
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Keep freed memory in the process until the last such block ends. Does nothing without glibc."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, token = ctypes.CDLL(None), object()
+    with _lock:
+        _users.add(token)
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
+    try:
+        yield
+    finally:
+        with _lock:
+            _users.remove(token)
+            if not _users:
+                for parameter, (variable, usual) in _USUAL.items():
+                    given = os.environ.get(variable, "")
+                    libc.mallopt(parameter, int(given) if given.isdecimal() else usual)
+                libc.malloc_trim(0)
