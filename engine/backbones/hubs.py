@@ -23,6 +23,7 @@ def unavailable(request: Request, error: Exception) -> InputError:
 
 def build_timm(request: Request) -> Built:
     import timm
+    from timm.data.config import resolve_data_config
 
     name, sizing = request.name, {}
     if ":" not in name:  # hf-hub: and local-dir: names bring their own configuration
@@ -54,7 +55,7 @@ def build_timm(request: Request) -> Built:
             module = create(pretrained=False)  # the weights may be for the native size
             untrained = load_weights(module, state, request.source)
             module.set_input_size(img_size=(request.size, request.size))
-    config = timm.data.resolve_data_config(pretrained_cfg=native)
+    config = resolve_data_config(pretrained_cfg=native)  # type: ignore[no-untyped-call]
     size = config["input_size"][-1]
     if config["crop_mode"] == "border" or config["input_size"][-2] != size:
         warnings.warn(

@@ -123,8 +123,8 @@ def _preprocessing(processor: Any, request: Request) -> Preprocessing:
 
     sizes = setting("size") or {}
     squash = not sizes.get("shortest_edge")
-    size = resize = sizes.get("height") if squash else sizes["shortest_edge"]
-    if size is None:
+    size = resize = int(sizes.get("height" if squash else "shortest_edge") or 0)
+    if not size:
         raise InputError(
             f"{request.spec} has no fixed image size in its {type(processor).__name__}. "
             "Wrap it in a factory that takes a batch of square images."

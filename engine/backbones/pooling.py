@@ -64,7 +64,7 @@ def average_in_one_pass(maps: Tensor, side: int) -> Tensor:
     """For a GPU, which widens the values as it sums them."""
     if maps.shape[1] % side or maps.shape[2] % side:  # the cells overlap
         return _adaptive_average(maps.float(), side)
-    cells = maps.unflatten(2, (side, -1)).unflatten(1, (side, -1))
+    cells: Tensor = maps.unflatten(2, (side, -1)).unflatten(1, (side, -1))
     return cells.mean((2, 4), dtype=torch.float32).permute(0, 3, 1, 2).flatten(1)
 
 
