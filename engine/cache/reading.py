@@ -173,8 +173,11 @@ class Cache:
             self.last_layer: str | None = attributes["last_layer"]
             self.settings: Attributes = {"model": attributes["model"], **attributes["settings"]}
             self.family: str | None = attributes["family"]
+            intact = set(self.layers) == set(self.settings["widths"])
         except (KeyError, TypeError):
-            raise CacheError(f"{path / METADATA} is damaged. Restore it, or make a new cache.") from None
+            intact = False
+        if not intact:
+            raise CacheError(f"{path / METADATA} is damaged. Restore it, or make a new cache.")
         self.protocol: str | None = self.settings.get("protocol")
         self.datasets = list_datasets(path)
         self._opened: dict[str, CachedDataset] = {}

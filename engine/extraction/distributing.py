@@ -13,8 +13,9 @@ from tunnelprobe.data.loading import choose_loader
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning
 from tunnelprobe.extraction.options import DataOptions, ModelOptions, RunOptions
-from tunnelprobe.extraction.pipeline import Pipeline, Skipped, Stretch
+from tunnelprobe.extraction.pipeline import Pipeline
 from tunnelprobe.extraction.resuming import SplitState
+from tunnelprobe.extraction.shard_writer import Skipped, Stretch
 from tunnelprobe.progress import Tally
 
 _JOBS_A_WORKER = 4

@@ -24,7 +24,7 @@ from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.devices import usable_cores
 from tunnelprobe.errors import CacheError, InputError
-from tunnelprobe.extraction.pipeline import Skipped, Stretch, blocks_of, rows_fingerprint
+from tunnelprobe.extraction.shard_writer import Skipped, Stretch, blocks_of, rows_fingerprint
 from tunnelprobe.progress import Progress, Tally
 
 CHUNK_ROWS = 512

@@ -23,7 +23,7 @@ from tunnelprobe.data.dataset import DIGEST_BYTES, ImageDataset
 from tunnelprobe.data.loading import choose_loader
 from tunnelprobe.data.sources import Source
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning, suggest
+from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning
 from tunnelprobe.extraction.distributing import Workers
 from tunnelprobe.extraction.options import DataOptions, ModelOptions, RunOptions, dataset_preprocessing
 from tunnelprobe.extraction.pipeline import Pipeline
@@ -122,7 +122,7 @@ def extract(
             _warn_about_rows(opened.dataset(key))
         table = describe_splits(path, list(datasets))
     if id is not None and id not in opened.datasets:
-        _warn(f"--id {id}: {path} has no such dataset yet. {suggest(id, opened.datasets)}")
+        _log.info("%s does not hold the ID dataset %s yet. Some metrics need it.", path, id)
     computed = [state.rows_computed() for state in states]
     if not any(computed):
         _log.info("%s is up to date.", path)
@@ -263,7 +263,7 @@ def _warn_about_rows(dataset: CachedDataset) -> None:
         if split.skipped:
             sample_id, entry = min(split.skipped.items())
             _warn(
-                f"{dataset.name}/{name} leaves out {len(split.skipped)} unreadable images, such as "
+                f"{dataset.name}/{name} leaves out {len(split.skipped)} of its images as unreadable, such as "
                 f"{sample_id} ({entry['reason']}). {split.path}/zarr.json lists them."
             )
     for name, other in (("test", "train"), ("val", "train"), ("test", "val")):

@@ -161,6 +161,13 @@ def test_a_newer_format_asks_for_an_upgrade(cli, cache):
         import_features(cache, "more", train=random_split(9), test=random_split(9), overwrite=True)
 
 
+def test_a_damaged_layer_list_is_named(cache):
+    root = cache / "zarr.json"
+    flip_bit(root, root.read_bytes().index(b'["layer0') + 3)
+    with pytest.raises(CacheError, match=r"zarr.json is damaged"):
+        open_cache(cache)
+
+
 def test_what_is_not_there_is_named(cache, tmp_path):
     with pytest.raises(CacheError, match="no such cache"):
         open_cache(tmp_path / "nowhere")

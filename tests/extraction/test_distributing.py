@@ -1,6 +1,8 @@
 import os
+from pathlib import Path
 
 import pytest
+import small_extractions
 from small_caches import files_of
 from small_extractions import run
 
@@ -22,7 +24,8 @@ def fatal():
     net, mark = Net(), Path(__file__).with_name("killed")
 
     def die(*_):
-        if os.getpid() != {caller} and Path({trigger!r}).exists() and not mark.exists():
+        begun = any(Path({cache!r}).glob("*/*/shards/*/zarr.json"))
+        if begun and os.getpid() != {caller} and not mark.exists():
             mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -56,11 +59,8 @@ def test_a_failed_job_is_named_and_the_others_are_kept(images, cache, scheduler)
 
 @pytest.mark.slow
 def test_local_workers_survive_the_death_of_one(images, cache, tmp_path):
-    import small_extractions
-
-    trigger = str(cache / "pets/train/shards/0/zarr.json")
-    support = os.path.dirname(small_extractions.__file__)  # noqa: PTH120
-    (tmp_path / "model.py").write_text(FACTORY.format(support=support, caller=os.getpid(), trigger=trigger))
+    support = str(Path(small_extractions.__file__).parent)
+    (tmp_path / "model.py").write_text(FACTORY.format(support=support, caller=os.getpid(), cache=str(cache)))
     model = f"{tmp_path}/model.py:fatal"
     run(images, cache, model=model, workers=2)
     assert (tmp_path / "killed").exists()

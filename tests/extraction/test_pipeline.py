@@ -64,7 +64,7 @@ def test_nan_is_an_error_that_names_the_layer(images, cache, bad, store):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_running_out_of_memory_halves_the_batch(images, tmp_path, cache, caplog, device):
-    limit, sizes = [1000], []
+    limit, sizes, done = [1000], [], []
 
     def scarce(output):
         sizes.append(len(output))
@@ -72,8 +72,10 @@ def test_running_out_of_memory_halves_the_batch(images, tmp_path, cache, caplog,
             raise torch.OutOfMemoryError
         return output
 
-    def tighten(event):  # after the trial pass
-        limit[0] = 2
+    def tighten(event):  # in the second shard
+        done.append(event.done)
+        if event.done >= 8:
+            limit[0] = 2
 
     with caplog.at_level(logging.INFO, "tunnelprobe"):
         run(
@@ -85,7 +87,8 @@ def test_running_out_of_memory_halves_the_batch(images, tmp_path, cache, caplog,
             progress=tighten,
             device=device,
         )
-    assert (sizes.count(8), sizes.count(4)) == (1, 1)
+    assert (sizes.count(8), sizes.count(4)) == (2, 1)
+    assert max(done) == 27
     assert "Going on with batches of 2" in caplog.text
     run(images, tmp_path / "clean.zarr", store="float32")
     name = "pets/train/features/second"
@@ -124,7 +127,7 @@ def test_skipped_images_leave_the_cache_that_their_absence_would(
     broken = [paths[row] for row in sorted(bad - {1, 10, 19})] or [paths[0]]  # each class keeps an image
     for path in broken:
         path.write_bytes(path.read_bytes()[:30])
-    with pytest.warns(TunnelprobeWarning, match=f"leaves out {len(broken)} unreadable"):
+    with pytest.warns(TunnelprobeWarning, match=f"leaves out {len(broken)} of its images"):
         run(folder, root / "skipped.zarr", on_error="skip", batch_size=batch_size, store="float32")
         assert run(folder, root / "skipped.zarr", store="float32")["n_computed"].sum() == 0
     split = open_cache(root / "skipped.zarr").dataset("pets").split("train")
