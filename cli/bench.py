@@ -1,5 +1,99 @@
-"""Commands."""
+"""The `bench` commands and `doctor`."""
+
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+import tunnelprobe
+from tunnelprobe.cli.console import print_table, progress_bars, split_commas
+
 app = typer.Typer()
+bench = typer.Typer(help="Time tunnelprobe beside its peers. Alone, it runs `bench probes`.")
+app.add_typer(bench, name="bench")
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+
+
+def _run(name: str, as_json: bool, **options: Any) -> None:
+    with progress_bars() as progress:
+        table = tunnelprobe.benchmark(name, progress=progress, **options)
+    if as_json:
+        print(table.write_json())
+    else:
+        print_table(table)
+
+
+@bench.callback(invoke_without_command=True)
+def _default(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        probes()
+
+
+@bench.command()
+def probes(
+    cache: Annotated[list[Path] | None, typer.Option(help="Your cache, in place of a workload.")] = None,
+    workload: Annotated[
+        str | None,
+        typer.Option(help="resnet (default): 9 layers. small: 1,000 probes. scaling: ten times the rows."),
+    ] = None,
+    probes: Annotated[int | None, typer.Option(help="Layers in the workload.")] = None,
+    rows: Annotated[int | None, typer.Option(help="Train rows in the workload.")] = None,
+    peers: Annotated[
+        str | None, typer.Option(help="scikit-learn, scikit-learn-early, adamw, cuml, with commas; or none.")
+    ] = None,
+    l2: Annotated[str, typer.Option("--l2", help="The penalties.")] = "1,0.1,0.01,0.001,0.0001",
+    memory: Annotated[str | None, typer.Option(help="As for fit.")] = None,
+    device: Device = "auto",
+    json: Json = False,
+) -> None:
+    """Probes a second, beside scikit-learn, an AdamW loop and cuML."""
+    names = None if peers is None else [name for name in split_commas(peers) if name != "none"]
+    sizes = {"workload": workload, "probes": probes, "rows": rows}
+    _run("probes", json, caches=cache or (), peers=names, l2=l2, memory=memory, device=device, **sizes)
+
+
+@bench.command()
+def extract(
+    images: Annotated[Path | None, typer.Option(help="A folder of images. Default: generated JPEGs.")] = None,
+    n_images: Annotated[int | None, typer.Option(help="Repeat the images up to this count.")] = None,
+    size: Annotated[int, typer.Option(help="The input side, in pixels.")] = 224,
+    layers: Annotated[str, typer.Option(help="convs or auto.")] = "convs",
+    device: Device = "auto",
+    json: Json = False,
+) -> None:
+    """Images a second with ResNet-18, beside a DataLoader with PIL and hooks, and a bare forward pass."""
+    _run("extract", json, images=images, n_images=n_images, size=size, layers=layers, device=device)
+
+
+@bench.command()
+def cache(
+    cache: Annotated[Path | None, typer.Option(help="Your cache. Default: features of the digits.")] = None,
+    dataset: Annotated[str | None, typer.Option(help="Which of the cache's datasets.")] = None,
+    solver: Annotated[str, typer.Option(help="The solver that measures accuracy.")] = "logistic",
+    json: Json = False,
+) -> None:
+    """Size, speed and probe accuracy of each --store."""
+    _run("cache", json, cache=cache, dataset=dataset, solver=solver)
+
+
+@bench.command()
+def metrics(rows: Annotated[int, typer.Option(help="Probe rows.")] = 100_000, json: Json = False) -> None:
+    """Seconds to compute the metrics of a large probes table."""
+    _run("metrics", json, rows=rows)
+
+
+@bench.command()
+def kernels(device: Device = "auto", json: Json = False) -> None:
+    """Each CUDA kernel beside its torch twin."""
+    _run("kernels", json, device=device)
+
+
+@app.command()
+def doctor(device: Device = "auto") -> None:
+    """Check this machine's fast paths, and say how to get the others. Exits 1 if one gives wrong results."""
+    table = tunnelprobe.doctor(device=device)
+    print_table(table)
+    if "failed" in table["status"]:
+        raise typer.Exit(1)

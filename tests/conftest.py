@@ -22,7 +22,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def reference_data(tmp_path_factory):
-    """Returns the path of a reference file by name, unpacked if it is an archive. Skips where it is absent."""
+    """Finds a reference file by name, unpacked if it is an archive. Skips where it is absent."""
     unpacked = tmp_path_factory.mktemp("reference")
 
     def find(name):

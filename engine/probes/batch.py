@@ -45,7 +45,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Scaling:
-    """Features become `(stored - center) * factor`. Both are (problems, width); a dead column's factor is 0."""
+    """Features become `(stored - center) * factor`. Both are (problems, width); a dead column gets 0."""
 
     center: Tensor
     factor: Tensor
@@ -136,7 +136,7 @@ class Features:
         self._kept: dict[tuple[str, int], Block] = {}
 
     def blocks(self, part: PartName) -> Iterator[Block]:
-        """Fit and held rows are cut at like places, so that a streamed pass over train reads each chunk once."""
+        """Fit and held rows are cut at like places, so that a streamed pass reads each chunk once."""
         batch = self.batch
         if part == "train":
             names: tuple[PartName, ...] = ("fit", "held") if batch.holds_out else ("fit",)

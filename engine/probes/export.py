@@ -43,7 +43,7 @@ def load_probe(
     """A probe that `fit` exported, as a layer on raw pooled features: the standardisation is folded in.
 
     `probes` is the table, with enough of the other arguments to leave one row, or an exported file itself.
-    The layer's `classes` attribute names its outputs. Use float64 for features whose mean dwarfs their spread.
+    The layer's `classes` attribute names its outputs. Use float64 if a feature's mean dwarfs its spread.
     """
     if not isinstance(probes, pl.DataFrame) and Path(probes).suffix == ".safetensors":
         places = [Path(probes)]

@@ -32,7 +32,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _History:
-    """The latest steps s and gradient changes y, in a ring. The two-loop recursion is two triangular solves."""
+    """A ring of recent steps s and gradient changes y. The two-loop recursion is two triangular solves."""
 
     def __init__(self, like: Tensor) -> None:
         problems, size = like.shape

@@ -93,14 +93,14 @@ def plan_memory(
     stored_rows: int,
     working_bytes: int,
 ) -> MemoryPlan:
-    """`stored_rows` counts the rows of all layers read together; `working_bytes` is per standardised value."""
+    """`stored_rows` counts all layers that are read together; `working_bytes` is per standardised value."""
     fixed, row = _fixed_bytes(shape, solvers, problems), problems * _row_bytes(shape)
     spare = budget - fixed
     if spare < _FEWEST_BLOCK_ROWS * row:
         least = format_size(1.01 * (fixed + _FEWEST_BLOCK_ROWS * row))
         raise InputError(
             f"A memory budget of {format_size(budget)} is too small for {shape.width:,} features and "
-            f"{shape.n_classes:,} classes, even when streaming. Give --memory {least.replace(' ', '')} or more."
+            f"{shape.n_classes:,} classes, even streamed. Give --memory {least.replace(' ', '')} or more."
         )
     block_rows = max(_FEWEST_BLOCK_ROWS, min(_BLOCK_ROWS[device_type], spare // 3 // row))
     used_rows = min(block_rows, max(shape.n_train, shape.n_other))

@@ -1,7 +1,7 @@
 """Each solver's options, checked once. Nothing here imports torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -91,6 +91,14 @@ def check_choice(flag: str, value: object, choices: Sequence[str]) -> None:
 def check_count(flag: str, value: object) -> None:
     if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):  # type: ignore[operator]
         raise InputError(f"{flag} {value} is not a count. Give a whole number, 1 or more.")
+
+
+def parse_penalties(l2: float | str | Sequence[float]) -> tuple[float, ...]:
+    try:
+        values = l2.split(",") if isinstance(l2, str) else l2
+        return tuple(map(float, values)) if isinstance(values, Iterable) else (float(values),)
+    except (TypeError, ValueError):
+        raise InputError(f"--l2 {l2} is not a list of numbers. Write it like 1,0.1,0.01.") from None
 
 
 @dataclass(frozen=True)

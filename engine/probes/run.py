@@ -16,7 +16,7 @@ from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.extras import require
 from tunnelprobe.files import PathLike
 from tunnelprobe.probes.columns import PROBE_SCHEMA
-from tunnelprobe.probes.options import SolverRequest, check_choice, check_count
+from tunnelprobe.probes.options import SolverRequest, check_choice, check_count, parse_penalties
 from tunnelprobe.probes.scheduling import Resources, run_jobs
 from tunnelprobe.probes.store import Record, Store, store_beside
 from tunnelprobe.probes.tasks import Task, group_jobs, list_tasks, match_names
@@ -57,13 +57,13 @@ def fit(
     """Fit a probe for each cache, dataset, layer, solver, number of shots and seed; return a row for each.
 
     `layers` and `datasets` are names or globs; None means all. The solver is `logistic`, or `adamw` under
-    `protocol="paper"`. With `out`, the table is written there and each probe is kept beside it as it finishes,
-    so that a later call computes only what is missing; `export` keeps the weights too, for `load_probe`.
+    `protocol="paper"`. With `out`, the table is written there and each probe is kept beside it as it
+    finishes, so that a later call computes only what is missing. `export` keeps weights for `load_probe`.
     """
     check_choice("--protocol", protocol, ("paper",))
     request = SolverRequest(
         solvers=tuple(_names(solver) or ["adamw" if protocol else "logistic"]),
-        l2=None if l2 is None else _penalties(l2),
+        l2=None if l2 is None else parse_penalties(l2),
         max_iterations=max_iterations,
         precision=precision,
         metric=metric,
@@ -119,14 +119,6 @@ def _names(names: str | Sequence[str] | None) -> list[str] | None:
         if isinstance(names, str)
         else (names and list(names)) or None
     )
-
-
-def _penalties(l2: float | str | Sequence[float]) -> tuple[float, ...]:
-    try:
-        values = l2.split(",") if isinstance(l2, str) else l2
-        return tuple(map(float, values)) if isinstance(values, Iterable) else (float(values),)
-    except (TypeError, ValueError):
-        raise InputError(f"--l2 {l2} is not a list of numbers. Write it like 1,0.1,0.01.") from None
 
 
 def _open_caches(paths: Sequence[PathLike]) -> list[Cache]:

@@ -18,7 +18,7 @@ HELD_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Sample:
-    """Sorted rows of the train split. `fit` and `held` make up `train`; `held` is empty beside a val split."""
+    """Sorted rows of the train split. `fit` and `held` make up `train`; a val split empties `held`."""
 
     train: Indices
     fit: Indices
@@ -72,7 +72,7 @@ class Labelling:
 
     @cached_property
     def members(self) -> list[Indices]:
-        """Each class's train rows in the order of their sample ids, which a shuffled manifest leaves alone."""
+        """Each class's train rows in sample-id order, which a shuffled manifest leaves alone."""
         ids, labels = self._train.sample_ids(), self.labels["train"]
         by_id = np.array(sorted(range(len(ids)), key=ids.__getitem__))
         by_class = by_id[np.argsort(labels[by_id], kind="stable")]

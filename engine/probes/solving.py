@@ -89,7 +89,7 @@ def _wanted_rows(tasks: Sequence[Task]) -> dict[Layer, dict[str, Indices]]:
 
 
 def _plan(batches: list[list[Task]], stored_rows: int, space: Workspace) -> list[MemoryPlan]:
-    """A plan for each batch. They share the stored rows, so those are kept only if every plan can afford it."""
+    """A plan for each batch. They share the stored rows, which are kept only if every plan can afford it."""
 
     def plan(batch: list[Task], rows: int) -> MemoryPlan:
         shape, options = batch[0].shape, batch[0].options

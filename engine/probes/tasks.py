@@ -1,4 +1,4 @@
-"""The probes that a call of `fit` asks for, and their grouping into jobs that share a read of their layers."""
+"""The probes that a call of `fit` asks for, grouped into jobs that share a read of their layers."""
 
 import warnings
 from collections import defaultdict
@@ -117,7 +117,7 @@ def list_tasks(
 
 
 def group_jobs(tasks: Sequence[Task], device_type: str) -> list[list[Task]]:
-    """Each job has all tasks of its layers, and as many equal-shaped layers as fill a batch. Largest first."""
+    """A job has all tasks of as many equal-shaped layers as fill a batch. The largest job comes first."""
     by_layer: dict[Layer, list[Task]] = defaultdict(list)
     for task in tasks:
         by_layer[task.layer].append(task)

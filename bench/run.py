@@ -1,0 +1,28 @@
+"""One door to the benchmarks."""
+
+from importlib import import_module
+from typing import Any
+
+import polars as pl
+
+from tunnelprobe.probes.options import check_choice
+
+_MODULES = {
+    "probes": "probes",
+    "extract": "extraction",
+    "cache": "storage",
+    "metrics": "metrics",
+    "kernels": "kernels",
+}
+
+
+def benchmark(name: str = "probes", **options: Any) -> pl.DataFrame:
+    """Run `tunnelprobe bench NAME`, whose flags are the keyword arguments, and return its table.
+
+    The probe benchmark starts processes, so a script must call it under `if __name__ == "__main__":`.
+    """
+    check_choice("bench", name, tuple(_MODULES))
+    table: pl.DataFrame = getattr(import_module(f"tunnelprobe.bench.{_MODULES[name]}"), f"bench_{name}")(
+        **options
+    )
+    return table

@@ -1,0 +1,70 @@
+"""Made-up features that are like real ones: rectified, correlated, with a power-law spectrum."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunnelprobe.cache.importing import import_features
+
+_LAYERS_A_CACHE = 50
+_BLOCK_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Workload:
+    widths: tuple[int, ...]
+    n_train: int
+    n_test: int
+    n_classes: int
+
+
+WORKLOADS = {
+    "resnet": Workload((256, 256, 256, 512, 512, 1024, 1024, 2048, 2048), 10_000, 2_000, 100),
+    "small": Workload((192,) * 1000, 2_000, 500, 10),
+    "scaling": Workload((1024, 1024), 20_000, 2_000, 100),
+}
+
+
+def make_features(labels: NDArray[np.int64], width: int, signal: float, seed: int) -> NDArray[np.float16]:
+    """The same seed gives the same classes whatever the rows. `signal` is their spread over the noise's."""
+    random = np.random.default_rng(seed)
+    latent = min(width, 512)
+    strength = np.arange(1, latent + 1, dtype=np.float32) ** -0.55
+    mixing = (
+        random.standard_normal((latent, width), np.float32) * (strength / np.linalg.norm(strength))[:, None]
+    )
+    # Classes differ mostly along the strong directions.
+    means = random.standard_normal((int(labels.max()) + 1, latent), np.float32) * signal * strength**0.7
+    shift, scale = random.normal(0.3, 0.5, width), random.lognormal(0, 0.7, width)
+    features = np.empty((len(labels), width), np.float16)
+    for start in range(0, len(labels), _BLOCK_ROWS):
+        own = labels[start : start + _BLOCK_ROWS]
+        mixed = (means[own] + random.standard_normal((len(own), latent), np.float32)) @ mixing
+        mixed += 0.15 * random.standard_normal(mixed.shape, np.float32) + shift
+        features[start : start + _BLOCK_ROWS] = np.maximum(mixed, 0) * scale
+    return features
+
+
+def write_workload(workload: Workload, folder: Path) -> list[Path]:
+    """Caches of up to 50 layers, with rows sorted by class as a folder's are."""
+    train, test = (np.sort(np.arange(n) % workload.n_classes) for n in (workload.n_train, workload.n_test))
+    paths = []
+    for first in range(0, len(workload.widths), _LAYERS_A_CACHE):
+        widths = workload.widths[first : first + _LAYERS_A_CACHE]
+        signals = np.linspace(0.8, 1.5, len(widths))
+        layers = {
+            f"layer{first + index}": make_features(
+                np.concatenate([train, test]), width, signal, first + index
+            )
+            for index, (width, signal) in enumerate(zip(widths, signals.tolist(), strict=True))
+        }
+        paths.append(folder / f"backbone{len(paths)}.zarr")
+        import_features(
+            paths[-1],
+            "synthetic",
+            train={"labels": train} | {name: rows[: len(train)] for name, rows in layers.items()},
+            test={"labels": test} | {name: rows[len(train) :] for name, rows in layers.items()},
+        )
+    return paths
