@@ -226,7 +226,7 @@ def _extract(job: _Job, precision: str, loader: str) -> tuple[float, Features]:
 
     def run(name: str) -> None:
         options: dict[str, Any] = {"layers": job.layers, "loader": loader, "precision": precision}
-        extract(job.backbone, {"images": job.folder / name}, cache, device=str(job.device), **options)  # type: ignore[arg-type]
+        extract(job.backbone, {"images": job.folder / name}, cache, device=str(job.device), **options)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* are also in train")  # the images repeat on purpose

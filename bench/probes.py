@@ -18,8 +18,9 @@ from tunnelprobe.devices import has_bfloat16, resolve_device, usable_cores
 from tunnelprobe.errors import InputError
 from tunnelprobe.extras import is_installed
 from tunnelprobe.files import PathLike
+from tunnelprobe.names import check_choice
 from tunnelprobe.probes.logistic import product_type
-from tunnelprobe.probes.options import DEFAULT_GRID, PRESETS, check_choice, check_count, parse_penalties
+from tunnelprobe.probes.options import DEFAULT_GRID, PRESETS, check_count, parse_penalties
 from tunnelprobe.probes.run import fit
 from tunnelprobe.progress import Progress, Tally
 
@@ -54,7 +55,8 @@ def _fit(caches: Sequence[Path], options: dict[str, Any]) -> tuple[pl.DataFrame,
 
 def _run_ours(contest: _Contest, solver: str, precision: str | None = None) -> _Result:
     out = Path(tempfile.mkdtemp(dir=contest.scratch)) / "probes.parquet"
-    options = {"solver": solver, "memory": contest.memory, "device": str(contest.device), "out": out}
+    options: dict[str, Any] = {"solver": solver, "memory": contest.memory, "out": out}
+    options["device"] = str(contest.device)
     options |= {"preset": "cnn"} if solver == "adamw" else {"l2": contest.grid, "precision": precision}
     call = partial(_fit, contest.caches, options)
     timing = time_calls([call], modules=[__name__], processes=1, threads=usable_cores())

@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from tunnelprobe.probes.options import check_choice
+from tunnelprobe.names import check_choice
 
 _MODULES = {
     "probes": "probes",

@@ -1,6 +1,7 @@
 """Timing work in fresh processes, so that imports are left out and each contender's memory is its own."""
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -34,7 +35,7 @@ def _prepare(modules: Sequence[str], threads: int, barrier: Barrier) -> None:
 
 def _ready() -> int:
     _barrier[0].wait()
-    return psutil.Process().pid
+    return os.getpid()
 
 
 def time_calls(

@@ -50,7 +50,7 @@ def make_features(labels: NDArray[np.int64], width: int, signal: float, seed: in
 def write_workload(workload: Workload, folder: Path) -> list[Path]:
     """Caches of up to 50 layers, with rows sorted by class as a folder's are."""
     train, test = (np.sort(np.arange(n) % workload.n_classes) for n in (workload.n_train, workload.n_test))
-    paths = []
+    paths: list[Path] = []
     for first in range(0, len(workload.widths), _LAYERS_A_CACHE):
         widths = workload.widths[first : first + _LAYERS_A_CACHE]
         signals = np.linspace(0.8, 1.5, len(widths))

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 import tunnelprobe
-from tunnelprobe.cli.console import print_table, progress_bars, split_commas
+from tunnelprobe.cli.console import print_table, progress_bars
+from tunnelprobe.names import as_names
 
 app = typer.Typer()
 bench = typer.Typer(help="Time tunnelprobe beside its peers. Alone, it runs `bench probes`.")
@@ -49,7 +50,7 @@ def probes(
     json: Json = False,
 ) -> None:
     """Probes a second, beside scikit-learn, an AdamW loop and cuML."""
-    names = None if peers is None else [name for name in split_commas(peers) if name != "none"]
+    names = None if peers is None else [name for name in as_names(peers) if name != "none"]
     sizes = {"workload": workload, "probes": probes, "rows": rows}
     _run("probes", json, caches=cache or (), peers=names, l2=l2, memory=memory, device=device, **sizes)
 

@@ -14,10 +14,6 @@ if TYPE_CHECKING:
 _LOG_INTERVAL_SECONDS = 10
 
 
-def split_commas(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
-
-
 def print_table(table: "pl.DataFrame") -> None:
     """Print every row and column, with no cell cut short."""
     from rich.cells import cell_len

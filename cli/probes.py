@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from tunnelprobe.cli.console import print_table, progress_bars, split_commas
+from tunnelprobe.cli.console import print_table, progress_bars
 from tunnelprobe.errors import InputError
+from tunnelprobe.names import as_names
 
 app = typer.Typer()
 
@@ -16,7 +17,7 @@ _MOST_PRINTED = 200
 
 def _shot_counts(shots: str) -> list[int | None]:
     try:
-        return [None if count == "all" else int(count) for count in split_commas(shots)]
+        return [None if count == "all" else int(count) for count in as_names(shots)]
     except ValueError:
         raise InputError(f"--shots {shots} is not a list of counts. Write it like 5 or 1,10,all.") from None
 

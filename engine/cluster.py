@@ -222,7 +222,7 @@ def open_cluster(
         raise InputError(f"--device {device}: each worker has its own GPU. Use --device auto.")
     distributed = require("dask", "--workers" if scheduler is None else "--scheduler")
     with contextlib.ExitStack() as stack:
-        address = scheduler if workers is None else stack.enter_context(_local_cluster(workers, device))
+        address: Any = scheduler if workers is None else stack.enter_context(_local_cluster(workers, device))
         try:
             client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:

@@ -2,16 +2,15 @@
 
 import warnings
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tunnelprobe.analysis.rows import Names, as_names
 from tunnelprobe.cache.reading import Cache, StoredFeatures, open_cache
-from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
+from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.files import PathLike
+from tunnelprobe.names import Names, as_names, match_names
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.tables import check_table_path, write_table
 
@@ -51,21 +50,6 @@ def default_datasets(cache: Cache, id: str | None = None) -> list[str]:
     return [name] if name is not None and name in cache.datasets else list(cache.datasets)
 
 
-def find_layers(cache: Cache, patterns: Sequence[str], flag: str) -> list[str]:
-    """The layers that match any name or glob, in depth order."""
-    found: set[str] = set()
-    for pattern in patterns:
-        matches = (
-            [pattern] if pattern in cache.layers else [n for n in cache.layers if fnmatchcase(n, pattern)]
-        )
-        if not matches:
-            raise InputError(
-                f'{flag}: {cache.path} has no layer "{pattern}". {suggest(pattern, cache.layers)}'
-            )
-        found.update(matches)
-    return [layer for layer in cache.layers if layer in found]
-
-
 def compression(
     caches: Caches,
     *,
@@ -94,7 +78,7 @@ def compression(
             cache,
             name,
             cache.dataset(name).split(split),
-            find_layers(cache, as_names(layers) or ["*"], "--layers"),
+            match_names(layers, cache.layers, "layer", cache.path),
         )
         for cache in open_caches(caches)
         for name in as_names(datasets) or default_datasets(cache)

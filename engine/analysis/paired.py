@@ -9,19 +9,12 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tunnelprobe.analysis.results import RECIPE
-from tunnelprobe.analysis.rows import (
-    Names,
-    Where,
-    as_names,
-    find_level,
-    levels_of,
-    select_rows,
-    sorted_levels,
-)
+from tunnelprobe.analysis.rows import Where, find_level, levels_of, select_rows, sorted_levels
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.files import PathLike
+from tunnelprobe.names import Names, as_names
 from tunnelprobe.tables import TableSource, check_table_path, describe, write_table
 
 FloatArray = NDArray[np.float64]

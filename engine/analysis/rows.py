@@ -11,16 +11,9 @@ from tunnelprobe.cells import numbers
 from tunnelprobe.errors import InputError, suggest
 from tunnelprobe.tables import TableSource, column_key, describe, read_table
 
-Names = str | Sequence[str]
 Where = str | pl.Expr | Sequence[str | pl.Expr]
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-
-
-def as_names(names: Names | None) -> list[str]:
-    """Column names from a list, or from one string with commas."""
-    parts = names.split(",") if isinstance(names, str) else names or ()
-    return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
 
 
 def level_text(value: object) -> str:

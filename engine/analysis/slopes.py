@@ -14,10 +14,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tunnelprobe.analysis.results import RECIPE
-from tunnelprobe.analysis.rows import Names, Where, as_names, levels_of, select_rows, sorted_levels
+from tunnelprobe.analysis.rows import Where, levels_of, select_rows, sorted_levels
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.files import PathLike
+from tunnelprobe.names import Names, as_names
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.tables import TableSource, check_table_path, describe, write_table
 

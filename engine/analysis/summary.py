@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import polars as pl
 
 from tunnelprobe.analysis.results import RECIPE
-from tunnelprobe.analysis.rows import Names, Where, as_names, select_rows
+from tunnelprobe.analysis.rows import Where, select_rows
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.files import PathLike
+from tunnelprobe.names import Names, as_names
 from tunnelprobe.tables import TableSource, check_table_path, describe, write_table
 
 STRENGTHS = {"negligible": 95, "weak": 90, "medium": 80, "strong": 0}  # from this % retained

@@ -115,7 +115,7 @@ def across_solvers(means: pl.DataFrame) -> list[str]:
         .filter(pl.col("yes").list.len() + pl.col("no").list.len() > 1)
     )
     if table.height > _MOST_RUNS:
-        every, none = (table["no"].list.len() == 0).sum(), (table["yes"].list.len() == 0).sum()
+        every, none = (int((table[side].list.len() == 0).sum()) for side in ("no", "yes"))
         some = table.height - every - none
         return [f"The tunnel holds under every solver in {every} cases, some in {some} and none in {none}."]
     lines = []

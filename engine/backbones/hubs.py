@@ -55,7 +55,7 @@ def build_timm(request: Request) -> Built:
             module = create(pretrained=False)  # the weights may be for the native size
             untrained = load_weights(module, state, request.source)
             module.set_input_size(img_size=(request.size, request.size))
-    config = resolve_data_config(pretrained_cfg=native)  # type: ignore[no-untyped-call]
+    config = resolve_data_config(pretrained_cfg=native)
     size = config["input_size"][-1]
     if config["crop_mode"] == "border" or config["input_size"][-2] != size:
         warnings.warn(

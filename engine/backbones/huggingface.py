@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tunnelprobe.backbones.building import Built, Request
 from tunnelprobe.backbones.checkpoints import is_head, mismatch, read_checkpoint
 from tunnelprobe.backbones.hubs import unavailable
+from tunnelprobe.data.decoding import resize_and_crop
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.extras import require
@@ -143,6 +144,7 @@ def _preprocessing(processor: Any, request: Request) -> Preprocessing:
         mean=tuple(round(float(value) * scale, 9) for value in np.broadcast_to(mean, 3)),
         std=tuple(round(float(value) * scale, 9) for value in np.broadcast_to(std, 3)),
         squash=squash,
+        floor_crop=True,
     )
     if not _agrees(processor, preprocessing):
         warnings.warn(
@@ -156,13 +158,9 @@ def _preprocessing(processor: Any, request: Request) -> Preprocessing:
 
 def _agrees(processor: Any, preprocessing: Preprocessing) -> bool:
     """Whether the processor turns a test card into the pixels that its settings promise."""
-    from torchvision.transforms import InterpolationMode, functional
-
     blobs = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
     card = Image.fromarray(blobs).resize((400, 300), Image.Resampling.BICUBIC)
-    target = [preprocessing.resize] * (2 if preprocessing.squash else 1)
-    resized = functional.resize(card, target, InterpolationMode(preprocessing.interpolation))
-    ours = functional.to_tensor(functional.center_crop(resized, preprocessing.size))
+    ours = torch.from_numpy(resize_and_crop(np.array(card), preprocessing)).permute(2, 0, 1) / 255
     theirs = processor(images=card, return_tensors="pt")["pixel_values"][0]
     mean, std = (torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std))
     return bool(theirs.shape == ours.shape and (theirs * std + mean - ours).abs().mean() < 3 / 255)

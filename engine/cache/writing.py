@@ -167,8 +167,9 @@ def write_features(
 ) -> Attributes:
     if dtype != "uint8":
         return write_rows(split, grid, shard, f"features/{layer}", values.astype(dtype, copy=False))
-    entries = {}
-    for group, part in zip(("features", "scale", "offset"), quantize(values, grid.chunk_rows), strict=True):
+    entries: Attributes = {}
+    parts: Sequence[NDArray[Any]] = quantize(values, grid.chunk_rows)
+    for group, part in zip(("features", "scale", "offset"), parts, strict=True):
         entries |= write_rows(split, grid, shard, f"{group}/{layer}", part)
     return entries
 

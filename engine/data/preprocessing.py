@@ -30,7 +30,10 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize the shorter side (with `squash`, both sides) to `resize`, then crop the centre to `size`."""
+    """Resize the shorter side (with `squash`, both sides) to `resize`, then crop the centre to `size`.
+
+    Where the centre falls on half a pixel, torchvision rounds to even and transformers down (`floor_crop`).
+    """
 
     size: int
     resize: int
@@ -38,6 +41,7 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     squash: bool = False
+    floor_crop: bool = False
 
     def __post_init__(self) -> None:
         if not 1 <= self.size <= MAX_SIZE:
@@ -76,13 +80,14 @@ class Preprocessing:
         return replace(self, size=size, resize=math.floor(size / crop_pct))
 
     def geometry(self, height: int, width: int) -> Geometry:
-        """torchvision's arithmetic: the long side is floored, and the crop offset rounds half to even."""
+        """The long side is floored, as in every library."""
         if self.squash:
             height = width = self.resize
         else:
             shorter = min(height, width)
             height, width = self.resize * height // shorter, self.resize * width // shorter
-        return Geometry(height, width, round((height - self.size) / 2), round((width - self.size) / 2))
+        rounded = math.floor if self.floor_crop else round
+        return Geometry(height, width, rounded((height - self.size) / 2), rounded((width - self.size) / 2))
 
 
 def paper_preprocessing(size: int) -> Preprocessing:

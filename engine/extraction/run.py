@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from torch import nn
 
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan
-from tunnelprobe.backbones.loading import Backbone
+from tunnelprobe.backbones.loading import Backbone, Model
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import SPLITS, Attributes, check_name, write_group
@@ -37,7 +36,7 @@ _Pass = Callable[[Sequence[SplitState], Mapping[str, Tally]], None]
 
 
 def extract(
-    model: PathLike | nn.Module,
+    model: Model,
     data: Mapping[str, Source],
     cache: PathLike,
     *,
@@ -83,7 +82,7 @@ def extract(
     writing.check_variables(variables or {})
     writing.check_target(path)
     in_process = workers is None and scheduler is None
-    automatic = choose_loader(loader, resolve_device(device)) if in_process else None
+    automatic: str = choose_loader(loader, resolve_device(device)) if in_process else loader
     sources = {key: DataOptions(source, per_class, classes, seed, protocol) for key, source in data.items()}
     datasets = {key: source.open() for key, source in sources.items()}
     recipe = ModelOptions(model, weights, random_init, seed, size, crop_pct, layers, pool, layout, protocol)
@@ -93,12 +92,12 @@ def extract(
 
     with ExitStack() as stack:
         run_pass: _Pass
-        if automatic is None:
+        if in_process:
+            run_pass = _local_pass(backbone, plan, options)
+        else:
             cluster = stack.enter_context(open_cluster(workers, scheduler, options.device))
             team = Workers(cluster, recipe, [backbone.fingerprint, list(widths)], sources, options)
             automatic, run_pass = team.automatic_loader(), team.run
-        else:
-            run_pass = _local_pass(backbone, plan, options)
         writing.claim_cache(path, header, overwrite=overwrite)
         for key in sorted(datasets):  # one order for all writers, so that none waits in a circle
             stack.enter_context(writing.dataset_lock(path, key, header.backbone_id))

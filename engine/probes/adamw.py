@@ -66,7 +66,7 @@ def solve_adamw(batch: Batch, options: AdamWOptions) -> Solution:
     passes, draws = passes_for(batch.device), [Draws(problem.seed) for problem in batch.problems]
     starts = [one.start(batch.n_classes, batch.width, options.preset) for one in draws]
     weights, bias = (torch.stack(parts).to(batch.device) for parts in zip(*starts, strict=True))
-    weight_moments, bias_moments = weights.new_zeros((2, *weights.shape)), bias.new_zeros((2, *bias.shape))
+    weight_moments, bias_moments = ((torch.zeros_like(one), torch.zeros_like(one)) for one in (weights, bias))
     gradient = torch.empty_like(weights)
     features = Features(batch, batch.unscaled, keep_bytes=batch.memory.spare_bytes // 4)
     curve, number = [], 0

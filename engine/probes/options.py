@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.errors import InputError
+from tunnelprobe.names import check_choice
 
 SOLVERS = ("logistic", "ridge", "knn", "adamw", "cuml")
 DEFAULT_GRID = (1.0, 0.1, 0.01, 1e-3, 1e-4)
@@ -81,11 +82,6 @@ _USED_BY = {
     "neighbors": ("knn",),
     **dict.fromkeys(("preset", "learning_rate", "weight_decay", "batch_size", "epochs"), ("adamw",)),
 }
-
-
-def check_choice(flag: str, value: object, choices: Sequence[str]) -> None:
-    if value is not None and value not in choices:
-        raise InputError(f"{flag} {value} is unknown. {suggest(str(value), choices)}")
 
 
 def check_count(flag: str, value: object) -> None:

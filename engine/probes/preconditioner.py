@@ -27,7 +27,7 @@ class Geometry:
     @cached_property
     def entropy(self) -> Tensor:
         """The loss of a probe that knows only the class shares."""
-        return torch.special.entr(self.shares).sum(1)
+        return -self.shares.xlogy(self.shares).sum(1)
 
     def select(self, members: list[int]) -> "Geometry":
         return Geometry(self.spectrum.select(members), self.offsets[members], self.shares[members])

@@ -15,11 +15,12 @@ from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.extras import require
 from tunnelprobe.files import PathLike
+from tunnelprobe.names import as_names, check_choice, match_names
 from tunnelprobe.probes.columns import PROBE_SCHEMA
-from tunnelprobe.probes.options import SolverRequest, check_choice, check_count, parse_penalties
+from tunnelprobe.probes.options import SolverRequest, check_count, parse_penalties
 from tunnelprobe.probes.scheduling import Resources, run_jobs
 from tunnelprobe.probes.store import Record, Store, store_beside
-from tunnelprobe.probes.tasks import Task, group_jobs, list_tasks, match_names
+from tunnelprobe.probes.tasks import Task, group_jobs, list_tasks
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.sizes import parse_size
 from tunnelprobe.tables import check_table_path, read_table, write_table
@@ -62,7 +63,7 @@ def fit(
     """
     check_choice("--protocol", protocol, ("paper",))
     request = SolverRequest(
-        solvers=tuple(_names(solver) or ["adamw" if protocol else "logistic"]),
+        solvers=tuple(as_names(solver) or ["adamw" if protocol else "logistic"]),
         l2=None if l2 is None else parse_penalties(l2),
         max_iterations=max_iterations,
         precision=precision,
@@ -90,10 +91,9 @@ def fit(
         )
 
     opened = _open_caches([caches] if isinstance(caches, str | OsPathLike) else caches)
-    layer_names = match_names(_names(layers), [name for cache in opened for name in cache.layers], "layer")
-    dataset_names = match_names(
-        _names(datasets), [name for one in opened for name in one.datasets], "dataset"
-    )
+    where = opened[0].path if len(opened) == 1 else "any of the caches"
+    layer_names = match_names(layers, [name for one in opened for name in one.layers], "layer", where)
+    dataset_names = match_names(datasets, [name for one in opened for name in one.datasets], "dataset", where)
     tasks: list[Task] = []
     for cache in opened:
         solvers = request.for_family(cache.family, paper=protocol is not None)
@@ -111,14 +111,6 @@ def fit(
         write_table(table, Path(out).expanduser())
     _warn_of_doubts(table)
     return table
-
-
-def _names(names: str | Sequence[str] | None) -> list[str] | None:
-    return (
-        [name.strip() for name in names.split(",")]
-        if isinstance(names, str)
-        else (names and list(names)) or None
-    )
 
 
 def _open_caches(paths: Sequence[PathLike]) -> list[Cache]:
@@ -173,8 +165,9 @@ def _solve_missing(
 ) -> dict[str, Record]:
     results: dict[str, Record] = {}
     distinct = list({task.key: task for task in tasks}.values())
-    for task in distinct if resources.store else ():
-        if record := resources.store.finished(task.key, resources.export and task.options.name != "knn"):
+    for task in distinct:
+        with_weights = resources.export and task.options.name != "knn"
+        if resources.store and (record := resources.store.finished(task.key, with_weights)):
             results[task.key] = record
     if results:
         _log.info(f"{len(results):,} of {len(distinct):,} probes were already fitted, and are reused.")

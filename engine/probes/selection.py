@@ -22,7 +22,8 @@ SELECTION_TOLERANCE = 1e-3
 class Optimizer(Protocol):
     """Minimises the objective for a batch: our L-BFGS, or an outside estimator."""
 
-    features: Features
+    @property
+    def features(self) -> Features: ...
 
     def select(self, members: list[int]) -> Self: ...
 

@@ -74,6 +74,6 @@ def symmetric_eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues, ascending and never negative, and eigenvectors as columns."""
     try:
         values, vectors = torch.linalg.eigh(matrix)
-    except torch.linalg.LinAlgError:  # float32 can fail to converge on many repeated eigenvalues
+    except RuntimeError:  # float32 can fail to converge on many repeated eigenvalues
         values, vectors = (part.to(matrix.dtype) for part in torch.linalg.eigh(matrix.double()))
     return values.clamp_min(0), vectors

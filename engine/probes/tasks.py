@@ -4,11 +4,10 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from itertools import product
 
 from tunnelprobe.cache.reading import Cache, StoredFeatures
-from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
+from tunnelprobe.errors import TunnelprobeWarning
 from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.memory import Shape, batch_size
 from tunnelprobe.probes.options import SolverOptions
@@ -57,21 +56,10 @@ class Task:
         return self.shape, len(self.sample.held), self.row["n_test"], self.options
 
 
-def match_names(patterns: Sequence[str] | None, names: Sequence[str], kind: str) -> set[str]:
-    """The names that equal, or else match, the patterns. Every pattern must find something."""
-    chosen = set(names if patterns is None else ())
-    for pattern in patterns or ():
-        found = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
-        if not found:
-            raise InputError(f'No cache has the {kind} "{pattern}". {suggest(pattern, dict.fromkeys(names))}')
-        chosen.update(found)
-    return chosen
-
-
 def list_tasks(
     cache: Cache,
     dataset_name: str,
-    layers: set[str],
+    layers: Sequence[str],
     solvers: Sequence[SolverOptions],
     shots: Sequence[int | None],
     seeds: int,

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from tunnelprobe.analysis.compression import Caches
 from tunnelprobe.analysis.curves import normalize
 from tunnelprobe.analysis.results import CURVE, RUN, Tables
-from tunnelprobe.analysis.rows import Names
 from tunnelprobe.analysis.verdict import recipe_text, varying
+from tunnelprobe.names import Names
 from tunnelprobe.progress import Progress
 from tunnelprobe.report import curves, effects, features, style
 from tunnelprobe.report.findings import Findings, work_out

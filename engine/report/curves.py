@@ -175,4 +175,5 @@ def _draw_level(
     if not np.isnan(mean[-1]) and mean[peak := int(np.nanargmax(mean))] > mean[-1]:
         # Later stars are smaller and in front, so that levels which peak together all show.
         size = max(21 - 4 * number, 9)
-        axes.plot(x[peak], mean[peak], color=color, markersize=size, **_STAR | {"zorder": 5 + number})
+        (star,) = axes.plot(x[peak], mean[peak], color=color, markersize=size, **_STAR)
+        star.set_zorder(5 + number)

@@ -10,19 +10,19 @@ import polars as pl
 from tunnelprobe.analysis.compression import (
     Caches,
     default_datasets,
-    find_layers,
     open_caches,
     tsne_maps,
 )
 from tunnelprobe.analysis.compression import compression as measure_compression
 from tunnelprobe.analysis.paired import compare
 from tunnelprobe.analysis.results import RECIPE, Results, Tables, as_list, read_results
-from tunnelprobe.analysis.rows import Names, as_names, level_text
+from tunnelprobe.analysis.rows import level_text
 from tunnelprobe.analysis.slopes import shap_slope
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, measure, per_backbone, with_variables
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
+from tunnelprobe.names import Names, as_names, match_names
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables import TableSource, column_key, describe, read_table
 
@@ -85,7 +85,7 @@ def work_out(
     if as_names(tsne) and not opened:
         raise InputError("--tsne needs the features. Add --cache CACHE.zarr.")
     patterns = [pattern for pattern in as_names(tsne) if pattern != "auto"]
-    mapped = {cache.path: find_layers(cache, patterns, "--tsne") for cache in opened}
+    mapped = {cache.path: match_names(patterns, cache.layers, "layer", cache.path) for cache in opened}
     tests = [
         _read_back(t, _TEST_TEXT, _TEST_NUMBERS) for t in as_list(() if comparisons is None else comparisons)
     ]

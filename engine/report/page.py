@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tunnelprobe.analysis.compression import Caches
 from tunnelprobe.analysis.results import Tables
-from tunnelprobe.analysis.rows import Names, as_names
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import PathLike, replacing
+from tunnelprobe.names import Names, as_names
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.report import sections, style
 from tunnelprobe.report.contents import draw

@@ -9,11 +9,12 @@ import numpy as np
 import polars as pl
 
 from tunnelprobe.analysis.paired import compare
-from tunnelprobe.analysis.rows import as_names, select_rows
+from tunnelprobe.analysis.rows import select_rows
 from tunnelprobe.analysis.slopes import shap_slope
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, metrics
 from tunnelprobe.cluster import Job
 from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.names import as_names
 from tunnelprobe.probes.columns import PROBE_COLUMNS
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.report.page import write_report
@@ -126,7 +127,8 @@ def analysis_jobs(
     def explain(key: str, options: Table) -> None:
         targets = as_names(options.get("target", "retained"))
         with at_key(key):
-            results = [shap_slope(found["metrics"][0], **options | {"target": name}) for name in targets]
+            shared = {name: value for name, value in options.items() if name != "target"}
+            results = [shap_slope(found["metrics"][0], target=name, **shared) for name in targets]
         keep("shap", results)
 
     def keep(name: str, results: list[pl.DataFrame]) -> None:

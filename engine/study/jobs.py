@@ -100,7 +100,7 @@ def extract_features(context: Context, dataset: Dataset) -> Table:
         size=backbone.extract.get("size"),
     )
     extract(
-        loaded,  # type: ignore[arg-type]
+        loaded,
         {dataset.name: dataset.source},
         context.folder.cache(backbone.name),
         name=backbone.name,
@@ -118,10 +118,10 @@ def extract_features(context: Context, dataset: Dataset) -> Table:
 def fit_probes(context: Context, dataset: str, fits: list[Table]) -> Table:
     """Every kind of probe goes through one table's store, so adding a kind leaves the others as they are."""
     out = context.folder.probes(context.backbone.name, dataset)
-    memory = None
+    defaults: Table = {}
     if context.neighbors > 1:
         host = free_memory(resolve_device("cpu")) // context.neighbors
-        memory = min(host, free_memory(resolve_device(context.device))) // 2
+        defaults["memory"] = min(host, free_memory(resolve_device(context.device))) // 2
     tables = [
         fit(
             [context.folder.cache(context.backbone.name)],
@@ -130,7 +130,7 @@ def fit_probes(context: Context, dataset: str, fits: list[Table]) -> Table:
             device=context.device,
             out=out,
             progress=context.progress,
-            **{"memory": memory} | options,
+            **defaults | options,
         )
         for options in fits
     ]

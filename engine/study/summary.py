@@ -13,7 +13,7 @@ def disk_needed(jobs: pl.DataFrame, workers: int = 1) -> int:
     caches = jobs.filter(kind="extract").group_by("backbone").agg(pl.col("n_bytes").sum())["n_bytes"]
     if "drop" in jobs["kind"]:
         caches = caches.top_k(workers)
-    return int(caches.sum() + jobs.filter(kind="train")["n_bytes"].sum())
+    return int(caches.sum()) + int(jobs.filter(kind="train")["n_bytes"].sum())
 
 
 def _size(jobs: pl.DataFrame) -> str:

@@ -180,7 +180,7 @@ def _earlier_training(folder: Path) -> dict[str, Any] | None:
         ) from error
     if training["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder / CHECKPOINT} has a newer format. Upgrade tunnelprobe.")
-    return training
+    return dict(training)
 
 
 def _resume_or_start(folder: Path, recipe: Recipe, dataset: ImageDataset, overwrite: bool) -> dict[str, Any]:

@@ -102,7 +102,7 @@ def test_preprocessing_follows_the_processor(tmp_path, kind, settings, expected)
     processor = getattr(hf, f"{kind}ImageProcessor")(**settings)
     statistics = tuple(processor.image_mean), tuple(processor.image_std)
     found = load_backbone(saved(tmp_path, vit(), processor), random_init=True).preprocessing
-    assert found == Preprocessing(*expected[:3], *statistics, expected[3])
+    assert found == Preprocessing(*expected[:3], *statistics, expected[3], floor_crop=True)
 
 
 def test_a_processor_that_does_something_else_gets_a_warning(tmp_path):

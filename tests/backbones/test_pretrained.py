@@ -42,7 +42,6 @@ def compare(images, tmp_path):
             name, rows = direct[position]
             stored = torch.from_numpy(zarr.open_array(cache / "photos/train/features" / name, mode="r")[:])
             errors = [((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() for ours in (rows, stored)]
-            print(spec, name, errors)
             assert errors[0] < 1e-4
             # Resizing may differ by one grey level at a few pixels. A crop one pixel off costs 5 to 10%.
             assert errors[1] < 1e-2

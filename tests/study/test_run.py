@@ -163,7 +163,7 @@ def test_checkpoints_folders_and_controls_join_a_study(original, tmp_path, no_re
     assert table["backbone", "random_init", "origin", "class_count", "n_datasets"].rows() == [
         ("control", True, None, None, 2),
         ("mine", False, "lab", None, 2),
-        ("trained", False, None, 2, 1),
+        ("trained_a", False, None, 2, 1),
     ]
     torch.save(build_paper_model(spec).state_dict(), tmp_path / "mine.pt")
     assert set(run(tmp_path, dry_run=True).filter(status="changed")["backbone"]) == {"mine"}
@@ -177,7 +177,7 @@ def test_checkpoints_folders_and_controls_join_a_study(original, tmp_path, no_re
         ('[[backbones]]\nmodel = "paper:vit-t"\nweights = "no.pt"', r"backbones\[2\].weights: .*no.pt"),
         (
             '[[compare]]\nvary = "augment"\nmatch = "dataset"',
-            r"compare\[1\].vary: .*Did you mean augmentation",
+            r"compare\[1\].vary: .*Did you mean .*augmentation",
         ),
         ('[[compare]]\nvary = "depth"\nmatch = "dataset"', r'compare\[1\]: .*"depth" has 1'),
         (
@@ -217,7 +217,8 @@ def test_the_wanted_comparisons_and_slopes_are_written(finished, no_report):
     """
     with pytest.warns(TunnelprobeWarning, match="too few for intervals"):
         run(finished, STUDY + wanted)
-    means = pl.read_csv(finished / "out/metrics.csv").group_by("augmentation").mean().sort("augmentation")
+    table = pl.read_csv(finished / "out/metrics.csv")
+    means = table.group_by("augmentation").agg(pl.mean("last_accuracy")).sort("augmentation")
     compared = pl.read_csv(finished / "out/compare.csv")
     assert compared["mean_a", "mean_b", "n_pairs"].row(0) == pytest.approx((*means["last_accuracy"], 2))
     assert set(pl.read_csv(finished / "out/shap.csv")["variable"]) == {"augmentation", "seed"}
