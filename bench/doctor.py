@@ -13,7 +13,7 @@ from tunnelprobe.devices import free_memory, has_bfloat16, resolve_device, usabl
 from tunnelprobe.errors import TunnelprobeError
 from tunnelprobe.extras import Extra, install_line, is_installed
 from tunnelprobe.kernels.checks import disagreements
-from tunnelprobe.kernels.dispatch import cupy_passes
+from tunnelprobe.kernels.dispatch import kernels_for
 from tunnelprobe.probes.run import fit
 from tunnelprobe.sizes import format_size
 
@@ -21,7 +21,9 @@ _OBJECTIVE_LIMIT = 0.005
 
 
 def _check_kernels(device: torch.device) -> str:
-    if wrong := disagreements(cupy_passes(device), device):
+    passes = kernels_for(device)
+    assert passes is not None
+    if wrong := disagreements(passes, device):
         raise TunnelprobeError(f"{', '.join(wrong)} disagree with torch, so fit will not use the kernels")
     return "every kernel agrees with its torch twin"
 
@@ -45,9 +47,9 @@ def check_solver(device: torch.device, solver: str = "logistic", precision: str 
 
 def doctor(*, device: str = "auto") -> pl.DataFrame:
     """A row for each path, whose `status` is on, off (with the remedy) or failed (with the cause)."""
-    chosen = resolve_device(device)
+    chosen, cpu = resolve_device(device), torch.device("cpu")
     gpu = chosen.type == "cuda"
-    rows = [("cpu", "on", f"{usable_cores()} cores, {format_size(free_memory(torch.device('cpu')))} free")]
+    rows = [("cpu", "on", f"{usable_cores()} cores, {format_size(free_memory(cpu))} free")]
 
     def report(path: str, check: Callable[[], str], lacking: str | None = None, *extras: Extra) -> None:
         remedies = [*filter(None, [lacking]), *(install_line(one) for one in extras if not is_installed(one))]
@@ -70,6 +72,8 @@ def doctor(*, device: str = "auto") -> pl.DataFrame:
         if has_bfloat16(chosen)
         else "needs a CPU with AVX-512 BF16, or a GPU of compute capability 8 or more",
     )
+    no_build = "needs Linux on x86-64 with AVX2, and g++ when tunnelprobe is installed"
+    report("cpu kernels", lambda: _check_kernels(cpu), None if kernels_for(cpu) else no_build)
     report("cuda kernels", lambda: _check_kernels(chosen), no_gpu, "cupy")
     report("cuml", lambda: check_solver(chosen, "cuml"), no_gpu, "cuml")
     report("dali", lambda: _check_dali(chosen), None, "dali")

@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
+from tunnelprobe.allocator import reusing_memory
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import Backbone, load_backbone
 from tunnelprobe.cache.reading import open_cache
-from tunnelprobe.data.allocator import reusing_memory
 from tunnelprobe.data.folders import is_image_name, walk
 from tunnelprobe.data.synthetic import photo_like_jpeg
 from tunnelprobe.devices import exact_float32, has_bfloat16, resolve_device, usable_cores

@@ -1,6 +1,7 @@
 """The probe benchmark: `fit` beside its peers, in one run. One probe is one layer of one dataset."""
 
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from tunnelprobe.bench.timing import Timing, product_rate, time_calls
 from tunnelprobe.bench.workloads import WORKLOADS, write_workload
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.devices import has_bfloat16, resolve_device, usable_cores
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.extras import is_installed
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import check_choice
@@ -49,7 +50,8 @@ class _Result:
 
 def _fit(caches: Sequence[Path], options: dict[str, Any]) -> tuple[pl.DataFrame, int]:
     """The table, and the peak of GPU memory."""
-    table = fit(caches, **options)
+    with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning):
+        table = fit(caches, **options)
     return table, torch.cuda.max_memory_allocated(options["device"]) if "cuda" in options["device"] else 0
 
 

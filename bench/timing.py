@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from multiprocessing.synchronize import Barrier
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 import psutil
 import torch
 from threadpoolctl import threadpool_limits
+
+from tunnelprobe.kernels.products import multiply
 
 _SAMPLE_SECONDS = 0.02
 _barrier: list[Barrier] = []
@@ -78,7 +81,8 @@ def best_seconds(call: Callable[[], object], device: torch.device, repeats: int 
 
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Floating-point operations a second in a large square matrix product."""
+    """Floating-point operations a second in a large square matrix product, by the faster route."""
     side = 8192 if device.type == "cuda" else 2048
-    matrix = torch.randn((side, side), device=device).to(dtype)
-    return 2 * side**3 / best_seconds(lambda: matrix @ matrix, device)
+    matrix = torch.randn((1, side, side), device=device).to(dtype)
+    routes = (torch.bmm, multiply)
+    return 2 * side**3 / min(best_seconds(partial(route, matrix, matrix), device) for route in routes)

@@ -87,7 +87,7 @@ def metrics(rows: Annotated[int, typer.Option(help="Probe rows.")] = 100_000, js
 
 @bench.command()
 def kernels(device: Device = "auto", json: Json = False) -> None:
-    """Each CUDA kernel beside its torch twin."""
+    """Each kernel beside its torch twin."""
     _run("kernels", json, device=device)
 
 

@@ -1,4 +1,4 @@
-"""Chooses between the CUDA kernels, run through CuPy, and their torch twins."""
+"""Chooses among the CUDA kernels, run through CuPy, the CPU kernels, and their torch twins."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch import Tensor
 from tunnelprobe.kernels import twins
 from tunnelprobe.kernels.checks import disagreements
 from tunnelprobe.kernels.fused import Argument, FusedPasses, cuda_source
+from tunnelprobe.kernels.native import Call, best_build
 
 
 class Passes(Protocol):
@@ -57,17 +58,27 @@ def cupy_passes(device: torch.device) -> FusedPasses:
     return FusedPasses(launch)
 
 
+def cpu_passes(call: Call) -> FusedPasses:
+    return FusedPasses(lambda name, _blocks, _threads, arguments: call(name, arguments))
+
+
+def kernels_for(device: torch.device) -> FusedPasses | None:
+    """The device's kernels, unchecked, if they are installed."""
+    if device.type == "cuda":
+        return cupy_passes(device) if find_spec("cupy") else None
+    return None if (call := best_build()) is None else cpu_passes(call)
+
+
 @cache
 def passes_for(device: torch.device) -> Passes:
     """The kernels where they compile and agree with their twins on this very device; else the twins."""
-    if device.type != "cuda" or find_spec("cupy") is None:
-        return twins
     try:
-        passes = cupy_passes(device)
+        if (passes := kernels_for(device)) is None:
+            return twins
         if not (wrong := disagreements(passes, device)):
             return passes
         reason = f"{', '.join(wrong)} disagreed with torch"
     except Exception as error:  # CuPy has no common base for its driver and compiler errors
         reason = f"{type(error).__name__}: {error}"
-    warnings.warn(f"The CUDA kernels are off, and slower torch code runs instead ({reason}).", stacklevel=2)
+    warnings.warn(f"The kernels are off, and slower torch code runs instead ({reason}).", stacklevel=2)
     return twins

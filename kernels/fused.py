@@ -1,4 +1,4 @@
-"""The kernels of passes.cu behind their twins' signatures. How a kernel is launched is left to the caller."""
+"""The CUDA or CPU kernels behind their twins' signatures. How one is launched is left to the caller."""
 
 from collections.abc import Callable, Sequence
 from importlib.resources import files
@@ -16,7 +16,8 @@ _MAX_BLOCKS = 65535
 
 
 def cuda_source() -> str:
-    return files("tunnelprobe.kernels").joinpath("passes.cu").read_text(encoding="utf-8")
+    folder = files("tunnelprobe.kernels")
+    return "\n".join(folder.joinpath(name).read_text(encoding="utf-8") for name in ("formats.h", "passes.cu"))
 
 
 def _type_name(tensor: Tensor) -> str:
@@ -41,7 +42,7 @@ class FusedPasses:
 
     def _run(self, name: str, blocks: int, *arguments: Tensor | int | float | None) -> None:
         if blocks:
-            self._launch(name, min(blocks, _MAX_BLOCKS), self._threads, [_argument(a) for a in arguments])
+            self._launch(name, min(blocks, _MAX_BLOCKS), self._threads, list(map(_argument, arguments)))
 
     def _blocks(self, items: int) -> int:
         return -(-items // self._threads)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tunnelprobe.data.allocator import reusing_memory
+from tunnelprobe.allocator import reusing_memory
 from tunnelprobe.data.dali import DaliDecoder, Encoded, prepare
 from tunnelprobe.data.dataset import ImageSplit, Pixels, RawImage, digest
 from tunnelprobe.data.decoding import decode_pixels, resize_and_crop

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.kernels.products import multiply
 from tunnelprobe.kernels.twins import AdamWStep
 from tunnelprobe.probes.batch import Batch, Features, Part
 from tunnelprobe.probes.options import AdamWOptions
@@ -67,7 +68,6 @@ def solve_adamw(batch: Batch, options: AdamWOptions) -> Solution:
     starts = [one.start(batch.n_classes, batch.width, options.preset) for one in draws]
     weights, bias = (torch.stack(parts).to(batch.device) for parts in zip(*starts, strict=True))
     weight_moments, bias_moments = ((torch.zeros_like(one), torch.zeros_like(one)) for one in (weights, bias))
-    gradient = torch.empty_like(weights)
     features = Features(batch, batch.unscaled, keep_bytes=batch.memory.spare_bytes // 4)
     curve, number = [], 0
     for _ in range(options.epochs):
@@ -76,10 +76,10 @@ def solve_adamw(batch: Batch, options: AdamWOptions) -> Solution:
             batch, orders, options.batch_size, batch.memory.spare_bytes * 3 // 4
         ):
             number += 1
-            product = torch.bmm(weights, rows.mT)
+            product = multiply(weights, rows.mT)
             _, residual = passes.softmax_residual(product, None, bias, labels, options.smoothing)
             step = AdamWStep(number, options.learning_rate, options.weight_decay, 1 / rows.shape[1])
-            passes.adamw_update(weights, torch.bmm(residual, rows, out=gradient), *weight_moments, step)
+            passes.adamw_update(weights, multiply(residual, rows), *weight_moments, step)
             passes.adamw_update(bias, residual.sum(2), *bias_moments, step)
         test = predict_linear(features, "test", weights, bias)
         curve.append(test.accuracy)

@@ -12,7 +12,7 @@ from torch import Tensor
 from tunnelprobe.probes.objective import Evaluation, Objective
 from tunnelprobe.probes.preconditioner import Geometry, Preconditioner
 
-HISTORY = 6
+HISTORY = 10
 _PATIENCE = 12  # iterations without a new lowest loss, after which only rounding is left
 _POLL_EVERY = {"cpu": 1, "cuda": 4}  # iterations between the host's looks at the batch
 

@@ -11,9 +11,11 @@ from tunnelprobe.sizes import format_size
 FIRST_RANK = 128  # of the logistic solver's eigenbasis
 _FEWEST_BLOCK_ROWS = 64
 # On a CPU a block should stay in the processor's cache between its two products.
+
+_BLOCK_VALUES = {"cpu": 2**21, "cuda": 2**40}
 _BLOCK_ROWS = {"cpu": 2560, "cuda": 65536}
 # Values in a batch: enough to hide Python's overhead on a CPU, and to fill a GPU.
-_BATCH_VALUES = {"cpu": 6_000_000, "cuda": 500_000_000}
+_BATCH_VALUES = {"cpu": 18_000_000, "cuda": 500_000_000}
 _BATCH_PROBLEMS = {"cpu": 32, "cuda": 256}
 
 
@@ -39,8 +41,12 @@ class MemoryPlan:
 
 
 def batch_size(shape: Shape, device_type: str) -> int:
-    values = shape.n_train * (shape.width + 2 * shape.n_classes) + 16 * shape.width * shape.n_classes
+    values = shape.n_train * (shape.width + 8 * shape.n_classes) + 16 * shape.width * shape.n_classes
     return max(1, min(_BATCH_PROBLEMS[device_type], _BATCH_VALUES[device_type] // values))
+
+
+def _best_block_rows(shape: Shape, device_type: str) -> int:
+    return min(_BLOCK_ROWS[device_type], max(1024, _BLOCK_VALUES[device_type] // shape.width))
 
 
 def _basis_bytes(shape: Shape, rank: int) -> int:
@@ -55,7 +61,7 @@ def _state_bytes(shape: Shape, options: SolverOptions) -> int:
         return 0
     if isinstance(options, AdamWOptions):
         return 8 * weights + min(options.batch_size, shape.n_train) * _row_bytes(shape)
-    return 30 * weights + _basis_bytes(shape, FIRST_RANK)
+    return 38 * weights + _basis_bytes(shape, FIRST_RANK)
 
 
 def _row_bytes(shape: Shape) -> int:
@@ -77,7 +83,7 @@ def _stored_bytes(shape: Shape, rows: int) -> int:
 def comfortable_bytes(shape: Shape, solvers: Sequence[SolverOptions], problems: int, device_type: str) -> int:
     """A budget under which nothing is streamed."""
     rows = shape.n_train + shape.n_other
-    block = min(rows, _BLOCK_ROWS[device_type]) * _row_bytes(shape)
+    block = min(rows, _best_block_rows(shape, device_type)) * _row_bytes(shape)
     copies = (1 if problems == 1 else 2) * rows * 4 * (shape.width + shape.n_classes)
     each = 2 * block + copies + _stored_bytes(shape, rows) + _basis_bytes(shape, 8 * FIRST_RANK)
     return _fixed_bytes(shape, solvers, problems) + problems * each * 4 // 3
@@ -102,7 +108,7 @@ def plan_memory(
             f"A memory budget of {format_size(budget)} is too small for {shape.width:,} features and "
             f"{shape.n_classes:,} classes, even streamed. Give --memory {least.replace(' ', '')} or more."
         )
-    block_rows = max(_FEWEST_BLOCK_ROWS, min(_BLOCK_ROWS[device_type], spare // 3 // row))
+    block_rows = max(_FEWEST_BLOCK_ROWS, min(_best_block_rows(shape, device_type), spare // 3 // row))
     used_rows = min(block_rows, max(shape.n_train, shape.n_other))
     if any(isinstance(options, NeighborOptions) for options in solvers):  # it compares block with block
         used_rows = min(used_rows, max(_FEWEST_BLOCK_ROWS, isqrt(spare // 4 // (12 * problems))))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.kernels.products import multiply
 from tunnelprobe.probes.batch import Features, PartName
 
 
@@ -53,7 +54,7 @@ class Objective:
         gradient, curvature = torch.zeros_like(point), torch.zeros_like(bias)
         weight_gradient, bias_gradient = split(gradient, self.n_classes)
         for block in self.features.blocks(self.part):
-            product = torch.bmm(multiplier, block.features.mT)
+            product = multiply(multiplier, block.features.mT)
             if self._incremental and block.key not in self._logits:
                 self._logits[block.key] = torch.zeros_like(product, dtype=torch.float32)
             losses, residual = passes.softmax_residual(
@@ -63,7 +64,7 @@ class Objective:
             loss += losses.sum(1, dtype=torch.float64)
             bias_gradient += slopes
             curvature += curves
-            weight_gradient += torch.bmm(residual, block.features)
+            weight_gradient += multiply(residual, block.features)
         n_rows = batch.n_rows(self.part)
         gradient /= n_rows
         weight_gradient.addcmul_(weights, self.l2[:, None, None])

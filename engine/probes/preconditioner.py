@@ -11,6 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tunnelprobe.kernels.products import multiply
 from tunnelprobe.probes.batch import Features
 from tunnelprobe.probes.objective import Evaluation, join, split
 from tunnelprobe.probes.spectrum import Spectrum, find_spectrum
@@ -40,7 +41,7 @@ def measure_geometry(features: Features, rank: int) -> Geometry:
     for block in features.blocks("fit"):
         labels = block.labels.unsqueeze(1)
         members = block.features.new_zeros((len(batch), classes, labels.shape[2])).scatter_(1, labels, 1)
-        sums += torch.bmm(members, block.features)
+        sums += multiply(members, block.features)
         counts.scatter_add_(1, block.labels, counts.new_ones(block.labels.shape))
     # The other half of the curvature lies with the other classes, whose mean points the opposite way.
     pull = (classes - 2) / (classes - 1) / 2
@@ -71,15 +72,15 @@ class Preconditioner:
     def _rotated(self, vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         weights, bias = split(vector, self._n_classes)
         weights = torch.addcmul(weights, bias.unsqueeze(2), self._geometry.offsets, value=-1)
-        return weights, bias, torch.bmm(weights, self._spectrum.vectors.mT)
+        return weights, bias, multiply(weights, self._spectrum.vectors.mT)
 
     def apply(self, vector: Tensor) -> Tensor:
         weights, bias, inner = self._rotated(vector)
         if self._spectrum.complete:
-            weights = torch.bmm(inner.mul_(self._gain), self._spectrum.vectors)
+            weights = multiply(inner.mul_(self._gain), self._spectrum.vectors)
         else:
             inner *= self._gain - self._outer_gain
-            weights.mul_(self._outer_gain).baddbmm_(inner, self._spectrum.vectors)
+            weights.mul_(self._outer_gain).add_(multiply(inner, self._spectrum.vectors))
         bias = bias / self._h - (weights * self._geometry.offsets).sum(2)
         # Adding the same to every class changes no probability, so the optimum has none of it.
         return join(weights.sub_(weights.mean(1, keepdim=True)), bias.sub_(bias.mean(1, keepdim=True)))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.errors import InputError
+from tunnelprobe.kernels.products import multiply
 from tunnelprobe.probes.batch import Features, PartName, Scaling
 
 
@@ -62,7 +63,7 @@ def predict(scored: Iterable[tuple[Tensor, Tensor]]) -> Predictions:
 
 
 def linear_scores(features: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
-    return torch.bmm(weights.to(features.dtype), features.mT) + bias.unsqueeze(2)
+    return multiply(weights.to(features.dtype), features.mT) + bias.unsqueeze(2)
 
 
 def predict_linear(features: Features, part: PartName, weights: Tensor, bias: Tensor) -> Predictions:

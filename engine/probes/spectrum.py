@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tunnelprobe.kernels.products import multiply
 from tunnelprobe.probes.batch import Features, Part
 
 
@@ -36,7 +37,7 @@ def _exact(features: Features) -> Spectrum:
     gram = torch.zeros((len(batch), batch.width, batch.width), device=batch.device)
     for block in features.blocks("fit"):
         rows = block.features.float()  # a bfloat16 result would bury the small eigenvalues
-        gram.baddbmm_(rows.mT, rows, alpha=1 / batch.n_rows("fit"))
+        gram.add_(multiply(rows.mT, rows), alpha=1 / batch.n_rows("fit"))
     values, vectors = symmetric_eigen(gram)
     return Spectrum(values, vectors.mT.contiguous(), values.new_zeros(len(batch)))
 
@@ -51,10 +52,10 @@ def _sketched(features: Features, rank: int) -> Spectrum:
     image, core = torch.zeros_like(probes), probes.new_zeros((len(batch), len(places), len(places)))
     probes = probes.to(features.dtype).contiguous()
     for block in features.blocks("fit"):
-        projected = torch.bmm(probes, block.features.mT)
-        image += torch.bmm(projected, block.features)
+        projected = multiply(probes, block.features.mT)
+        image += multiply(projected, block.features)
         projected = projected.float()
-        core.baddbmm_(projected, projected.mT)
+        core += multiply(projected, projected.mT)
     # covariance ≈ imageᵀ · core⁻¹ · image / n = rootᵀ · root
     root = _whitened(image, *symmetric_eigen(core)) / n_rows**0.5
     values, rotation = symmetric_eigen(root.double() @ root.double().mT)

@@ -16,6 +16,7 @@ import polars as pl
 import torch
 from safetensors import SafetensorError, safe_open
 
+from tunnelprobe.allocator import reusing_memory
 from tunnelprobe.backbones.trained import (
     CHECKPOINT,
     FORMAT_VERSION,
@@ -111,7 +112,7 @@ def train(
         recipe.preprocessing, "", dataset.kind, protocol=protocol, family=family
     )
     recipe = replace(recipe, preprocessing=preprocessing)
-    with locked(folder, "train"):
+    with locked(folder, "train"), reusing_memory():
         training = _resume_or_start(folder, recipe, dataset, overwrite)
         if not (folder / RECORD).exists():
             training = _run_epochs(folder, recipe, dataset, training, target, progress)

@@ -1,4 +1,6 @@
+import platform
 import re
+import shutil
 
 import pytest
 import torch
@@ -6,16 +8,20 @@ import torch.nn.functional as F
 from host_kernels import KERNEL_NAMES, build_host_passes
 
 from tunnelprobe.kernels import twins
-from tunnelprobe.kernels.checks import disagreements
-from tunnelprobe.kernels.dispatch import cupy_passes
+from tunnelprobe.kernels.checks import cases, disagreements
+from tunnelprobe.kernels.dispatch import cpu_passes, cupy_passes
 from tunnelprobe.kernels.fused import cuda_source
+from tunnelprobe.kernels.native import load_build, runnable_builds
+from tunnelprobe.kernels.products import multiply
 
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="module")
-def host_passes(tmp_path_factory):
-    return build_host_passes(tmp_path_factory.mktemp("kernels"))
+@pytest.fixture(scope="module", params=["cuda source", *runnable_builds()])
+def host_passes(request, tmp_path_factory):
+    if request.param == "cuda source":
+        return build_host_passes(tmp_path_factory.mktemp("kernels"))
+    return cpu_passes(load_build(request.param))
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -58,6 +64,45 @@ def test_every_float16_value_is_converted_exactly(host_passes):
     out, zero = torch.empty(stored.shape), torch.zeros(2**16)
     host_passes.standardize(stored, torch.tensor([0]), None, zero, zero + 1, out)
     torch.testing.assert_close(out, stored.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_cpu_kernels_were_built():
+    can_build = (platform.system(), platform.machine()) == ("Linux", "x86_64") and shutil.which("g++")
+    if not (can_build and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        pytest.skip("needs Linux, AVX2 and g++")
+    assert "avx2" in runnable_builds()
+
+
+@pytest.mark.parametrize("build", runnable_builds())
+def test_the_cpu_kernels_give_the_same_bits_on_any_number_of_threads(build):
+    passes, before, results = cpu_passes(load_build(build)), torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append([tensor for _, case in cases(CPU, (2, 20, 1100)) for tensor in case(passes)])
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(torch.equal, *results))
+
+
+def test_a_nan_logit_is_not_hidden(host_passes):
+    product, labels = torch.zeros(1, 3, 40), torch.zeros(1, 40, dtype=torch.int64)
+    product[0, 1, 7] = torch.nan
+    loss, residual = host_passes.softmax_residual(product, None, torch.zeros(1, 3), labels, 0)
+    assert loss[0].isnan().nonzero().flatten().tolist() == [7]
+    assert residual[0, :, 7].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("problems", [1, 3])
+def test_products_equal_float64s_whatever_the_strides(dtype, problems):
+    torch.manual_seed(0)
+    a, b = (torch.randn(problems, 301, 301).to(dtype) for _ in range(2))
+    for left in (a[:, :37], a.mT[:, 5:42]):
+        for right in (b, b.mT, b[:, :, 3:290], b[:, 3:290].mT):
+            expected = left.double() @ right.double()
+            error = (multiply(left, right) - expected).abs().max() / expected.abs().max()
+            assert error < (1e-5 if dtype == torch.float32 else 1e-2)
 
 
 def test_the_check_notices_a_wrong_kernel(tmp_path):

@@ -10,6 +10,7 @@ from probe_problems import Data, exported_objective, make_data, reference_logist
 
 from tunnelprobe import InputError, fit, load_probe
 from tunnelprobe.cache.reading import StoredFeatures, open_cache
+from tunnelprobe.kernels import twins
 from tunnelprobe.probes import adamw, lbfgs, objective, reader, selection
 from tunnelprobe.probes.memory import Shape, plan_memory
 from tunnelprobe.probes.options import AdamWOptions, LogisticOptions, NeighborOptions, RidgeOptions
@@ -95,13 +96,27 @@ def test_polling_seldom_as_on_a_gpu_changes_nothing(tmp_path, monkeypatch):
     assert fit(cache, device="cpu").drop("seconds").equals(expected.drop("seconds"))
 
 
+def use_passes(monkeypatch, passes):
+    for module in (adamw, objective, reader, selection):
+        monkeypatch.setattr(module, "passes_for", lambda device: passes)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_twins_alone_reach_the_float64_objective(tmp_path, monkeypatch, precision):
+    data = make_data()
+    use_passes(monkeypatch, twins)
+    table = fit(data.write(tmp_path / "c.zarr"), l2=1e-3, precision=precision, device="cpu")
+    assert table["converged"][0]
+    assert table["objective"][0] == pytest.approx(reference_logistic(data, 1e-3)[0], rel=0.005)
+
+
 def test_the_solvers_run_on_the_cuda_source(tmp_path, monkeypatch):
     data, passes = make_data((30,) * 4, width=20, n_test=100), build_host_passes(tmp_path)
     cache = data.write(tmp_path / "c.zarr", store="float16")
     options = {"device": "cpu", "export": True, "seeds": 2}
+    use_passes(monkeypatch, twins)
     twin = fit(cache, solver="adamw", epochs=3, batch_size=50, out=tmp_path / "twin.csv", **options)
-    for module in (adamw, objective, reader, selection):
-        monkeypatch.setattr(module, "passes_for", lambda device: passes)
+    use_passes(monkeypatch, passes)
     fused = fit(cache, solver="adamw", epochs=3, batch_size=50, out=tmp_path / "fused.csv", **options)
     assert torch.allclose(load_probe(fused, seed=1).weight, load_probe(twin, seed=1).weight, atol=1e-6)
     table = fit(cache, l2=0.01, precision="bfloat16", out=tmp_path / "logistic.csv", **options)

@@ -3,7 +3,7 @@ import platform
 import psutil
 import pytest
 
-from tunnelprobe.data.allocator import reusing_memory
+from tunnelprobe.allocator import reusing_memory
 
 BLOCK = 200_000_000
 
