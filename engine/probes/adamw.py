@@ -13,6 +13,7 @@ from tunnelprobe.probes.batch import Batch, Features, Part
 from tunnelprobe.probes.options import AdamWOptions
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.scoring import Affine, Solution, predict_linear
+from tunnelprobe.probes.shelf import Shelf
 
 
 class Draws:
@@ -68,7 +69,7 @@ def solve_adamw(batch: Batch, options: AdamWOptions) -> Solution:
     starts = [one.start(batch.n_classes, batch.width, options.preset) for one in draws]
     weights, bias = (torch.stack(parts).to(batch.device) for parts in zip(*starts, strict=True))
     weight_moments, bias_moments = ((torch.zeros_like(one), torch.zeros_like(one)) for one in (weights, bias))
-    features = Features(batch, batch.unscaled, keep_bytes=batch.memory.spare_bytes // 4)
+    features = Features(batch, batch.unscaled, shelf=Shelf(batch.memory.spare_bytes // 4))
     curve, number = [], 0
     for _ in range(options.epochs):
         orders = [one.order(batch.n_rows("train")) for one in draws]

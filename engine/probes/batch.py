@@ -5,7 +5,7 @@ and scores (problems, classes, rows). Resident data is the case in which every b
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -18,6 +18,7 @@ from tunnelprobe.errors import InputError
 from tunnelprobe.probes.memory import MemoryPlan
 from tunnelprobe.probes.reader import LayerReader
 from tunnelprobe.probes.sampling import Indices
+from tunnelprobe.probes.shelf import Shelf
 
 # `held` chooses the penalty: it is the val split, or else the part of `train` that `fit` leaves out.
 PartName = Literal["train", "fit", "held", "test"]
@@ -127,13 +128,13 @@ class Batch:
 
 
 class Features:
-    """A batch's rows, scaled and in one number format. Blocks are kept until `keep_bytes` are used."""
+    """A batch's rows, scaled and in one number format. Blocks are kept while the shelf has room."""
 
     def __init__(
-        self, batch: Batch, scaling: Scaling, dtype: torch.dtype = torch.float32, keep_bytes: int = 0
+        self, batch: Batch, scaling: Scaling, dtype: torch.dtype = torch.float32, shelf: Shelf | None = None
     ) -> None:
-        self.batch, self.scaling, self.dtype, self._spare = batch, scaling, dtype, keep_bytes
-        self._kept: dict[tuple[str, int], Block] = {}
+        self.batch, self.scaling, self.dtype, self._shelf = batch, scaling, dtype, shelf or Shelf(0)
+        self._labels: dict[Hashable, Tensor] = {}  # of the kept blocks
 
     def blocks(self, part: PartName) -> Iterator[Block]:
         """Fit and held rows are cut at like places, so that a streamed pass reads each chunk once."""
@@ -149,23 +150,25 @@ class Features:
                 batch.check_running()
                 start, stop = (edge * batch.n_rows(name) // count for edge in (number, number + 1))
                 if start < stop:
-                    yield self._kept.get((name, number)) or self._load(name, number, slice(start, stop))
+                    yield self._block(name, number, slice(start, stop))
 
-    def _load(self, name: PartName, number: int, span: slice) -> Block:
+    def _block(self, name: PartName, number: int, span: slice) -> Block:
+        if (kept := self._shelf.get((name, number))) is not None:
+            return Block((name, number), kept, self._labels[name, number])
         whole = [problem.parts[name] for problem in self.batch.problems]
         parts = [Part(part.reader, part.rows[span], part.labels[span]) for part in whole]
         block = Block((name, number), *self.batch.gather(parts, self.scaling, self.dtype))
-        size = block.features.nbytes + block.labels.nbytes
-        if size <= self._spare:
-            self._spare -= size
-            self._kept[block.key] = block
+        if self._shelf.put(block.key, block.features):
+            self._labels[block.key] = block.labels
         return block
 
     def select(self, members: list[int]) -> "Features":
         """The same for some of the problems, so that finished ones cost nothing more."""
         batch = replace(self.batch, problems=[self.batch.problems[member] for member in members])
         scaling = Scaling(self.scaling.center[members], self.scaling.factor[members])
-        chosen = Features(batch, scaling, self.dtype)
-        for key, block in self._kept.items():
-            chosen._kept[key] = Block(key, block.features[members], block.labels[members])
+        kept = {key: block[members] for key, block in self._shelf.in_memory()}
+        chosen = Features(batch, scaling, self.dtype, Shelf(sum(block.nbytes for block in kept.values())))
+        for key, block in kept.items():
+            chosen._shelf.put(key, block)
+            chosen._labels[key] = self._labels[key][members]
         return chosen

@@ -21,6 +21,7 @@ from tunnelprobe.probes.options import LogisticOptions
 from tunnelprobe.probes.preconditioner import measure_geometry
 from tunnelprobe.probes.scoring import Solution
 from tunnelprobe.probes.selection import TOLERANCE, select_and_fit
+from tunnelprobe.probes.shelf import Shelf
 
 _MOST_VALUES = 2**31 - 1  # cuML's matrix length is a 32-bit integer
 _MOST_RANK = 1024
@@ -79,7 +80,7 @@ def solve_with_estimator(batch: Batch, options: LogisticOptions, estimator: Call
             f"{batch.problems[0].name} is too large for --solver cuml, which needs the whole layer in memory "
             "and under 2³¹ values. Use --solver logistic, which streams."
         )
-    features = Features(batch, batch.standardization, keep_bytes=batch.memory.spare_bytes - copy_bytes)
+    features = Features(batch, batch.standardization, shelf=Shelf(batch.memory.spare_bytes - copy_bytes))
     build = partial(estimator, max_iter=options.max_iterations)
     return select_and_fit(EstimatorOptimizer(features, build), options.grid)
 

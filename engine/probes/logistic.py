@@ -15,6 +15,7 @@ from tunnelprobe.probes.options import DEFAULT_GRID, LogisticOptions
 from tunnelprobe.probes.preconditioner import Geometry, measure_geometry
 from tunnelprobe.probes.scoring import Solution
 from tunnelprobe.probes.selection import SELECTION_TOLERANCE, TOLERANCE, select_and_fit
+from tunnelprobe.probes.shelf import Shelf
 from tunnelprobe.probes.spectrum import find_spectrum
 
 _BFLOAT16_FROM = 2**17  # values in a problem; below it the products are not what takes the time
@@ -119,7 +120,8 @@ class LbfgsOptimizer:
 
 def solve_logistic(batch: Batch, options: LogisticOptions) -> Solution:
     dtype = product_type(options.precision, batch.n_rows("train"), batch.width, batch.device)
-    features = Features(batch, batch.standardization, dtype, batch.memory.spare_bytes)
+    shelf = Shelf(batch.memory.spare_bytes, batch.memory.disk_bytes)
+    features = Features(batch, batch.standardization, dtype, shelf)
     geometry = measure_geometry(features, first_rank(batch))
     passes, places = (
         torch.zeros(len(batch), device=batch.device),

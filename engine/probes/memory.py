@@ -35,9 +35,10 @@ class Shape:
 class MemoryPlan:
     block_rows: int
     keep_stored: bool  # whether the layer stays on the device as it is stored
-    keep_logits: bool
+    logit_bytes: int
     spare_bytes: int  # for standardised blocks
     max_rank: int
+    disk_bytes: int = 0  # for the blocks that find no memory
 
 
 def batch_size(shape: Shape, device_type: str) -> int:
@@ -118,9 +119,8 @@ def plan_memory(
 
     max_rank = min(shape.width, FIRST_RANK + spare // 8 // (problems * _basis_bytes(shape, 1)))
     spare -= problems * (_basis_bytes(shape, max_rank) - _basis_bytes(shape, FIRST_RANK))
-    logits = 4 * problems * shape.n_train * shape.n_classes
-    if keep_logits := logits <= spare // 4:
-        spare -= logits
+    logit_bytes = min(4 * problems * shape.n_train * shape.n_classes, spare // 2)
+    spare -= logit_bytes
 
     # Standardised blocks serve every iteration, so they come first, unless only the stored form fits whole.
     copies = 1 if problems == 1 else 2  # dropping finished problems copies the rest
@@ -128,4 +128,4 @@ def plan_memory(
     working = copies * problems * (shape.n_train + shape.n_other) * shape.width * working_bytes
     if keep_stored := stored + working <= spare or stored <= spare < working:
         spare -= stored
-    return MemoryPlan(block_rows, keep_stored, keep_logits, spare // copies, max_rank)
+    return MemoryPlan(block_rows, keep_stored, logit_bytes, spare // copies, max_rank)

@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 from tunnelprobe.probes.batch import Batch, Features, PartName, Scaling
 from tunnelprobe.probes.options import NeighborOptions
 from tunnelprobe.probes.scoring import Solution, predict
+from tunnelprobe.probes.shelf import Shelf
 
 TEMPERATURE = 0.07  # a cosine neighbour's vote is exp(similarity / TEMPERATURE), as in DINO's evaluation
 
@@ -51,7 +52,7 @@ def _votes(
 def solve_neighbors(batch: Batch, options: NeighborOptions) -> Solution:
     centered = Scaling(batch.standardization.center, batch.unscaled.factor)
     scaling = batch.unscaled if options.metric == "cosine" else centered
-    features = Features(batch, scaling, keep_bytes=batch.memory.spare_bytes)
+    features = Features(batch, scaling, shelf=Shelf(batch.memory.spare_bytes))
     solution = Solution(
         predict(_votes(features, "test", "train", options)), {"converged": [True] * len(batch)}
     )

@@ -14,6 +14,7 @@ from torch import Tensor
 from tunnelprobe.kernels.dispatch import passes_for
 from tunnelprobe.kernels.products import multiply
 from tunnelprobe.probes.batch import Features, PartName
+from tunnelprobe.probes.shelf import Shelf
 
 
 def split(point: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:
@@ -40,32 +41,32 @@ class Objective:
         self.l2 = l2 * (2 if self.n_classes == 2 else 1)
         # bfloat16 rounds a product in proportion to its size, so we multiply by the change of the weights
         # and add that to float32 logits. The error then shrinks with the steps.
-        self._incremental = features.dtype == torch.bfloat16 and batch.memory.keep_logits
-        self._logits: dict[tuple[str, int], Tensor] = {}
+        self._logits = Shelf(batch.memory.logit_bytes, batch.memory.disk_bytes // 4)
+        self._incremental, self._first_pass = features.dtype == torch.bfloat16, True
         self._applied = torch.zeros((len(batch), self.n_classes, batch.width), device=batch.device)
 
     def __call__(self, point: Tensor) -> Evaluation:
         batch, passes = self.features.batch, passes_for(point.device)
         weights, bias = split(point, self.n_classes)
-        multiplier = (weights - self._applied).to(self.features.dtype)
+        change = (weights - self._applied).to(self.features.dtype)
         if self._incremental:
-            self._applied += multiplier
+            self._applied += change
+        rounded = self._applied.to(self.features.dtype) if self._incremental else change
         loss = torch.zeros(len(batch), dtype=torch.float64, device=point.device)
         gradient, curvature = torch.zeros_like(point), torch.zeros_like(bias)
         weight_gradient, bias_gradient = split(gradient, self.n_classes)
         for block in self.features.blocks(self.part):
-            product = multiply(multiplier, block.features.mT)
-            if self._incremental and block.key not in self._logits:
-                self._logits[block.key] = torch.zeros_like(product, dtype=torch.float32)
-            losses, residual = passes.softmax_residual(
-                product, self._logits.get(block.key), bias, block.labels, 0
-            )
+            kept = self._logits.get(block.key)
+            product = multiply(rounded if kept is None else change, block.features.mT)
+            if self._incremental and self._first_pass:
+                self._logits.put(block.key, product.float())
+            losses, residual = passes.softmax_residual(product, kept, bias, block.labels, 0)
             slopes, curves = passes.class_sums(residual)
             loss += losses.sum(1, dtype=torch.float64)
             bias_gradient += slopes
             curvature += curves
             weight_gradient += multiply(residual, block.features)
-        n_rows = batch.n_rows(self.part)
+        self._first_pass, n_rows = False, batch.n_rows(self.part)
         gradient /= n_rows
         weight_gradient.addcmul_(weights, self.l2[:, None, None])
         penalty = self.l2 / 2 * weights.square().sum((1, 2))

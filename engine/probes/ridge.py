@@ -15,6 +15,7 @@ from tunnelprobe.probes.batch import Batch, Features
 from tunnelprobe.probes.options import WIDEST_GRID, RidgeOptions
 from tunnelprobe.probes.scoring import Affine, Solution, predict_linear
 from tunnelprobe.probes.selection import at_edge, unselected_penalty
+from tunnelprobe.probes.shelf import Shelf
 from tunnelprobe.probes.spectrum import symmetric_eigen
 
 
@@ -75,7 +76,7 @@ def _validation_scores(
 
 
 def solve_ridge(batch: Batch, options: RidgeOptions) -> Solution:
-    features = Features(batch, batch.standardization, keep_bytes=batch.memory.spare_bytes)
+    features = Features(batch, batch.standardization, shelf=Shelf(batch.memory.spare_bytes))
     factors, grid = _Factors(features), options.grid or WIDEST_GRID
     columns: dict[str, list[float] | list[int] | list[bool]] = {"converged": [True] * len(batch)}
     if batch.n_rows("held"):

@@ -10,6 +10,7 @@ import torch
 
 from tunnelprobe.devices import exact_float32, free_memory, resolve_device, usable_cores
 from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.probes.shelf import disk_room
 from tunnelprobe.probes.solving import Workspace, job_bytes, solve_job
 from tunnelprobe.probes.store import Record, Store
 from tunnelprobe.probes.tasks import Task
@@ -41,8 +42,9 @@ def run_jobs(
     affordable = budget // max(job_bytes(job, device) for job in jobs)
     at_once = max(1, min(len(jobs), cores if device == cpu else _GPU_JOBS, affordable))
     host_share = 0 if device == cpu else host // at_once
+    disk = disk_room() // (at_once * resources.neighbors) if device == cpu else 0
     space = Workspace(
-        device, budget // at_once, host_share, resources.store, resources.export, threading.Event()
+        device, budget // at_once, host_share, disk, resources.store, resources.export, threading.Event()
     )
     results: dict[str, Record] = {}
     lock = threading.Lock()

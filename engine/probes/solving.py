@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class Workspace:
     device: torch.device
     budget: int
     host_budget: int  # for a layer that does not fit on a GPU
+    disk_budget: int
     store: Store | None
     export: bool
     stop: threading.Event
@@ -185,7 +186,8 @@ def solve_job(tasks: Sequence[Task], space: Workspace) -> Iterator[dict[str, Rec
     for members, plan in zip(batches, plans, strict=True):
         started = time.perf_counter()
         problems = [_problem(task, readers[task.layer]) for task in members]
-        batch = Batch(problems, members[0].shape.n_classes, space.device, plan, space.stop)
+        memory = replace(plan, disk_bytes=space.disk_budget)
+        batch = Batch(problems, members[0].shape.n_classes, space.device, memory, space.stop)
         with torch.inference_mode(), torch.autocast(space.device.type, enabled=False):
             solution = solve(batch, members[0].options)
             records = _keep(

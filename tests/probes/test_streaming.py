@@ -1,5 +1,8 @@
 """Batching, streaming and the CUDA kernels run the same solver, and must agree with the plain run."""
 
+import errno
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +14,7 @@ from probe_problems import Data, exported_objective, make_data, reference_logist
 from tunnelprobe import InputError, fit, load_probe
 from tunnelprobe.cache.reading import StoredFeatures, open_cache
 from tunnelprobe.kernels import twins
-from tunnelprobe.probes import adamw, lbfgs, objective, reader, selection
+from tunnelprobe.probes import adamw, lbfgs, objective, reader, scheduling, selection
 from tunnelprobe.probes.memory import Shape, plan_memory
 from tunnelprobe.probes.options import AdamWOptions, LogisticOptions, NeighborOptions, RidgeOptions
 
@@ -48,7 +51,7 @@ def test_a_streamed_layer_gives_the_resident_result(tmp_path, tall, rows_read, s
     resident = fit(cache, out=tmp_path / "a.csv", **options)
     assert sum(rows_read) == 12_400
     streamed = fit(cache, out=tmp_path / "b.csv", memory=memory, **options)
-    assert sum(rows_read) > 3 * 12_400
+    assert sum(rows_read) > 2 * 12_400
     assert streamed.select("l2", "converged").equals(resident.select("l2", "converged"))
     if solver == "logistic":
         assert streamed["objective"][0] == pytest.approx(resident["objective"][0], rel=1e-3)
@@ -57,6 +60,29 @@ def test_a_streamed_layer_gives_the_resident_result(tmp_path, tall, rows_read, s
         assert streamed.select(RESULTS).equals(resident.select(RESULTS))
     if solver in ("ridge", "adamw"):
         assert torch.allclose(load_probe(streamed).weight, load_probe(resident).weight, atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("disk", ["roomy", "absent", "filling"])
+def test_blocks_past_the_budget_wait_on_disk_if_there_is_room(
+    tmp_path, tall, rows_read, monkeypatch, disk, precision
+):
+    cache, options = tall.write(tmp_path / "c.zarr"), {"l2": 0.01, "precision": precision, "device": "cpu"}
+    resident, write = fit(cache, **options), os.pwrite
+
+    def filling(descriptor, content, offset):
+        if offset > 10**6:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, content[:100_000], offset)
+
+    monkeypatch.setattr(scheduling, "disk_room", lambda: 0 if disk == "absent" else 10**9)
+    if disk == "filling":
+        monkeypatch.setattr(os, "pwrite", filling)
+    rows_read.clear()
+    streamed = fit(cache, memory="7.5MB", **options)
+    assert streamed["converged"][0]
+    assert streamed["objective"][0] == pytest.approx(resident["objective"][0], rel=1e-3)
+    assert (sum(rows_read) < 8 * 12_400) == (disk == "roomy")
 
 
 def test_uint8_features_are_probed_as_their_dequantised_values(tmp_path, tall):
@@ -129,8 +155,8 @@ def test_imagenet_is_planned_within_eight_gigabytes_and_resident_on_a_large_gpu(
     shape, rows = Shape(1_281_167, 50_000, 8192, 1000, 2, 512), 1_331_167
     small = plan_memory(shape, [options], 1, "cuda", 8 * 10**9, stored_rows=rows, working_bytes=2)
     assert not small.keep_stored
-    assert not small.keep_logits
-    assert small.spare_bytes + 4 * small.block_rows * 8192 < 8 * 10**9
+    assert small.logit_bytes < 4 * shape.n_train * shape.n_classes
+    assert small.spare_bytes + small.logit_bytes + 4 * small.block_rows * 8192 < 8 * 10**9
     assert plan_memory(shape, [options], 1, "cuda", 56 * 10**9, stored_rows=rows, working_bytes=4).keep_stored
 
 
