@@ -1,28 +1,45 @@
 """The commands `demo`, `train` and `study`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from tunnelprobe.cli.console import print_table, progress_bars
 
+if TYPE_CHECKING:
+    import polars as pl
+
 app = typer.Typer()
 
 _Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+
+
+def _curve_lines(probes: "pl.DataFrame", row: dict[str, object]) -> list[str]:
+    """The accuracy of each layer on the ID and OOD sets of one row of metrics, with a bar for the OOD set."""
+    ood = probes.filter(dataset=row["dataset"]).sort("layer_index")
+    own = probes.filter(dataset=row["id_dataset"]).sort("layer_index")["accuracy"]
+    lines = [f"layer  {'name':<12}  ID {row['id_dataset']}  OOD {row['dataset']}"]
+    for (index, layer, accuracy), id_accuracy in zip(
+        ood["layer_index", "layer", "accuracy"].rows(), own, strict=True
+    ):
+        mark = "  <- the tunnel starts" if index == row["tunnel_start"] else ""
+        drawn = "#" * round(25 * accuracy)
+        lines.append(f"{index:>5}  {layer:<12}  {id_accuracy:>13.1%}  {accuracy:>6.1%} {drawn}{mark}")
+    return lines
 
 
 @app.command()
 def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo-output")) -> None:
     """Show a real tunnel on the bundled digits, with no download."""
     from tunnelprobe.analysis.verdict import verdict
-    from tunnelprobe.study.demo import curve_lines, run_demo
+    from tunnelprobe.study.demo import run_demo
     from tunnelprobe.tables import read_table
 
     with progress_bars() as progress:
         table = run_demo(out, progress=progress)
-    curve = curve_lines(read_table(out / "probes.csv"), table.row(0, named=True))
+    curve = _curve_lines(read_table(out / "probes.csv"), table.row(0, named=True))
     print("Linear probes on each layer of a small network that was trained on digits 0 to 3:", "", sep="\n")
     print(*curve, "", *verdict(table), "", sep="\n")
     print(f"Open {out / 'report.html'}. Beside it are cache.zarr, probes.csv and metrics.csv.")

@@ -15,7 +15,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
-from tunnelprobe.errors import InputError, TunnelprobeError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, TunnelprobeError, TunnelprobeWarning, warn
 from tunnelprobe.extras import require
 
 _log = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ class Cluster:
             for note in notes:
                 _log.info(note)
             for message in messages:
-                warnings.warn(message, TunnelprobeWarning, stacklevel=3)
+                warn(message)
             outcomes.append(outcome)
         return outcomes
 

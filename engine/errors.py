@@ -1,5 +1,7 @@
 """The one family of errors. A message says what is wrong, where, and what to do."""
 
+import sys
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -22,6 +24,14 @@ class MissingExtraError(TunnelprobeError):
 
 class TunnelprobeWarning(UserWarning):
     """The work went on, but the user should know something about its result."""
+
+
+def warn(message: str) -> None:
+    """A `TunnelprobeWarning` that points at the caller's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tunnelprobe":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TunnelprobeWarning, stacklevel=level)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

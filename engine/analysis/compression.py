@@ -1,6 +1,5 @@
 """How far each layer has compressed its features: rank, neural collapse, and t-SNE maps."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tunnelprobe.cache.reading import Cache, StoredFeatures, open_cache
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names, match_names
 from tunnelprobe.progress import Progress, Tally
@@ -100,10 +99,8 @@ def compression(
             )
             tally.add()
         if capped:
-            warnings.warn(
-                f"{name} ({cache.backbone}): the rank of some layers is capped by the {len(rows)} rows used.",
-                TunnelprobeWarning,
-                stacklevel=2,
+            warn(
+                f"{name} ({cache.backbone}): the rank of some layers is capped by the {len(rows)} rows used."
             )
     table = pl.DataFrame(found, schema=_SCHEMA)
     if out is not None:

@@ -1,6 +1,5 @@
 """Paired tests of one variable's levels: Wilcoxon signed-rank, Cliff's delta and Holm's correction."""
 
-import warnings
 from collections.abc import Sequence
 from itertools import combinations
 
@@ -12,7 +11,7 @@ from tunnelprobe.analysis.results import RECIPE
 from tunnelprobe.analysis.rows import Where, find_level, levels_of, select_rows, sorted_levels
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.tables import TableSource, check_table_path, describe, write_table
@@ -64,7 +63,7 @@ def compare(
     rows = rows.with_columns(numbers(rows, name, describe(table)) for name in measured)
     cells = levels_of(rows[vary])
     if cells.has_nulls():
-        _warn(f'Rows left out for an empty "{vary}": {cells.null_count()}.')
+        warn(f'Rows left out for an empty "{vary}": {cells.null_count()}.')
 
     found = []
     for a, b in _level_pairs(rows[vary], levels):
@@ -120,10 +119,6 @@ def stars(p_value: float) -> str:
     return "*" * sum(p_value < cut for cut in (0.05, 0.01, 0.001, 0.0001)) or "ns"
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, TunnelprobeWarning, stacklevel=3)
-
-
 def _level_pairs(column: pl.Series, levels: str | Sequence[object] | None) -> list[tuple[str, str]]:
     if levels is None:
         names = sorted_levels(column)
@@ -167,14 +162,14 @@ def _pair(
         paired.append(matched)
         alone.append(side.join(other, on=keys, how="anti", nulls_equal=True))
     if (unmatched := pl.concat(alone)).height and paired[0].height:  # with no pairs, the result says so
-        _warn(
+        warn(
             f"{title}: {unmatched.height} of {a.height + b.height} rows are unmatched and left out, "
             f"such as {_key_text(unmatched.sort(keys), [vary, *keys])}."
         )
     for name in RECIPE:
         follows = name == vary or (name == "settings" and vary in RECIPE)
         if name in a.columns and not follows and paired[0][name].ne_missing(paired[1][name]).any():
-            _warn(f'{title}: paired rows also differ in "{name}". Add it to --match to rule that out.')
+            warn(f'{title}: paired rows also differ in "{name}". Add it to --match to rule that out.')
     return paired[0], paired[1]
 
 
@@ -186,7 +181,7 @@ def _values(
         pairs = pairs.with_columns(unit_a=a.select(units).to_struct(), unit_b=b.select(units).to_struct())
     complete = pairs.drop_nulls(["a", "b"])
     if complete.height < pairs.height:
-        _warn(f'{title}: pairs left out for an empty "{metric}": {pairs.height - complete.height}.')
+        warn(f'{title}: pairs left out for an empty "{metric}": {pairs.height - complete.height}.')
     if units:
         complete = complete.group_by("unit_a", "unit_b", maintain_order=True).mean()
     return complete["a"].to_numpy(), complete["b"].to_numpy()

@@ -1,7 +1,6 @@
 """Probes tables, ours or another tool's, checked and brought to one shape."""
 
 import logging
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
+from tunnelprobe.errors import InputError, suggest, warn
 from tunnelprobe.probes.columns import PROBE_COLUMNS
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.tables import TableSource, describe, read_table
@@ -110,11 +109,9 @@ def _read_one(source: TableSource, accuracy: str) -> pl.DataFrame:
         raise InputError(f'{where}: the column "{accuracy}" is empty. Fill it in, or name another.')
     if (empty := table.filter(pl.col("accuracy").is_null())).height:
         first = empty.row(0, named=True)
-        warnings.warn(
+        warn(
             f'{where}: "accuracy" is empty for layer {first["layer_index"]} of {first["dataset"]} '
-            f"({first['backbone']}). Rows left out for that: {empty.height}.",
-            TunnelprobeWarning,
-            stacklevel=2,
+            f"({first['backbone']}). Rows left out for that: {empty.height}."
         )
     return table
 

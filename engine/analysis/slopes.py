@@ -4,7 +4,6 @@ Gradient-boosted trees are fitted to the variables' ranks, and each variable's T
 regressed on its rank, scaled to 0..1 (Harun et al. 2024).
 """
 
-import warnings
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from tunnelprobe.analysis.results import RECIPE
 from tunnelprobe.analysis.rows import Where, levels_of, select_rows, sorted_levels
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.progress import Progress, Tally
@@ -89,7 +88,7 @@ def shap_slope(
     slopes = _slopes(trees, x, model, np.arange(len(y)))
     margin, held_out = np.full(len(slopes), np.nan), None
     if n_groups < _MIN_GROUPS:
-        _warn(f"{n_groups} groups ({', '.join(groups)}) are too few for intervals or held-out R².")
+        warn(f"{n_groups} groups ({', '.join(groups)}) are too few for intervals or held-out R².")
     else:
         tally = Tally(progress, "shap", min(_FOLDS, n_groups) + resamples, "fits")
         held_out = _held_out_r2(x, y, member, seed, tally)
@@ -121,10 +120,6 @@ def shap_slope(
     return result
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, TunnelprobeWarning, stacklevel=3)
-
-
 def _usable_rows(rows: pl.DataFrame, target: str, names: list[str], source: str) -> pl.DataFrame:
     for name in RECIPE:
         explained = name in names or (name == "settings" and any(other in names for other in RECIPE))
@@ -132,13 +127,13 @@ def _usable_rows(rows: pl.DataFrame, target: str, names: list[str], source: str)
             remedy = f"Keep one with --where {name}={sorted_levels(rows[name])[0]}, or add it to --variables."
             if name in ("solver", "shots"):
                 raise InputError(f'{source} mixes several values of "{name}". {remedy}')
-            _warn(f'{source} pools several values of "{name}". {remedy}')
+            warn(f'{source} pools several values of "{name}". {remedy}')
     rows = rows.with_columns(numbers(rows, target, source))
     if "shots" in names and rows["shots"].has_nulls():
         rows = rows.with_columns(levels_of(rows["shots"]))
     for name in (target, *names):
         if rows[name].has_nulls():
-            _warn(f'Rows left out for an empty "{name}": {rows[name].null_count()}.')
+            warn(f'Rows left out for an empty "{name}": {rows[name].null_count()}.')
             rows = rows.drop_nulls(name)
     if rows.height < _MIN_ROWS or rows[target].n_unique() < 2:
         raise InputError(
@@ -151,7 +146,7 @@ def _usable_rows(rows: pl.DataFrame, target: str, names: list[str], source: str)
 def _encode(rows: pl.DataFrame, name: str, categorical: bool, source: str) -> _Variable | None:
     column = rows[name]
     if column.n_unique() < 2:
-        _warn(f'"{name}" has one value only, so it has no slope.')
+        warn(f'"{name}" has one value only, so it has no slope.')
         return None
     if column.dtype == pl.String and not categorical and name != "shots":
         numeric = column.unique().str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
@@ -180,7 +175,7 @@ def _warn_of_companions(model: list[_Variable]) -> None:
         split = one.inputs.shape[1]
         correlation = np.abs(np.corrcoef(one.inputs, other.inputs, rowvar=False)[:split, split:]).max()
         if correlation >= _MOVE_TOGETHER:
-            _warn(
+            warn(
                 f'"{one.name}" and "{other.name}" move together (correlation {correlation:.2f}), so the '
                 "model may credit one with the other's effect. Read their slopes together."
             )

@@ -1,6 +1,5 @@
 """Metrics averaged over a backbone's OOD sets, and the strength of its tunnel."""
 
-import warnings
 from collections.abc import Sequence
 
 import polars as pl
@@ -8,7 +7,7 @@ import polars as pl
 from tunnelprobe.analysis.results import RECIPE
 from tunnelprobe.analysis.rows import Where, select_rows
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.tables import TableSource, check_table_path, describe, write_table
@@ -63,7 +62,7 @@ def summarize(
         raise InputError(f'{describe(table)}: "{retained}" must hold percentages, from 0 to 100.')
     if values.has_nulls():
         message = f'Rows left out for an empty "{retained}": {values.null_count()}.'
-        warnings.warn(message, TunnelprobeWarning, stacklevel=2)
+        warn(message)
     keys += [name for name in RECIPE if name in rows.columns and name not in keys]
     rows = rows.select(*keys, values.alias("retained")).drop_nulls("retained")
     summary = mean_intervals(rows, keys, ["retained"]).with_columns(strength=strength(pl.col("retained")))

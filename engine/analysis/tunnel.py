@@ -1,6 +1,5 @@
 """Tunnel metrics for each backbone and OOD set: the paper's, and beside them what survives noise."""
 
-import warnings
 from typing import Literal
 
 import polars as pl
@@ -9,7 +8,7 @@ from tunnelprobe.analysis.curves import mean_curves, tunnel_columns
 from tunnelprobe.analysis.noise import add_noise
 from tunnelprobe.analysis.results import CURVE, RECIPE, RUN, Results, Tables, read_results
 from tunnelprobe.analysis.summary import mean_intervals, strength
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables import check_table_path, write_table
@@ -74,11 +73,9 @@ def measure(results: Results, *, bootstrap: bool, progress: Progress | None = No
     probes = results.probes
     table = add_noise(_per_curve(probes), probes if bootstrap else None, progress)
     if (uneven := table.filter(pl.col("n_layers") < pl.col("n_layers").max().over(RUN))).height:
-        warnings.warn(
+        warn(
             f"{uneven['dataset'][0]} ({uneven['backbone'][0]}) lacks layers that other datasets have. "
-            f'Curves like that: {uneven.height}. The column "note" names the layers.',
-            TunnelprobeWarning,
-            stacklevel=3,
+            f'Curves like that: {uneven.height}. The column "note" names the layers.'
         )
     several = pl.col("n_layers") > 1
     above_chance = (pl.col("id_last") - 1 / pl.col("id_classes")) * (

@@ -1,7 +1,6 @@
 """`timm:` and `torchvision:` models, with their own weights and preprocessing."""
 
 import math
-import warnings
 from collections import OrderedDict
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import nn
 from tunnelprobe.backbones.building import Built, Request
 from tunnelprobe.backbones.checkpoints import load_weights, read_checkpoint
 from tunnelprobe.data.preprocessing import Preprocessing
-from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
+from tunnelprobe.errors import InputError, suggest, warn
 
 
 def unavailable(request: Request, error: Exception) -> InputError:
@@ -58,11 +57,7 @@ def build_timm(request: Request) -> Built:
     config = resolve_data_config(pretrained_cfg=native)
     size = config["input_size"][-1]
     if config["crop_mode"] == "border" or config["input_size"][-2] != size:
-        warnings.warn(
-            f"timm pads images for {name} or does not make them square; tunnelprobe crops their centre.",
-            TunnelprobeWarning,
-            stacklevel=2,
-        )
+        warn(f"timm pads images for {name} or does not make them square; tunnelprobe crops their centre.")
     preprocessing = Preprocessing(
         size=size,
         resize=max(size, math.floor(size / config["crop_pct"])),

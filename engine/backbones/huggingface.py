@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +16,7 @@ from tunnelprobe.backbones.checkpoints import is_head, mismatch, read_checkpoint
 from tunnelprobe.backbones.hubs import unavailable
 from tunnelprobe.data.decoding import resize_and_crop
 from tunnelprobe.data.preprocessing import Preprocessing
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.extras import require
 
 _TOWER = "vision_model"
@@ -147,11 +146,9 @@ def _preprocessing(processor: Any, request: Request) -> Preprocessing:
         floor_crop=True,
     )
     if not _agrees(processor, preprocessing):
-        warnings.warn(
+        warn(
             f"The {type(processor).__name__} of {request.spec} does more than resize, crop and normalise, so "
-            f"features will differ from transformers' own. tunnelprobe uses {preprocessing}.",
-            TunnelprobeWarning,
-            stacklevel=2,
+            f"features will differ from transformers' own. tunnelprobe uses {preprocessing}."
         )
     return preprocessing
 

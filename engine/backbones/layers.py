@@ -2,13 +2,11 @@
 
 import logging
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from math import isqrt
-from typing import Any
 
 from tunnelprobe.backbones.axes import LAYOUTS, TRIAL_IMAGES, fits
 from tunnelprobe.backbones.backbone import Backbone
@@ -17,7 +15,7 @@ from tunnelprobe.backbones.paper import paper_taps
 from tunnelprobe.backbones.pooling import check_pooling, pooled_width
 from tunnelprobe.backbones.structure import Structure
 from tunnelprobe.backbones.tracing import Call, Port, Trace, trace
-from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
+from tunnelprobe.errors import InputError, suggest, warn
 
 _INPUT = "@input"
 
@@ -52,13 +50,6 @@ class LayerPlan:
     last_layer: str | None
     folds: tuple[tuple[str, str], ...]  # untapped convolutions and their BatchNorms, which can run as one
     family: str  # "vit" with tokens or attention, else "cnn"
-
-    def to_json(self) -> dict[str, Any]:
-        layers = [
-            {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(layer).items()}
-            for layer in self.layers
-        ]
-        return {"layers": layers, "last_layer": self.last_layer, "family": self.family}
 
 
 def plan_layers(
@@ -144,11 +135,9 @@ class _Planner:
         if self._paper and self._family == "cnn":
             return structure.convolutions
         if structure.auto and structure.auto[-1].node is not structure.end:
-            warnings.warn(
+            warn(
                 f"No module of {self._backbone.spec} takes or returns its last block's output, so --layers "
-                "auto ends before it and no tunnel can be measured. Pass that tensor through an nn.Identity.",
-                TunnelprobeWarning,
-                stacklevel=2,
+                "auto ends before it and no tunnel can be measured. Pass that tensor through an nn.Identity."
             )
         if self._paper or self._pool in ("cls", "both"):  # the stem's class token has not seen the image
             return [port for port in structure.auto if port is not structure.stem]
@@ -249,11 +238,9 @@ class _Planner:
             if "T" in layer.layout and layer.pooling != "cls":
                 patches = layer.batch_shape(1)[layer.layout.index("T")] - len(layer.added_tokens)
                 if not _is_square(patches):
-                    warnings.warn(
+                    warn(
                         f"The layer {layer.name} is pooled over {patches} tokens, which are not a square "
-                        f"grid. Check its layout ({layer.layout}), and set --layout if that is wrong.",
-                        TunnelprobeWarning,
-                        stacklevel=2,
+                        f"grid. Check its layout ({layer.layout}), and set --layout if that is wrong."
                     )
                     return
 

@@ -6,7 +6,6 @@ import inspect
 import os
 import re
 import textwrap
-import warnings
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,8 +22,9 @@ from tunnelprobe.backbones.huggingface import build_huggingface, call_options
 from tunnelprobe.backbones.paper import adapt_state, build_paper_model, head_classes
 from tunnelprobe.backbones.trained import load_trained
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
+from tunnelprobe.names import check_choice
 
 __all__ = ["Backbone", "Model", "load_backbone"]
 
@@ -47,8 +47,7 @@ def load_backbone(
     """Build a model and load its weights. Random ones are used only with `random_init`, drawn from `seed`."""
     if weights is not None and random_init:
         raise InputError("--weights and --random-init contradict each other. Give one of them.")
-    if protocol not in (None, "paper"):
-        raise InputError(f"--protocol {protocol} is unknown. The only protocol is paper.")
+    check_choice("--protocol", protocol, ("paper",))
     paper_preprocessing(DEFAULT_SIZE).resized(size=size, crop_pct=crop_pct)  # checked before a download
     if isinstance(model, Backbone):
         if weights is not None or random_init:
@@ -140,11 +139,9 @@ def _preprocessing(
 def _warn_of_other_statistics(module: nn.Module, spec: str, used: Preprocessing) -> None:
     config = getattr(module, "pretrained_cfg", None)
     if isinstance(config, dict) and tuple(config.get("mean", used.mean)) != used.mean:
-        warnings.warn(
+        warn(
             f"{spec} is a timm model whose pretrained weights expect the mean {config['mean']}, but a module "
-            f"of your own gets the paper's {used.mean}. For timm's own, give timm:NAME and --weights.",
-            TunnelprobeWarning,
-            stacklevel=3,
+            f"of your own gets the paper's {used.mean}. For timm's own, give timm:NAME and --weights."
         )
 
 

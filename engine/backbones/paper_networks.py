@@ -163,8 +163,6 @@ class _TransformerBlock(nn.Module):
 class ViT(nn.Module):
     """Pre-norm blocks with no class token and no learned positions, so one checkpoint runs at any size."""
 
-    num_prefix_tokens = 0
-
     def __init__(self, depth: int, *, stem: int, width: float, n_classes: int) -> None:
         super().__init__()
         channels = _scaled(192, width, multiple=12)  # 3 heads, and 4 runs in the position code

@@ -1,6 +1,5 @@
 """A trial forward pass, recorded twice over: as a tree of module calls and as a graph of operations."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tunnelprobe.backbones.axes import TRIAL_IMAGES, added_tokens, axis_read_by, channel_axis, layout_of
 from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor, tensors_in
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 
 _PRODUCTS = (
     "conv", "linear", "addmm", "matmul", "__matmul__", "bmm", "einsum", "multi_head_attention_forward",
@@ -233,11 +232,9 @@ def trace(backbone: Backbone) -> Trace:
                 "Give a --size that it accepts. It must take one batch × 3 × size × size tensor."
             ) from error
     if not torch.equal(torch.get_rng_state(), random_state):
-        warnings.warn(
+        warn(
             f"{backbone.spec} draws random numbers in eval mode, so its features may change from run to run. "
-            "Switch its masking or functional dropout off.",
-            TunnelprobeWarning,
-            stacklevel=2,
+            "Switch its masking or functional dropout off."
         )
     returned = [recorder.node_of[tensor] for tensor in tensors_in(result) if tensor in recorder.node_of]
     deepest = max(returned or recorder.nodes, key=lambda node: (node.depth, node.index))

@@ -1,7 +1,6 @@
 """Importing features that another tool made."""
 
 import hashlib
-import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -18,7 +17,7 @@ from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import Grid, check_name, write_group
 from tunnelprobe.cache.records import ShardRecord, find_damage, read_records, write_record
 from tunnelprobe.cache.stores import blurs, check_store, overflows
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike, fingerprint
 from tunnelprobe.progress import Progress, Tally
 
@@ -211,11 +210,9 @@ def _choose_dtype(values: NDArray[Any], store: str | None, place: str, is_train:
             f"{place} has NaN, infinity or a value beyond float32, first in row {row}. Fix those rows."
         )
     if is_train and values.dtype == np.float64 and blurs(values, "float32"):
-        warnings.warn(
+        warn(
             f"{place} has a column whose spread is lost in float32, which probes use. "
-            "Subtract its mean before importing.",
-            TunnelprobeWarning,
-            stacklevel=4,
+            "Subtract its mean before importing."
         )
     if store == "float16" and values.dtype != np.float16:
         return "float32" if overflows(values, store) or (is_train and blurs(values, store)) else store

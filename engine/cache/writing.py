@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from tunnelprobe.cache.locking import LOCK_PREFIX, locked
 from tunnelprobe.cache.reading import dataset_fingerprint, is_intact, open_cache
 from tunnelprobe.cache.records import ShardRecord, array_of, record_folder
 from tunnelprobe.cache.stores import quantize
-from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning
+from tunnelprobe.errors import CacheError, InputError, warn
 from tunnelprobe.sizes import format_size
 
 _PARTIAL = ".partial-"
@@ -55,7 +54,7 @@ def check_space(cache: Path, n_bytes: int, remedy: str) -> None:
     if n_bytes / 2 > free:
         raise CacheError(message)
     if n_bytes > free:
-        warnings.warn(message, TunnelprobeWarning, stacklevel=3)
+        warn(message)
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

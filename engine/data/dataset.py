@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -108,3 +108,10 @@ def digest(image: RawImage) -> bytes:
     """A hash of an image's content."""
     content = image if isinstance(image, bytes) else repr(image.shape).encode() + image.tobytes()
     return hashlib.sha256(content).digest()[:DIGEST_BYTES]
+
+
+def named(dataset: ImageDataset, name: str) -> ImageDataset:
+    """CIFAR exported as image files is known by its name alone, and the paper treats it apart."""
+    plain = name.lower().replace("-", "").replace("_", "")
+    known = plain in ("cifar10", "cifar100") and not dataset.kind.startswith("cifar")
+    return replace(dataset, kind=plain) if known else dataset

@@ -43,13 +43,8 @@ _EXIF_ORIENTATIONS = {
 }
 
 
-def decode(image: RawImage) -> torch.Tensor:
-    """The whole image as upright RGB: uint8, 3 × height × width. Raises OSError if it cannot."""
-    return torch.from_numpy(decode_pixels(image)).permute(2, 0, 1)
-
-
 def decode_pixels(image: RawImage) -> Pixels:
-    """As `decode`, but a contiguous array of height × width × 3."""
+    """The whole image as upright RGB, height × width × 3. Raises OSError if it cannot."""
     if not isinstance(image, bytes):
         check_pixels(*image.shape[:2])
         return _as_rgb(image)

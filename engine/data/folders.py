@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from tunnelprobe.data.dataset import ImageStore, Listing, Part
 from tunnelprobe.data.splitting import SPLIT_WORDS, split_named_in
 from tunnelprobe.data.stores import FileStore
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
         elif entry.is_file() or (entry.is_symlink() and is_image_name(entry.name)):
             yield prefix + entry.name
         elif entry.is_symlink():
-            _warn(f"{entry.path} is a link to nothing, and is left out.")
+            warn(f"{entry.path} is a link to nothing, and is left out.")
 
 
 def list_folder(root: Path, paths: Sequence[str]) -> Listing:
@@ -122,7 +121,7 @@ def _split_folders(folders: dict[str, list[Entry]], where: str) -> dict[str, str
             "Name the splits train, val and test; or, if these are classes, list the images in a manifest."
         )
     if others:
-        _warn(f"{where}: left out {', '.join(others)}, since only train, val and test folders are read.")
+        warn(f"{where}: left out {', '.join(others)}, since only train, val and test folders are read.")
     return splits
 
 
@@ -157,8 +156,4 @@ def _check_unlabelled(unlabelled: dict[str, str], parts: dict[str, Part], where:
 
 def _warn_of_loose(folders: dict[str, list[Entry]], where: str) -> None:
     if loose := folders.get(""):
-        _warn(f"{where}: left out {len(loose)} images that are in no class folder, such as {loose[0][1]}.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TunnelprobeWarning, stacklevel=2)
+        warn(f"{where}: left out {len(loose)} images that are in no class folder, such as {loose[0][1]}.")

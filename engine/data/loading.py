@@ -59,14 +59,9 @@ def load_batches(
     loader: str,
     device: torch.device | str,
     batch_size: int,
-    on_error: str = "stop",
     threads: int | None = None,
 ) -> Generator[Batch, None, None]:
-    """One batch for every `batch_size` rows. Closing the generator stops its threads."""
-    if on_error not in ("stop", "skip"):
-        raise InputError(f"--on-error {on_error} is not a choice. Use stop or skip.")
-    if batch_size < 1:
-        raise InputError(f"--batch-size {batch_size} is too small. Give 1 or more.")
+    """One batch for every `batch_size` rows, less the unreadable. Closing the generator stops its threads."""
     device = torch.device(device)
     threads = threads or min(usable_cores(), _MAX_THREADS)
     engine = _dali_loader if choose_loader(loader, device) == "dali" else _torch_loader
@@ -76,12 +71,6 @@ def load_batches(
         pending = deque(map(begin, islice(spans, ahead)))
         while pending:
             batch = pending.popleft()()
-            if batch.skipped and on_error == "stop":
-                row = min(batch.skipped)
-                raise InputError(
-                    f"Cannot read {split.locate(row)}: {batch.skipped[row]}. "
-                    "Repair the image, or pass --on-error skip to leave such images out."
-                )
             pending.extend(map(begin, islice(spans, 1)))
             yield batch
 

@@ -2,14 +2,13 @@
 
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from pathlib import Path
 
 from tunnelprobe.data.dataset import Listing, Part
 from tunnelprobe.data.splitting import SPLIT_WORDS, by_split_column
 from tunnelprobe.data.stores import FileStore
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.tables import column_key, read_table
 
 _COLUMNS = ("path", "label", "split")
@@ -72,11 +71,9 @@ def _class_names(labels: list[str], path: Path) -> list[str]:
         names = {label: re.sub(r"[.,]0$", "", label) for label in names}
     odd_rows = [row for row, label in enumerate(labels) if label in words]
     if 0 < len(odd_rows) < _ODD_SHARE * len(labels):
-        warnings.warn(
+        warn(
             f'{path}: most labels are integers, but data row {odd_rows[0] + 1} has "{labels[odd_rows[0]]}", '
-            "which is read as a class of its own. If it stands for a missing label, remove such rows.",
-            TunnelprobeWarning,
-            stacklevel=2,
+            "which is read as a class of its own. If it stands for a missing label, remove such rows."
         )
     spellings: dict[str, str] = {}
     for name in names.values():

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import polars as pl
 
 from tunnelprobe.backbones.layers import plan_layers
 from tunnelprobe.backbones.loading import Model, is_built_by_name, load_backbone
+from tunnelprobe.cache.stores import check_store
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import PathLike
-
-_VALUE_BYTES = {"float16": 2, "float32": 4, "uint8": 1}
 
 
 def list_layers(
@@ -30,8 +30,7 @@ def list_layers(
     `n_features`, `is_last` (the layer that metrics take as the backbone's last), and `cache_bytes`: what
     that many `images` take as `store` values, before compression.
     """
-    if store not in _VALUE_BYTES:
-        raise InputError(f"--store {store} is not a storage type. Use {', '.join(_VALUE_BYTES)}.")
+    check_store(store)
     if images < 1:
         raise InputError(f"--images {images} is not a number of images. Give 1 or more.")
     random_init = weights is None and is_built_by_name(model)
@@ -46,7 +45,7 @@ def list_layers(
             "pooling": layer.pooling,
             "n_features": layer.width,
             "is_last": layer.name == plan.last_layer,
-            "cache_bytes": images * layer.width * _VALUE_BYTES[store],
+            "cache_bytes": images * layer.width * np.dtype(store).itemsize,
         }
         for index, layer in enumerate(plan.layers, start=1)
     )

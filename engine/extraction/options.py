@@ -105,11 +105,10 @@ def default_batch_size(size: int, device: torch.device) -> int:
 
 
 def dataset_preprocessing(
-    base: Preprocessing, name: str, kind: str, *, protocol: str | None, family: str | None
+    base: Preprocessing, kind: str, *, protocol: str | None, family: str | None
 ) -> Preprocessing:
     """The paper's CNN code gives CIFAR its own statistics and, at 32 px, neither resizes nor crops it."""
-    plain_name = name.lower().replace("-", "").replace("_", "")
-    statistics = _CIFAR_STATISTICS.get(kind) or _CIFAR_STATISTICS.get(plain_name)
+    statistics = _CIFAR_STATISTICS.get(kind)
     if protocol != "paper" or family != "cnn" or statistics is None:
         return base
     resize = base.size if base.size == _CIFAR_SIDE else base.resize

@@ -6,7 +6,6 @@ threads compress and write the buffer before it.
 
 import gc
 import logging
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.loading import Batch, load_batches
 from tunnelprobe.data.preprocessing import normalize
 from tunnelprobe.devices import has_bfloat16
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.extraction.options import RunOptions, default_batch_size
 from tunnelprobe.extraction.shard_writer import Shard, ShardWriter, Skipped, Stretch
 
@@ -40,7 +39,7 @@ class Pipeline:
         self._batch_size = options.batch_size or default_batch_size(size, device)
         if options.precision == "bfloat16" and not has_bfloat16(device):
             message = f"{device} only emulates bfloat16, so --precision float32 would be faster."
-            warnings.warn(message, TunnelprobeWarning, stacklevel=2)
+            warn(message)
 
     def run(self, split: ImageSplit, stretch: Stretch, advance: Callable[[int], None]) -> Skipped:
         """Write the stretch's shards, and return the images that could not be read."""
@@ -73,7 +72,6 @@ class Pipeline:
             loader=stretch.loader,
             device=self._device,
             batch_size=batch_size,
-            on_error="skip",
         )
         buffers = cycle(self._new_buffer(min(shard_rows, len(stretch.rows))) for _ in range(2))
         with (

@@ -1,7 +1,6 @@
 """`extract`: one forward pass for each image puts every layer into the cache."""
 
 import logging
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,11 +17,11 @@ from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import SPLITS, Attributes, check_name, write_group
 from tunnelprobe.cache.reading import CachedDataset, open_cache
 from tunnelprobe.cluster import open_cluster
-from tunnelprobe.data.dataset import DIGEST_BYTES, ImageDataset
+from tunnelprobe.data.dataset import DIGEST_BYTES, ImageDataset, named
 from tunnelprobe.data.loading import choose_loader
 from tunnelprobe.data.sources import Source
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning
+from tunnelprobe.errors import CacheError, InputError, warn
 from tunnelprobe.extraction.distributing import Workers
 from tunnelprobe.extraction.options import DataOptions, ModelOptions, RunOptions, dataset_preprocessing
 from tunnelprobe.extraction.pipeline import Pipeline
@@ -172,8 +171,7 @@ def _prepare(
 ) -> tuple[Attributes, list[SplitState]]:
     preprocessing = dataset_preprocessing(
         backbone.preprocessing,
-        folder.name,
-        dataset.kind,
+        named(dataset, folder.name).kind,
         protocol=header.settings["protocol"],
         family=header.family,
     )
@@ -261,7 +259,7 @@ def _warn_about_rows(dataset: CachedDataset) -> None:
     for name, split in splits.items():
         if split.skipped:
             sample_id, entry = min(split.skipped.items())
-            _warn(
+            warn(
                 f"{dataset.name}/{name} leaves out {len(split.skipped)} of its images as unreadable, such as "
                 f"{sample_id} ({entry['reason']}). {split.path}/zarr.json lists them."
             )
@@ -270,11 +268,7 @@ def _warn_about_rows(dataset: CachedDataset) -> None:
             row = int(same.argmax())
             twin = int((digests[other] == digests[name][row]).argmax())
             ids = [splits[one].read("sample_ids", at, at + 1)[0] for one, at in ((name, row), (other, twin))]
-            _warn(
+            warn(
                 f"{dataset.name}: {same.sum()} of the {name} images are also in {other}, which flatters "
                 f"accuracy. For one, {ids[0]} is the same image as {ids[1]}."
             )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TunnelprobeWarning, stacklevel=4)

@@ -1,7 +1,6 @@
 """`fit`: from caches to a table of probes."""
 
 import logging
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from os import PathLike as OsPathLike
@@ -12,7 +11,7 @@ import polars as pl
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.cluster import Job, open_cluster
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.extras import require
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import as_names, check_choice, match_names
@@ -225,4 +224,4 @@ def _warn_of_doubts(table: pl.DataFrame) -> None:
             ]
             where = ", ".join(dict.fromkeys(names)) + (", ..." if rows.height > 3 else "")
             message = f"{rows.height} of {table.height} probes {text.format(where)}"
-            warnings.warn(message, TunnelprobeWarning, stacklevel=3)
+            warn(message)

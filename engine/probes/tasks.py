@@ -1,13 +1,12 @@
 """The probes that a call of `fit` asks for, grouped into jobs that share a read of their layers."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
 from tunnelprobe.cache.reading import Cache, StoredFeatures
-from tunnelprobe.errors import TunnelprobeWarning
+from tunnelprobe.errors import warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.memory import Shape, batch_size
 from tunnelprobe.probes.options import SolverOptions
@@ -71,7 +70,7 @@ def list_tasks(
         message = (
             f"{dataset.path}: {short} classes have fewer rows than --shots asks for, and give all they have."
         )
-        warnings.warn(message, TunnelprobeWarning, stacklevel=3)
+        warn(message)
     for index, name in enumerate(cache.layers, start=1):
         if name not in layers:
             continue

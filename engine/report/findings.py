@@ -21,7 +21,7 @@ from tunnelprobe.analysis.slopes import shap_slope
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, measure, per_backbone, with_variables
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest
+from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest, warn
 from tunnelprobe.names import Names, as_names, match_names
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables import TableSource, column_key, describe, read_table
@@ -150,7 +150,7 @@ def _matching_caches(caches: Caches, results: Results) -> list[Cache]:
             )
         if cache.backbone not in identities:
             message = f'{cache.path} holds the backbone "{cache.backbone}", which is not in the probes table.'
-            warnings.warn(message, TunnelprobeWarning, stacklevel=2)
+            warn(message)
     return opened
 
 
@@ -182,7 +182,7 @@ def _compare_each(rows: pl.DataFrame, variables: list[str]) -> list[pl.DataFrame
                     )
                     if not same_id:
                         message = f'The backbones paired for "{name}" also differ in their ID dataset.'
-                        warnings.warn(message, TunnelprobeWarning, stacklevel=1)
+                        warn(message)
                     break
     return tests
 

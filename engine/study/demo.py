@@ -46,17 +46,3 @@ def run_demo(out: PathLike = "demo-output", *, progress: Progress | None = None)
     table = metrics(probes, out=folder / "metrics.csv")
     write_report(probes, folder / "report.html", caches=[cache], progress=progress)
     return table
-
-
-def curve_lines(probes: pl.DataFrame, row: dict[str, object]) -> list[str]:
-    """The accuracy of each layer on the ID and OOD sets of one row of metrics, with a bar for the OOD set."""
-    ood = probes.filter(dataset=row["dataset"]).sort("layer_index")
-    own = probes.filter(dataset=row["id_dataset"]).sort("layer_index")["accuracy"]
-    lines = [f"layer  {'name':<12}  ID {row['id_dataset']}  OOD {row['dataset']}"]
-    for (index, layer, accuracy), id_accuracy in zip(
-        ood["layer_index", "layer", "accuracy"].rows(), own, strict=True
-    ):
-        mark = "  <- the tunnel starts" if index == row["tunnel_start"] else ""
-        drawn = "#" * round(25 * accuracy)
-        lines.append(f"{index:>5}  {layer:<12}  {id_accuracy:>13.1%}  {accuracy:>6.1%} {drawn}{mark}")
-    return lines

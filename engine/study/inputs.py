@@ -1,7 +1,6 @@
 """The datasets and models that a study names, opened and measured before any work."""
 
 import importlib.util
-import warnings
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from tunnelprobe.backbones.layers import plan_layers
 from tunnelprobe.backbones.loading import load_backbone
 from tunnelprobe.backbones.trained import RECORD, read_record
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, warn
 from tunnelprobe.study.description import HUBS, Dataset, Study, StudyBackbone
 from tunnelprobe.study.jobs import open_images
 from tunnelprobe.study.keys import Table, at_key
@@ -41,7 +40,7 @@ class Inputs:
         if absent := list(dict.fromkeys(self._absent)):
             more = f" and {len(absent) - 3} more" if len(absent) > 3 else ""
             message = f"A real run needs what is not here: {', '.join(absent[:3])}{more}."
-            warnings.warn(message, TunnelprobeWarning, stacklevel=3)
+            warn(message)
 
     def _open(self, dataset: Dataset) -> DataFacts:
         if self._dry_run and Path(dataset.source).is_absolute() and not Path(dataset.source).exists():

@@ -13,7 +13,7 @@ import polars as pl
 from tunnelprobe.analysis.compression import compression
 from tunnelprobe.backbones.loading import load_backbone
 from tunnelprobe.backbones.trained import read_record
-from tunnelprobe.data.dataset import ImageDataset
+from tunnelprobe.data.dataset import ImageDataset, named
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import free_memory, resolve_device
 from tunnelprobe.extraction.run import extract
@@ -22,7 +22,7 @@ from tunnelprobe.progress import Progress, ProgressEvent
 from tunnelprobe.study.description import Dataset, StudyBackbone
 from tunnelprobe.study.folder import StudyFolder
 from tunnelprobe.study.keys import Table
-from tunnelprobe.study.training import OtherTrainingError, named, train
+from tunnelprobe.study.training import OtherTrainingError, train
 from tunnelprobe.tables import write_table
 
 _log = logging.getLogger(__name__)

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import polars as pl
 
 from tunnelprobe.cluster import Cluster, Job, Outcome, SkippedJobError, open_cluster
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import CacheError, InputError, TunnelprobeError, TunnelprobeWarning
+from tunnelprobe.errors import CacheError, InputError, TunnelprobeError, warn
 from tunnelprobe.files import PathLike, fingerprint
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.sizes import format_size
@@ -21,9 +20,9 @@ from tunnelprobe.study.folder import OUTPUTS, StudyFolder
 from tunnelprobe.study.inputs import Inputs
 from tunnelprobe.study.jobs import Context, run_job
 from tunnelprobe.study.keys import Table
+from tunnelprobe.study.locking import locked
 from tunnelprobe.study.planning import Step, job_name, plan_study
 from tunnelprobe.study.summary import disk_needed
-from tunnelprobe.study.training import locked
 
 _log = logging.getLogger(__name__)
 _ANALYSIS = "analysis"
@@ -85,7 +84,7 @@ def run_study(
         message = (
             f"Failed jobs: {len(failed)}, the first being `{failed[0]}`. The results lack what they give."
         )
-        warnings.warn(message, TunnelprobeWarning, stacklevel=2)
+        warn(message)
     return table
 
 
@@ -112,11 +111,9 @@ def _result(outcome: Outcome) -> Table:
 def _warn_of_space(jobs: pl.DataFrame, folder: StudyFolder, workers: int) -> None:
     needed, free = disk_needed(jobs, workers), shutil.disk_usage(folder.root).free
     if needed > free:
-        warnings.warn(
+        warn(
             f"The study may need {format_size(needed)}, and {folder.root} has {format_size(free)} free. "
-            'Use --drop-caches or extract.store = "uint8".',
-            TunnelprobeWarning,
-            stacklevel=3,
+            'Use --drop-caches or extract.store = "uint8".'
         )
 
 

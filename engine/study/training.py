@@ -3,15 +3,13 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import filelock
 import polars as pl
 import torch
 from safetensors import SafetensorError, safe_open
@@ -26,19 +24,20 @@ from tunnelprobe.backbones.trained import (
     read_record,
     save_trained,
 )
-from tunnelprobe.data.dataset import ImageDataset
+from tunnelprobe.data.dataset import ImageDataset, named
 from tunnelprobe.data.sources import Source, open_dataset
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.extraction.options import dataset_preprocessing
 from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.names import check_choice
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.study.epochs import Trainer
 from tunnelprobe.study.feeding import open_feed
+from tunnelprobe.study.locking import locked
 from tunnelprobe.study.recipe import Recipe, make_recipe
 
 _log = logging.getLogger(__name__)
-_LOCK_SECONDS = 3
 
 
 class OtherTrainingError(InputError):
@@ -97,8 +96,7 @@ def train(
         "seed": seed,
     }
     make_recipe(model, **options)  # a mistake shows before a large dataset is listed
-    if protocol not in (None, "paper"):
-        raise InputError(f"--protocol {protocol} is unknown. The only protocol is paper.")
+    check_choice("--protocol", protocol, ("paper",))
     folder, target = Path(out).expanduser(), resolve_device(device)
     if isinstance(data, ImageDataset):
         dataset = data
@@ -109,7 +107,7 @@ def train(
     recipe = make_recipe(model, cifar=dataset.kind.startswith("cifar"), subset=subset, **options)
     family = "vit" if recipe.architecture.kind == "vit" else "cnn"
     preprocessing = dataset_preprocessing(
-        recipe.preprocessing, "", dataset.kind, protocol=protocol, family=family
+        recipe.preprocessing, dataset.kind, protocol=protocol, family=family
     )
     recipe = replace(recipe, preprocessing=preprocessing)
     with locked(folder, "train"), reusing_memory():
@@ -118,30 +116,6 @@ def train(
             training = _run_epochs(folder, recipe, dataset, training, target, progress)
         (folder / CHECKPOINT).unlink(missing_ok=True)
     return pl.DataFrame(training["history"]).with_columns(kept=pl.col("epoch") == training["kept_epoch"])
-
-
-def named(dataset: ImageDataset, name: str) -> ImageDataset:
-    """CIFAR exported as image files is known by its name alone, and the paper treats it apart."""
-    plain = name.lower().replace("-", "").replace("_", "")
-    known = plain in ("cifar10", "cifar100") and not dataset.kind.startswith("cifar")
-    return replace(dataset, kind=plain) if known else dataset
-
-
-@contextmanager
-def locked(folder: Path, command: str) -> Iterator[None]:
-    """Be the folder's only writer. The lock goes with the process, so a killed run leaves none."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"--out {folder} is a file. Name a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / f".{command}.lock")
-    try:
-        lock.acquire(timeout=_LOCK_SECONDS)
-    except filelock.Timeout:
-        raise InputError(f"Another `{command}` is writing {folder}. Wait, or choose another --out.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def dataset_stamp(dataset: ImageDataset) -> str:

@@ -1,7 +1,6 @@
 import io
 import struct
 import threading
-import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +14,7 @@ from image_files import (
     mean_error,
     needs_dali,
     picture,
+    png_file,
     split_of,
     tolerance,
     transformed,
@@ -22,7 +22,7 @@ from image_files import (
 from PIL import Image, ImageOps
 
 from tunnelprobe.data import dali, decoding, limits
-from tunnelprobe.data.decoding import decode
+from tunnelprobe.data.decoding import decode_pixels
 from tunnelprobe.data.loading import check_gpu_decoder, choose_loader
 from tunnelprobe.data.preprocessing import paper_preprocessing
 from tunnelprobe.errors import InputError, MissingExtraError, TunnelprobeError
@@ -96,14 +96,6 @@ def test_every_mode_and_format_is_decoded_as_pillow_does(tmp_path, loader):
     assert_loads_as(tmp_path, files, expected, loader)
 
 
-def png_file(width, height, depth, rows=b""):
-    def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-
-
 def test_16_bit_and_float_images_are_scaled(tmp_path, loader):
     colour, grey = picture(0), picture(0).convert("L")
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
@@ -125,7 +117,7 @@ def test_every_exif_orientation_is_upright(tmp_path, loader, format):
         exif[0x0112] = value
         files[f"{value}"] = encoded(picture(value, 63, 44), format, exif=exif)  # an odd margin to crop
     expected = [ImageOps.exif_transpose(opened(content)) for content in files.values()]
-    assert expected[6].size == (44, 63) == tuple(decode(files["6"]).shape[:0:-1])
+    assert expected[6].size == (44, 63) == decode_pixels(files["6"]).shape[1::-1]
     assert_loads_as(tmp_path, files, expected, loader)
 
 
@@ -148,7 +140,7 @@ def test_skipping_records_each_damaged_file_and_keeps_rows_aligned(tmp_path, loa
     files, damaged = with_damage()
     split = split_of(tmp_path, files)
     (tmp_path / "13.jpg").unlink()
-    found = list(batches(split, RECIPE, loader, on_error="skip"))
+    found = list(batches(split, RECIPE, loader))
     skipped = {row: reason for batch in found for row, reason in batch.skipped.items()}
     assert list(skipped) == [*damaged, 13]
     assert ("empty" in skipped[1], "No such file" in skipped[13]) == (True, True)
@@ -157,13 +149,6 @@ def test_skipping_records_each_damaged_file_and_keeps_rows_aligned(tmp_path, loa
         assert batch.digests == {row: split.row_digest(row) for row in [*batch.rows, *batch.skipped]}
         for row, pixels in zip(batch.rows, batch.pixels.permute(0, 2, 3, 1).cpu().numpy(), strict=True):
             assert mean_error(pixels, transformed(picture(row), RECIPE)) < tolerance(loader)
-
-
-def test_stopping_names_the_file_after_giving_the_batches_before_it(tmp_path, loader):
-    stream = batches(split_of(tmp_path, with_damage()[0]), RECIPE, loader, batch_size=2, rows=range(2, 14))
-    assert next(stream).rows.tolist() == [2, 3]
-    with pytest.raises(InputError, match=r"4\.jpg: .*--on-error skip"):
-        next(stream)
 
 
 def test_huge_images_are_refused_from_their_header(tmp_path, loader):
@@ -175,7 +160,7 @@ def test_huge_images_are_refused_from_their_header(tmp_path, loader):
         "b.jpg": bytes(jpeg),
         "thin.png": png_file(10**6, 1, 8, bytes(3 * 10**6 + 1)),
     }
-    (batch,) = batches(split_of(tmp_path, files), RECIPE, loader, on_error="skip")
+    (batch,) = batches(split_of(tmp_path, files), RECIPE, loader)
     assert ["over the limit of 250,000,000" in reason for reason in batch.skipped.values()] == [True] * 3
 
 
@@ -183,8 +168,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
     split = split_of(tmp_path, {"a.png": b""})
     with (tmp_path / "a.png").open("wb") as file:
         file.truncate(limits.MAX_FILE_BYTES + 1)
-    with pytest.raises(InputError, match="limit of 1 GB"):
-        loaded(split, RECIPE)
+    assert "limit of 1 GB" in next(batches(split, RECIPE, ("torch", "cpu"))).skipped[0]
 
 
 def test_pixels_do_not_depend_on_batches_threads_or_the_first_row(tmp_path, loader, monkeypatch):
@@ -218,9 +202,9 @@ def test_reading_ahead_is_bounded_and_closing_ends_the_threads(tmp_path, loader)
 
 def test_pillow_gives_the_same_pixels_where_torchvision_has_no_decoder(monkeypatch):
     content = encoded(picture(0), "JPEG")
-    with_torchvision = decode(content)
+    with_torchvision = decode_pixels(content)
     monkeypatch.setattr(decoding, "_torchvision_decoder", lambda: None)
-    assert (decode(content).int() - with_torchvision).abs().max() <= 1
+    assert np.abs(decode_pixels(content).astype(int) - with_torchvision).max() <= 1
 
 
 @needs_dali

@@ -17,7 +17,7 @@ from image_files import LOADERS, encoded, loaded, mean_error, picture, tolerance
 from scipy.io import savemat
 
 from tunnelprobe.data import limits, parquet
-from tunnelprobe.data.decoding import decode
+from tunnelprobe.data.decoding import decode_pixels
 from tunnelprobe.data.preprocessing import paper_preprocessing
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.errors import InputError, TunnelprobeWarning
@@ -275,7 +275,7 @@ def test_layouts_equal_torchvisions_readers(tmp_path, monkeypatch, build, name, 
         split = dataset.splits["train"]
         assert split.labels.tolist() == [label for _, label in reference]
         for row, (image, _) in enumerate(reference):
-            assert np.array_equal(decode(split.read(row)).permute(1, 2, 0), image.convert("RGB"))
+            assert np.array_equal(decode_pixels(split.read(row)), image.convert("RGB"))
 
 
 def test_the_papers_protocol_tests_flowers_on_val(tmp_path):
@@ -400,7 +400,7 @@ def test_a_file_cut_short_is_named_and_never_a_smaller_dataset(tmp_path, build, 
     source, content = build(tmp_path), (tmp_path / file).read_bytes()
     put(tmp_path / file, content[: int(kept * len(content))])
     with pytest.raises(InputError, match=Path(file).name):
-        loaded(open_dataset(source).splits["train"], paper_preprocessing(8), on_error="skip")
+        loaded(open_dataset(source).splits["train"], paper_preprocessing(8))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Small image files and folders of them, and the pixels that torchvision's own transforms give."""
 
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -80,3 +82,11 @@ def mean_error(pixels, expected):
 def tolerance(loader):
     """Mean error of 255. A GPU's JPEG decoder rounds differently from libjpeg."""
     return 2.0 if loader == ("dali", "cuda") else 0.5
+
+
+def png_file(width, height, depth, rows=b""):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")

@@ -2,9 +2,12 @@
 
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import time
+from contextlib import redirect_stderr
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +114,19 @@ def run_command(*arguments):
     from tunnelprobe.cli import main
 
     sys.exit(main.run([str(argument) for argument in arguments]))
+
+
+def run_measured(folder, arguments):
+    """Leaves the command's errors, and the growth of its peak memory in kB beyond imports, in `folder`."""
+    import_module("tunnelprobe.study.run")
+    os.chdir(folder)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with Path("errors").open("w") as errors, redirect_stderr(errors):
+        try:
+            run_command(*arguments)
+        finally:
+            growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+            Path("growth").write_text(str(growth // (1024 if sys.platform == "darwin" else 1)))
 
 
 def wait_for(path: Path):

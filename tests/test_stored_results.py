@@ -1,0 +1,53 @@
+"""Every release must open the results and the backbone in fixtures/, which release 0.1.0 wrote.
+
+Never make them again. The probes are those of cache-v1.zarr.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+import zarr
+
+import tunnelprobe
+from tunnelprobe.probes.store import read_predictions
+
+FIXTURES = Path(__file__).parent / "fixtures"
+PROBES = FIXTURES / "probes-v1.csv"
+
+
+def test_its_metrics_are_unchanged_and_have_their_intervals():
+    expected, found = pl.read_csv(FIXTURES / "metrics-v1.csv"), tunnelprobe.metrics(PROBES)
+    assert found["gain_low"].null_count() == 0
+    for ours, theirs in zip(found.select(expected.columns).rows(), expected.rows(), strict=True):
+        assert ours == pytest.approx(theirs)
+
+
+def test_an_exported_probe_gives_the_kept_predictions():
+    split = zarr.open_group(FIXTURES / "cache-v1.zarr", mode="r")["pets/test"]
+    for row in pl.read_csv(PROBES).filter(dataset="pets").iter_rows(named=True):
+        probe = tunnelprobe.load_probe(PROBES, dataset="pets", layer=row["layer"], solver=row["solver"])
+        predicted = probe(torch.from_numpy(split[f"features/{row['layer']}"][:]).float()).argmax(1)
+        assert list(probe.classes) == ["ant", "bee", "cat"]
+        assert np.array_equal(predicted, read_predictions(f"{PROBES}.store", row["probe_key"])[0])
+
+
+def test_it_gets_a_report_and_takes_more_probes(tmp_path):
+    shutil.copy(PROBES, tmp_path)
+    shutil.copytree(f"{PROBES}.store", tmp_path / f"{PROBES.name}.store")
+    assert "codes" in tunnelprobe.write_report(tmp_path / PROBES.name, tmp_path / "report.html").read_text()
+    table = tunnelprobe.fit(FIXTURES / "cache-v1.zarr", solver=["ridge", "knn"], out=tmp_path / PROBES.name)
+    before = pl.read_csv(PROBES).filter(solver="ridge")
+    assert table.filter(solver="ridge")["accuracy"].to_list() == before["accuracy"].to_list()
+
+
+def test_the_trained_backbone_gives_the_same_features(tmp_path):
+    options = {"per_class": 2, "store": "float32", "device": "cpu"}
+    tunnelprobe.extract(FIXTURES / "backbone-v1", {"a": "digits:0-1"}, tmp_path / "c.zarr", **options)
+    cache = zarr.open_group(tmp_path / "c.zarr", mode="r")
+    assert cache.attrs["variables"]["class_count"] == 2
+    found = cache[f"a/train/features/{cache.attrs['last_layer']}"][:]
+    np.testing.assert_allclose(found, np.load(FIXTURES / "backbone-v1-features.npy"), atol=1e-4)
