@@ -1,6 +1,7 @@
 """What a careful user would write in our place. Peers read the same caches and hold out the same rows."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -85,8 +86,8 @@ def logistic_objective(target: Target, l2: float, weights: Matrix, bias: Matrix)
     return float(l2 / 2 * np.square(weights, dtype=np.float64).sum() - own.mean())
 
 
-def adamw_probe(target: Target, options: AdamWOptions, device: str) -> dict[str, Any]:
-    """The usual loop: a DataLoader, `nn.Linear` and `optim.AdamW`, with a test after each epoch."""
+def adamw_probe(target: Target, options: AdamWOptions, device: str, resident: bool) -> dict[str, Any]:
+    """`nn.Linear` and `optim.AdamW`, fed by a DataLoader or from `resident` tensors, tested each epoch."""
     splits, labelling = target.read(standardize=False)
     train, test = (
         (torch.from_numpy(splits[split]), torch.from_numpy(labelling.labels[split]))
@@ -101,8 +102,14 @@ def adamw_probe(target: Target, options: AdamWOptions, device: str) -> dict[str,
     )
     loader = DataLoader(TensorDataset(*train), options.batch_size, shuffle=True)
     test_rows, test_labels = (tensor.to(device) for tensor in test)
+    all_rows, all_labels = (tensor.to(device) if resident else tensor for tensor in train)
+
+    def slices() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for places in torch.randperm(len(all_rows), device=device).split(options.batch_size):
+            yield all_rows[places], all_labels[places]
+
     for _ in range(options.epochs):
-        for rows, labels in loader:
+        for rows, labels in slices() if resident else loader:
             optimizer.zero_grad()
             logits = linear(rows.to(device))
             torch.nn.functional.cross_entropy(

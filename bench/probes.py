@@ -25,7 +25,8 @@ from tunnelprobe.probes.options import DEFAULT_GRID, PRESETS, check_count, parse
 from tunnelprobe.probes.run import fit
 from tunnelprobe.progress import Progress, Tally
 
-PEERS = ("scikit-learn", "scikit-learn-early", "adamw", "cuml")
+PEERS = ("scikit-learn", "scikit-learn-full", "adamw", "adamw-tensors", "cuml")
+_LOOPS = {"adamw": "DataLoader loop", "adamw-tensors": "tensor loop"}
 _PEER_MODULES = ("tunnelprobe.bench.probe_peers", "torch._dynamo")  # an optimizer imports the second
 _KEY = ("cache", "dataset", "layer")
 
@@ -63,8 +64,9 @@ def _run_ours(contest: _Contest, solver: str, precision: str | None = None) -> _
     call = partial(_fit, contest.caches, options)
     timing = time_calls([call], modules=[__name__], processes=1, threads=usable_cores())
     table, gpu_bytes = timing.values[0]
-    paths = {open_cache(path).backbone: str(path) for path in contest.caches}
-    table = table.with_columns(cache=pl.col("backbone").replace_strict(paths))
+    opened = [open_cache(path) for path in contest.caches]
+    paths = {(one.backbone, dataset): str(one.path) for one in opened for dataset in one.datasets}
+    table = table.with_columns(cache=pl.Series([paths[key] for key in table["backbone", "dataset"].rows()]))
     timing = replace(timing, peak_bytes=gpu_bytes or timing.peak_bytes)
     if solver == "cuml":
         return _Result("cuML", "logistic", timing, table)
@@ -79,29 +81,25 @@ def _run_peer(contest: _Contest, peer: str, probes: pl.DataFrame) -> _Result:
         return _run_ours(contest, "cuml")
     keys = probes.sort("n_features", descending=True, maintain_order=True).select(_KEY)
     targets = [probe_peers.Target(Path(cache), dataset, layer) for cache, dataset, layer in keys.rows()]
-    on_gpu = peer == "adamw" and contest.device.type == "cuda"
+    on_gpu = peer in _LOOPS and contest.device.type == "cuda"
     processes = 1 if on_gpu else min(usable_cores(), len(targets))
-    if peer == "adamw":
-        probe = partial(probe_peers.adamw_probe, options=PRESETS["cnn"], device=str(contest.device))
+    if peer in _LOOPS:
+        recipe: dict[str, Any] = {"options": PRESETS["cnn"], "resident": peer == "adamw-tensors"}
+        probe = partial(probe_peers.adamw_probe, device=str(contest.device), **recipe)
     else:
-        probe = partial(probe_peers.scikit_learn_probe, grid=contest.grid, stop_early=peer.endswith("early"))
+        probe = partial(probe_peers.scikit_learn_probe, grid=contest.grid, stop_early="full" not in peer)
     calls = [partial(probe, target) for target in targets]
-    timing = time_calls(
-        calls, modules=_PEER_MODULES, processes=processes, threads=usable_cores() // processes
-    )
+    threads = usable_cores() // processes if peer in _LOOPS else 1
+    timing = time_calls(calls, modules=_PEER_MODULES, processes=processes, threads=threads)
     for target, row in zip(targets, timing.values, strict=True):
         if "model" in row:
             row["objective"] = probe_peers.logistic_objective(target, row["l2"], *row.pop("model"))
     table = keys.hstack(pl.DataFrame(timing.values))
-    return (
-        _Result("DataLoader loop", "adamw", timing, table)
-        if peer == "adamw"
-        else _Result(peer, "logistic", timing, table)
-    )
+    return _Result(_LOOPS.get(peer, peer), "adamw" if peer in _LOOPS else "logistic", timing, table)
 
 
 def _row(result: _Result, results: Sequence[_Result], device: torch.device) -> dict[str, Any]:
-    """`speedup` is over this solver's first peer; the gap is to the lowest objective at the same l2."""
+    """Ratios and gaps are to this solver's first peer; the objective's where both chose one penalty."""
     probes, seconds = result.probes, result.timing.seconds
     rivals = [one for one in results if one.solver == result.solver]
     peer = next((one for one in rivals if one.product_type is None), None)
@@ -124,10 +122,8 @@ def _row(result: _Result, results: Sequence[_Result], device: torch.device) -> d
         paired = probes.join(peer.probes, on=_KEY)
         row["largest_accuracy_gap"] = (paired["accuracy"] - paired["accuracy_right"]).abs().max()
     if result.solver == "logistic" and peer is not None:
-        everyone = pl.concat(one.probes.select(*_KEY, "l2", "objective") for one in rivals)
-        lowest = everyone.group_by(*_KEY, "l2").agg(lowest=pl.col("objective").min())
-        paired = probes.join(lowest, on=[*_KEY, "l2"])
-        row["objective_gap"] = (paired["objective"] / paired["lowest"] - 1).max()
+        paired = probes.join(peer.probes, on=[*_KEY, "l2"])
+        row["objective_gap"] = (paired["objective"] / paired["objective_right"] - 1).max()
     if result.product_type is not None:
         operations = (
             4 * (probes["passes"] * probes["n_train"] * probes["n_features"] * probes["n_classes"]).sum()
@@ -183,8 +179,8 @@ def bench_probes(
         )
     for peer in peers:
         check_choice("--peers", peer, PEERS)
-    ours: list[tuple[str, str | None]] = [("adamw", None)] if "adamw" in peers else []
-    if list(peers) != ["adamw"]:
+    ours: list[tuple[str, str | None]] = [("adamw", None)] if set(peers) & set(_LOOPS) else []
+    if not peers or set(peers) - set(_LOOPS):
         ours[:0] = [("logistic", name) for name in ("bfloat16", "float32")[not has_bfloat16(chosen) :]]
     table = []
     with tempfile.TemporaryDirectory(prefix="tunnelprobe-bench-") as scratch:

@@ -42,7 +42,7 @@ def probes(
     probes: Annotated[int | None, typer.Option(help="Layers in the workload.")] = None,
     rows: Annotated[int | None, typer.Option(help="Train rows in the workload.")] = None,
     peers: Annotated[
-        str | None, typer.Option(help="scikit-learn, scikit-learn-early, adamw, cuml, with commas; or none.")
+        str | None, typer.Option(help="scikit-learn, scikit-learn-full, adamw, adamw-tensors, cuml; or none.")
     ] = None,
     l2: Annotated[str, typer.Option("--l2", help="The penalties.")] = "1,0.1,0.01,0.001,0.0001",
     memory: Annotated[str | None, typer.Option(help="As for fit.")] = None,

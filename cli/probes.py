@@ -8,18 +8,10 @@ import typer
 
 from tunnelprobe.cli.console import print_table, progress_bars
 from tunnelprobe.errors import InputError
-from tunnelprobe.names import as_names
 
 app = typer.Typer()
 
 _MOST_PRINTED = 200
-
-
-def _shot_counts(shots: str) -> list[int | None]:
-    try:
-        return [None if count == "all" else int(count) for count in as_names(shots)]
-    except ValueError:
-        raise InputError(f"--shots {shots} is not a list of counts. Write it like 5 or 1,10,all.") from None
 
 
 @app.command()
@@ -79,7 +71,7 @@ def fit(
             datasets=datasets,
             solver=solver,
             l2=l2,
-            shots=_shot_counts(shots),
+            shots=shots,
             seeds=seeds,
             protocol=protocol,
             max_iterations=max_iterations,

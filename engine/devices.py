@@ -37,15 +37,17 @@ def has_bfloat16(device: torch.device) -> bool:
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """Switch off the shortcuts that torch may take in float32, such as TF32 for convolutions on CUDA."""
+    """Make float32 torch's default type, without shortcuts such as TF32 for convolutions on CUDA."""
     backends: Any = torch.backends
     settings = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
-    before = [setting.fp32_precision for setting in settings]
+    before, default = [setting.fp32_precision for setting in settings], torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
     for setting in settings:
         setting.fp32_precision = "ieee"
     try:
         yield
     finally:
+        torch.set_default_dtype(default)
         for setting, precision in zip(settings, before, strict=True):
             setting.fp32_precision = precision
 

@@ -9,10 +9,11 @@ __device__ inline float load(float value) { return value; }
 __device__ inline float load(unsigned char code) { return (float)code; }
 __device__ inline float load(bfloat16 value) { return __uint_as_float((unsigned)value.bits << 16); }
 __device__ inline float load(float16 value) {
-    // Moving the bits into place leaves the exponent 112 too low, for subnormals too.
-    unsigned magnitude = (unsigned)(value.bits & 0x7fff) << 13, sign = (unsigned)(value.bits & 0x8000) << 16;
-    if (magnitude >= 0x0f800000u) return __uint_as_float(sign | magnitude | 0x7f800000u);
-    return __uint_as_float(sign | magnitude) * 5.192296858534828e33f;
+    // No float32 subnormal may arise on the way, since CuPy compiles with those flushed to zero.
+    const unsigned size = value.bits & 0x7fff, sign = (unsigned)(value.bits & 0x8000) << 16;
+    const unsigned normal = (size << 13) + (size >= 0x7c00 ? 0x70000000u : 0x38000000u);
+    const unsigned subnormal = __float_as_uint((float)(int)size * 5.9604644775390625e-8f);
+    return __uint_as_float(sign | (size < 0x400 ? subnormal : normal));
 }
 
 __device__ inline void store(float* place, float value) { *place = value; }

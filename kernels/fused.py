@@ -26,8 +26,8 @@ def _type_name(tensor: Tensor) -> str:
 
 def _argument(value: Tensor | int | float | None) -> Argument:
     if isinstance(value, Tensor):
-        if not value.is_contiguous():
-            raise ValueError(f"a kernel needs dense arrays, but got the strides {value.stride()}")
+        if not value.is_contiguous() or value.dtype in (torch.float64, torch.int32):
+            raise ValueError(f"a kernel cannot read {value.dtype} with the strides {value.stride()}")
         return np.uint64(value.data_ptr())
     if value is None:
         return np.uint64(0)

@@ -30,6 +30,8 @@ def paired_interval(
     An image adds +1, 0 or −1 to the difference, so the sum over a resample is an n-fold convolution.
     One FFT gives that distribution exactly: no resampling, no seed, and far tails cost nothing.
     """
+    from scipy.special import bdtr
+
     n = len(right_a)
     wins, losses = int(np.count_nonzero(right_a & ~right_b)), int(np.count_nonzero(right_b & ~right_a))
     half = int(8 * np.sqrt(wins + losses)) + 16  # eight deviations each way hold all the mass
@@ -38,6 +40,9 @@ def paired_interval(
     lowest = wins - losses - half
     mass = np.roll(np.fft.irfft(np.fft.rfft(step) ** n), -lowest)
     low, high = np.searchsorted(np.cumsum(mass.clip(0)), [tail, 1 - tail]) + lowest
+    # The bootstrap is too sure of a handful of differing images, so the exact sign test must agree.
+    if bdtr(min(wins, losses), wins + losses, 0.5) > tail:
+        low, high = min(low, 0), max(high, 0)
     return float(low / n), float(high / n)
 
 

@@ -58,12 +58,23 @@ def select_rows(source: TableSource, columns: Sequence[str], where: Where) -> pl
     table = table.with_columns(
         pl.col(pl.Categorical, pl.Enum).cast(pl.String), pl.col(pl.Float32, pl.Float64).fill_nan(None)
     )
+    _refuse_totals(table, describe(source))
     conditions = [where] if isinstance(where, str | pl.Expr) else where
     masks = [c if isinstance(c, pl.Expr) else _mask(table, c, describe(source)) for c in conditions]
     kept = table.filter(*masks) if masks else table
     if kept.is_empty():
         raise InputError(f"no row of {describe(source)} meets every --where. Loosen one.")
     return kept
+
+
+def _refuse_totals(table: pl.DataFrame, source: str) -> None:
+    """A spreadsheet's last row would pass for one more experiment. "mean" may also be a pooling."""
+    has_gaps = any(column[-1] is None and column.null_count() == 1 for column in table)
+    words = ["total", "grand total", "sum", *(["average", "mean"] if has_gaps else [])]
+    for column in table.select(pl.col(pl.String)):
+        found = column.str.to_lowercase().str.strip_chars(" :").is_in(words)
+        if found[-1] and found.sum() == 1:
+            raise InputError(f'{source} ends in a row called "{column[-1]}", which is no result. Remove it.')
 
 
 def _mask(table: pl.DataFrame, condition: str, source: str) -> pl.Series:

@@ -70,12 +70,11 @@ def solve_adamw(batch: Batch, options: AdamWOptions) -> Solution:
     weights, bias = (torch.stack(parts).to(batch.device) for parts in zip(*starts, strict=True))
     weight_moments, bias_moments = ((torch.zeros_like(one), torch.zeros_like(one)) for one in (weights, bias))
     features = Features(batch, batch.unscaled, shelf=Shelf(batch.memory.spare_bytes // 4))
+    spare = batch.memory.spare_bytes * 3 // 4 if batch.device.type == "cpu" else batch.memory.host_bytes
     curve, number = [], 0
     for _ in range(options.epochs):
         orders = [one.order(batch.n_rows("train")) for one in draws]
-        for rows, labels in _minibatches(
-            batch, orders, options.batch_size, batch.memory.spare_bytes * 3 // 4
-        ):
+        for rows, labels in _minibatches(batch, orders, options.batch_size, spare):
             number += 1
             product = multiply(weights, rows.mT)
             _, residual = passes.softmax_residual(product, None, bias, labels, options.smoothing)

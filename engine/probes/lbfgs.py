@@ -14,6 +14,7 @@ from tunnelprobe.probes.preconditioner import Geometry, Preconditioner
 
 HISTORY = 10
 _PATIENCE = 12  # iterations without a new lowest loss, after which only rounding is left
+_TREND_FROM = 12  # iterations, before which the trend says little
 _POLL_EVERY = {"cpu": 1, "cuda": 4}  # iterations between the host's looks at the batch
 
 
@@ -23,6 +24,7 @@ class Minimum:
     loss: Tensor
     gap: Tensor
     iterations: Tensor
+    trend: Tensor  # the part of `gap` that the recent fall of the loss vouches for
     stiffness: Tensor
     exhausted: bool  # whether the iteration limit stopped any problem
 
@@ -73,12 +75,23 @@ class _History:
 
 
 def minimize(
-    objective: Objective, geometry: Geometry, start: Tensor, tolerance: float, limit: Tensor
+    objective: Objective,
+    geometry: Geometry,
+    start: Tensor,
+    tolerance: float,
+    limit: Tensor,
+    trend: Tensor | None = None,
 ) -> Minimum:
-    """Descend until each problem's relative gap is within `tolerance`, or it has had `limit` iterations."""
+    """Descend until each problem's relative gap is within `tolerance`, or it has had `limit` iterations.
+
+    The preconditioner underrates the gap where a few rows hold most of the curvature. Descent is then slow,
+    so the gap is also at least a third of the loss's fall over the last quarter of the iterations: about
+    exact at a linear rate, and a ninth of the truth at 1 / t. `trend` carries that on from a past call.
+    """
     point, at = start, objective(start)
     model = Preconditioner(geometry, objective.l2, at)
-    gap, history, lowest = model.relative_gap(), _History(start), at.loss
+    trend = start.new_zeros(len(start)) if trend is None else trend
+    gap, history, lowest, losses = model.relative_gap().maximum(trend), _History(start), at.loss, [at.loss]
     scale, length = torch.ones_like(gap), torch.ones_like(gap)
     iterations, idle = torch.zeros_like(limit), torch.zeros_like(limit)
     turn = 0
@@ -86,7 +99,7 @@ def minimize(
         unfinished = (gap > tolerance) & (idle < _PATIENCE)
         active = unfinished & (iterations < limit)
         if turn % _POLL_EVERY[start.device.type] == 0 and not active.any():
-            return Minimum(point, at.loss, gap, iterations, model.stiffness(), bool(unfinished.any()))
+            return Minimum(point, at.loss, gap, iterations, trend, model.stiffness(), bool(unfinished.any()))
         turn += 1
         step = history.solve(at.gradient, model, scale).mul_((-length * active).unsqueeze(1))
         trial_point = point + step
@@ -108,9 +121,13 @@ def minimize(
             torch.where(rows, trial.curvature, at.curvature),
         )
         model = Preconditioner(geometry, objective.l2, at)
-        gap = model.relative_gap()
         scale = torch.where(usable, curvature / model.norm(change), scale)
         length = torch.where(accepted, 1, length / torch.where(usable & (length == 1), 1.25, 4))
         iterations = iterations + active
         idle = torch.where(at.loss < lowest, 0, idle + active)
         lowest = torch.minimum(lowest, at.loss)
+        losses.append(lowest)
+        if turn >= _TREND_FROM:
+            fall = (losses[turn - turn // 4] / lowest - 1).float() * (idle < _PATIENCE)
+            trend = torch.where(active, fall / 3, trend)
+        gap = model.relative_gap().maximum(trend)

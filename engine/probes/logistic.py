@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.devices import has_bfloat16
-from tunnelprobe.probes.batch import Batch, Features, PartName
+from tunnelprobe.probes.batch import Batch, Features, PartName, Scaling
 from tunnelprobe.probes.lbfgs import Minimum, minimize
 from tunnelprobe.probes.memory import FIRST_RANK
 from tunnelprobe.probes.objective import Objective, join
@@ -19,6 +19,7 @@ from tunnelprobe.probes.shelf import Shelf
 from tunnelprobe.probes.spectrum import find_spectrum
 
 _BFLOAT16_FROM = 2**17  # values in a problem; below it the products are not what takes the time
+_BFLOAT16_DOWN_TO = 5e-5  # of the penalty
 # Stiffness above which a wider basis saves iterations, and above which the gap estimate needs one.
 _STIFF, _TOO_STIFF = 4, 30
 
@@ -30,6 +31,10 @@ def product_type(precision: str, n_rows: int, width: int, device: torch.device) 
 
 def first_rank(batch: Batch) -> int:
     return batch.width if batch.width <= min(2 * FIRST_RANK, batch.memory.max_rank) else FIRST_RANK
+
+
+def _shelved(batch: Batch, scaling: Scaling, dtype: torch.dtype) -> Features:
+    return Features(batch, scaling, dtype, Shelf(batch.memory.spare_bytes, batch.memory.disk_bytes))
 
 
 @dataclass
@@ -60,7 +65,13 @@ class LbfgsOptimizer:
             self._step(above, 10 * SELECTION_TOLERANCE)
         return self._step(l2, SELECTION_TOLERANCE)
 
+    def _make_exact_for(self, l2: float) -> None:
+        """Under a very weak penalty, a probe can use differences that rounding the features would erase."""
+        if l2 < _BFLOAT16_DOWN_TO and self.features.dtype != torch.float32:
+            self.features = _shelved(self.features.batch, self.features.scaling, torch.float32)
+
     def _step(self, l2: float, tolerance: float) -> Tensor:
+        self._make_exact_for(l2)
         if not self.path:
             start = join(torch.zeros_like(self.geometry.offsets), self.geometry.shares.log())
         else:
@@ -85,16 +96,26 @@ class LbfgsOptimizer:
         elif self.features.batch.holds_out:  # it is too sure of itself on the rows that it has not seen
             start = 0.9 * start
         limit = self._limit(l2)
+        self._make_exact_for(float(l2.min()))
         if self.features.dtype == torch.float32:
             return self._descend(self.features, "train", l2, start, TOLERANCE, limit)
         # A margin, so that the check in float32 seldom has to go on.
         rough = self._descend(self.features, "train", l2, start, 0.8 * TOLERANCE, limit - limit // 4)
         exact = Features(self.features.batch, self.features.scaling)
-        final = self._descend(exact, "train", l2, rough.point, TOLERANCE, limit - rough.iterations)
+        final = self._descend(
+            exact, "train", l2, rough.point, TOLERANCE, limit - rough.iterations, rough.trend
+        )
         return replace(final, iterations=rough.iterations + final.iterations)
 
     def _descend(
-        self, features: Features, part: PartName, l2: Tensor, start: Tensor, tolerance: float, limit: Tensor
+        self,
+        features: Features,
+        part: PartName,
+        l2: Tensor,
+        start: Tensor,
+        tolerance: float,
+        limit: Tensor,
+        trend: Tensor | None = None,
     ) -> Minimum:
         """Minimise, and widen the basis once as many iterations are spent as widening would cost."""
         batch, objective, spent = features.batch, Objective(features, part, l2), torch.zeros_like(limit)
@@ -106,8 +127,8 @@ class LbfgsOptimizer:
             allowed = (
                 (limit - spent).clamp_max(30 + 2 * wider // batch.n_classes) if widening else limit - spent
             )
-            result = minimize(objective, self.geometry, start, tolerance, allowed)
-            start, spent = result.point, spent + result.iterations
+            result = minimize(objective, self.geometry, start, tolerance, allowed, trend)
+            start, spent, trend = result.point, spent + result.iterations, result.trend
             self.passes[self.places] += (result.iterations + 1) * batch.n_rows(part) / batch.n_rows("train")
             stiffness = float(result.stiffness.max())
             if widening and stiffness > (_STIFF if result.exhausted else _TOO_STIFF):
@@ -120,15 +141,12 @@ class LbfgsOptimizer:
 
 def solve_logistic(batch: Batch, options: LogisticOptions) -> Solution:
     dtype = product_type(options.precision, batch.n_rows("train"), batch.width, batch.device)
-    shelf = Shelf(batch.memory.spare_bytes, batch.memory.disk_bytes)
-    features = Features(batch, batch.standardization, dtype, shelf)
+    features = _shelved(batch, batch.standardization, dtype)
+    passes = torch.zeros(len(batch), device=batch.device)
+    places = torch.arange(len(batch), device=batch.device)
     geometry = measure_geometry(features, first_rank(batch))
-    passes, places = (
-        torch.zeros(len(batch), device=batch.device),
-        torch.arange(len(batch), device=batch.device),
-    )
-    solution = select_and_fit(
-        LbfgsOptimizer(features, geometry, options.max_iterations, passes, places), options.grid
-    )
+    optimizer = LbfgsOptimizer(features, geometry, options.max_iterations, passes, places)
+    del features  # the optimizer may replace them, and the budget has room for one set
+    solution = select_and_fit(optimizer, options.grid)
     solution.columns["passes"] = passes.tolist()
     return solution

@@ -1,6 +1,6 @@
 """How a memory budget is spent: the solver's state first, then a block of rows, then whatever can be kept."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import isqrt
 
@@ -38,6 +38,7 @@ class MemoryPlan:
     logit_bytes: int
     spare_bytes: int  # for standardised blocks
     max_rank: int
+    host_bytes: int = 0  # for rows on their way to a GPU
     disk_bytes: int = 0  # for the blocks that find no memory
 
 
@@ -70,10 +71,10 @@ def _row_bytes(shape: Shape) -> int:
     return (20 + 2 * shape.stored_bytes) * shape.width + 32 * shape.n_classes + 64
 
 
-def _fixed_bytes(shape: Shape, solvers: Sequence[SolverOptions], problems: int) -> int:
+def _fixed_bytes(shape: Shape, options: SolverOptions, problems: int) -> int:
     chunks = 5 * min(shape.chunk_rows, shape.n_train) * shape.width * shape.stored_bytes
     indices = 64 * (shape.n_train + shape.n_other)
-    return chunks + problems * (indices + max(_state_bytes(shape, options) for options in solvers))
+    return chunks + problems * (indices + _state_bytes(shape, options))
 
 
 def _stored_bytes(shape: Shape, rows: int) -> int:
@@ -81,18 +82,31 @@ def _stored_bytes(shape: Shape, rows: int) -> int:
     return shape.width * (rows * shape.stored_bytes + scales)
 
 
-def comfortable_bytes(shape: Shape, solvers: Sequence[SolverOptions], problems: int, device_type: str) -> int:
+def comfortable_bytes(shape: Shape, options: SolverOptions, problems: int, device_type: str) -> int:
     """A budget under which nothing is streamed."""
     rows = shape.n_train + shape.n_other
     block = min(rows, _best_block_rows(shape, device_type)) * _row_bytes(shape)
     copies = (1 if problems == 1 else 2) * rows * 4 * (shape.width + shape.n_classes)
     each = 2 * block + copies + _stored_bytes(shape, rows) + _basis_bytes(shape, 8 * FIRST_RANK)
-    return _fixed_bytes(shape, solvers, problems) + problems * each * 4 // 3
+    return _fixed_bytes(shape, options, problems) + problems * each * 4 // 3
+
+
+def check_budget(budget: int, problems: Iterable[tuple[Shape, SolverOptions]]) -> None:
+    """Refuse a budget that some problem exceeds even when streamed."""
+    needs = {
+        _fixed_bytes(shape, one, 1) + _FEWEST_BLOCK_ROWS * _row_bytes(shape): shape for shape, one in problems
+    }
+    if budget < (least := max(needs)):
+        raise InputError(
+            f"A memory budget of {format_size(budget)} is too small for {needs[least].width:,} features and "
+            f"{needs[least].n_classes:,} classes, even streamed. "
+            f"Give --memory {format_size(1.01 * least).replace(' ', '')} or more for each worker."
+        )
 
 
 def plan_memory(
     shape: Shape,
-    solvers: Sequence[SolverOptions],
+    options: SolverOptions,
     problems: int,
     device_type: str,
     budget: int,
@@ -101,17 +115,11 @@ def plan_memory(
     working_bytes: int,
 ) -> MemoryPlan:
     """`stored_rows` counts all layers that are read together; `working_bytes` is per standardised value."""
-    fixed, row = _fixed_bytes(shape, solvers, problems), problems * _row_bytes(shape)
+    fixed, row = _fixed_bytes(shape, options, problems), problems * _row_bytes(shape)
     spare = budget - fixed
-    if spare < _FEWEST_BLOCK_ROWS * row:
-        least = format_size(1.01 * (fixed + _FEWEST_BLOCK_ROWS * row))
-        raise InputError(
-            f"A memory budget of {format_size(budget)} is too small for {shape.width:,} features and "
-            f"{shape.n_classes:,} classes, even streamed. Give --memory {least.replace(' ', '')} or more."
-        )
     block_rows = max(_FEWEST_BLOCK_ROWS, min(_best_block_rows(shape, device_type), spare // 3 // row))
     used_rows = min(block_rows, max(shape.n_train, shape.n_other))
-    if any(isinstance(options, NeighborOptions) for options in solvers):  # it compares block with block
+    if isinstance(options, NeighborOptions):  # it compares block with block
         used_rows = min(used_rows, max(_FEWEST_BLOCK_ROWS, isqrt(spare // 4 // (12 * problems))))
         block_rows = used_rows
         spare -= 12 * problems * used_rows**2

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tunnelprobe.errors import InputError
-from tunnelprobe.names import check_choice
+from tunnelprobe.names import as_names, check_choice
 
 SOLVERS = ("logistic", "ridge", "knn", "adamw", "cuml")
 DEFAULT_GRID = (1.0, 0.1, 0.01, 1e-3, 1e-4)
@@ -87,6 +87,23 @@ _USED_BY = {
 def check_count(flag: str, value: object) -> None:
     if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):  # type: ignore[operator]
         raise InputError(f"{flag} {value} is not a count. Give a whole number, 1 or more.")
+
+
+def parse_shots(shots: int | str | Sequence[int | None] | None) -> list[int | None]:
+    """Distinct counts, with None for all rows."""
+    counts: list[int | None]
+    if isinstance(shots, str):
+        try:
+            counts = [None if count == "all" else int(count) for count in as_names(shots)]
+        except ValueError:
+            raise InputError(
+                f"--shots {shots} is not a list of counts. Write it like 5 or 1,10,all."
+            ) from None
+    else:
+        counts = list(shots) if isinstance(shots, Iterable) else [shots]
+    for count in counts:
+        check_count("--shots", count)
+    return list(dict.fromkeys(counts)) or [None]
 
 
 def parse_penalties(l2: float | str | Sequence[float]) -> tuple[float, ...]:

@@ -1,7 +1,7 @@
 """`fit`: from caches to a table of probes."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike as OsPathLike
 from pathlib import Path
@@ -16,7 +16,7 @@ from tunnelprobe.extras import require
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import as_names, check_choice, match_names
 from tunnelprobe.probes.columns import PROBE_SCHEMA
-from tunnelprobe.probes.options import SolverRequest, check_count, parse_penalties
+from tunnelprobe.probes.options import SolverRequest, check_count, parse_penalties, parse_shots
 from tunnelprobe.probes.scheduling import Resources, run_jobs
 from tunnelprobe.probes.store import Record, Store, store_beside
 from tunnelprobe.probes.tasks import Task, group_jobs, list_tasks
@@ -34,7 +34,7 @@ def fit(
     datasets: str | Sequence[str] | None = None,
     solver: str | Sequence[str] | None = None,
     l2: float | str | Sequence[float] | None = None,
-    shots: int | Sequence[int | None] | None = None,
+    shots: int | str | Sequence[int | None] | None = None,
     seeds: int = 1,
     protocol: str | None = None,
     max_iterations: int | None = None,
@@ -74,9 +74,13 @@ def fit(
         batch_size=batch_size,
         epochs=epochs,
     )
-    shot_counts = list(dict.fromkeys(shots)) or [None] if isinstance(shots, Iterable) else [shots]
-    for flag, count in (("--seeds", seeds), *(("--shots", count) for count in shot_counts)):
-        check_count(flag, count)
+    shot_counts = parse_shots(shots)
+    check_count("--seeds", seeds)
+    if seeds > 1 and None in shot_counts and set(request.solvers) != {"adamw"}:
+        warn(
+            "With all rows, a seed changes at most the choice of penalty, except for adamw. Such seeds are "
+            "not independent repeats, so do not pair by them. For repeats, use --shots."
+        )
     budget = None if memory is None else parse_size(memory, "--memory")
     # A scheduler's workers may have devices that this machine lacks.
     device_type = resolve_device(device).type if scheduler is None else "cuda" if "cuda" in device else "cpu"

@@ -10,6 +10,7 @@ import torch
 
 from tunnelprobe.devices import exact_float32, free_memory, resolve_device, usable_cores
 from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.probes.memory import check_budget
 from tunnelprobe.probes.shelf import disk_room
 from tunnelprobe.probes.solving import Workspace, job_bytes, solve_job
 from tunnelprobe.probes.store import Record, Store
@@ -35,8 +36,9 @@ def run_jobs(
 ) -> dict[str, Record]:
     """Solve jobs in this process, telling `count` of finished probes. An error or Ctrl-C stops them all."""
     device, cpu = resolve_device(resources.device), torch.device("cpu")
-    host = resources.memory or int(_SHARE_OF_FREE * free_memory(cpu) / resources.neighbors)
+    host = int((resources.memory or _SHARE_OF_FREE * free_memory(cpu)) / resources.neighbors)
     budget = host if device == cpu else resources.memory or int(_SHARE_OF_FREE * free_memory(device))
+    check_budget(budget, {(task.shape, task.options) for job in jobs for task in job})
     torch_threads = torch.get_num_threads()
     cores = min(torch_threads, usable_cores())
     affordable = budget // max(job_bytes(job, device) for job in jobs)
@@ -59,8 +61,10 @@ def run_jobs(
                     if count is not None:
                         count(len(records))
 
-    passes_for(device)
     with exact_float32():
+        passes_for(device)
+        # On CUDA torch loads its solvers at first use, which fails if two threads get there at once.
+        torch.linalg.eigh(torch.eye(2, device=device))
         pool = ThreadPoolExecutor(at_once, thread_name_prefix="tunnelprobe-fit")
         try:
             for future in wait([pool.submit(work, job) for job in jobs], return_when=FIRST_EXCEPTION).done:

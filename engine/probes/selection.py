@@ -76,7 +76,8 @@ def _choose(optimizer: Optimizer, grid: tuple[float, ...], extend: bool) -> list
         walker = optimizer if len(members) == everyone else optimizer.select(members)
         for number, l2 in enumerate(penalties, start=1):
             going = []
-            for place, candidate in enumerate(_score(walker.features, l2, walker.advance(l2))):
+            points = walker.advance(l2)
+            for place, candidate in enumerate(_score(walker.features, l2, points)):
                 leader = best.get(members[place])
                 gained = leader is None or candidate.hits > leader.hits
                 if leader is None or candidate.beats(leader):
@@ -107,8 +108,7 @@ def unselected_penalty(grid: tuple[float, ...] | None) -> float:
 
 
 def select_and_fit(optimizer: Optimizer, grid: tuple[float, ...] | None) -> Solution:
-    features = optimizer.features
-    batch = features.batch
+    batch, scaling = optimizer.features.batch, optimizer.features.scaling
     columns: dict[str, list[float] | list[int] | list[bool]] = {}
     if batch.n_rows("held"):
         chosen = _choose(optimizer, grid or DEFAULT_GRID, extend=grid is None)
@@ -128,5 +128,5 @@ def select_and_fit(optimizer: Optimizer, grid: tuple[float, ...] | None) -> Solu
         "objective": final.loss.tolist(),
         "gap": final.gap.tolist(),
     }
-    test = predict_linear(Features(batch, features.scaling), "test", weights, bias)
-    return Solution(test, columns, Affine(weights, bias, features.scaling))
+    test = predict_linear(Features(batch, scaling), "test", weights, bias)
+    return Solution(test, columns, Affine(weights, bias, scaling))

@@ -72,7 +72,7 @@ def _batches(tasks: Sequence[Task], device: torch.device, most: int | None = Non
 def job_bytes(tasks: Sequence[Task], device: torch.device, most: int | None = None) -> int:
     """The budget under which nothing of this job is streamed, with at most `most` problems in a batch."""
     return max(
-        comfortable_bytes(batch[0].shape, [batch[0].options], len(batch), device.type)
+        comfortable_bytes(batch[0].shape, batch[0].options, len(batch), device.type)
         for batch in _batches(tasks, device, most)
     )
 
@@ -98,7 +98,7 @@ def _plan(batches: list[list[Task]], stored_rows: int, space: Workspace) -> list
         working = product_type(precision, shape.n_train, shape.width, space.device).itemsize
         return plan_memory(
             shape,
-            [options],
+            options,
             len(batch),
             space.device.type,
             space.budget,
@@ -133,9 +133,10 @@ def _keep(tasks: Sequence[Task], solution: Solution, seconds: float, space: Work
         labelling = task.layer.labelling
         labels = labelling.labels["test"]
         correct, counts = predicted[index] == labels, np.bincount(labels)
+        few_votes = isinstance(task.options, NeighborOptions) and task.options.neighbors < 5
         records[task.key] = record = {name: values[index] for name, values in solution.columns.items()} | {
             "accuracy": float(correct.mean()),
-            "top5": float(in_top5[index].mean()) if len(labelling.classes) > 5 else None,
+            "top5": float(in_top5[index].mean()) if len(labelling.classes) > 5 and not few_votes else None,
             "balanced_accuracy": float(
                 np.mean(np.bincount(labels, correct)[counts > 0] / counts[counts > 0])
             ),
@@ -186,7 +187,7 @@ def solve_job(tasks: Sequence[Task], space: Workspace) -> Iterator[dict[str, Rec
     for members, plan in zip(batches, plans, strict=True):
         started = time.perf_counter()
         problems = [_problem(task, readers[task.layer]) for task in members]
-        memory = replace(plan, disk_bytes=space.disk_budget)
+        memory = replace(plan, host_bytes=space.host_budget, disk_bytes=space.disk_budget)
         batch = Batch(problems, members[0].shape.n_classes, space.device, memory, space.stop)
         with torch.inference_mode(), torch.autocast(space.device.type, enabled=False):
             solution = solve(batch, members[0].options)

@@ -23,6 +23,13 @@ def test_the_exact_bootstrap_equals_scipys_resampling(accuracies, n):
     assert paired_interval(a, b, 0.025) == pytest.approx(reference.confidence_interval, abs=1.01 / n)
 
 
+@pytest.mark.parametrize(("wins", "losses"), [(4, 0), (5, 0), (6, 0), (7, 1), (8, 1), (30, 10)])
+def test_a_few_differing_images_are_judged_as_the_sign_test_does(wins, losses):
+    a, b = np.ones((2, 1000), bool)
+    b[:wins] = a[wins : wins + losses] = False
+    assert (paired_interval(a, b, 0.025)[0] > 0) == (stats.binomtest(wins, wins + losses).pvalue < 0.05)
+
+
 def test_unanimous_images_leave_no_doubt():
     right = np.ones(5000, bool)
     assert paired_interval(right, right, 0.025) == (0, 0)

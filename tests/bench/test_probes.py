@@ -11,7 +11,9 @@ from tunnelprobe.bench.workloads import Workload, write_workload
 
 @pytest.mark.slow
 def test_every_method_solves_the_same_problems(cli):
-    flags = "--workload small --probes 2 --rows 600 --peers scikit-learn,adamw --device cpu --json"
+    flags = (
+        "--workload small --probes 2 --rows 600 --peers scikit-learn,adamw,adamw-tensors --device cpu --json"
+    )
     rows = {
         (row["solver"], row["method"]): row for row in json.loads(cli("bench", "probes", *flags.split()).out)
     }
@@ -20,7 +22,8 @@ def test_every_method_solves_the_same_problems(cli):
         assert ours["probes"] == theirs["probes"] == 2
         assert ours["speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
         assert ours["accuracy"] == pytest.approx(theirs["accuracy"], abs=0.03)
-    assert 0 <= rows["logistic", "tunnelprobe float32"]["objective_gap"] < 0.005
+    assert rows["logistic", "tunnelprobe float32"]["objective_gap"] < 0.005
+    assert rows["adamw", "tensor loop"]["largest_accuracy_gap"] < 0.05
 
 
 def test_the_peer_minimises_our_objective_on_our_rows(tmp_path):

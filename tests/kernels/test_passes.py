@@ -59,10 +59,14 @@ def test_kernels_equal_their_twins_on_the_host(host_passes):
     assert disagreements(host_passes, CPU) == []
 
 
-def test_every_float16_value_is_converted_exactly(host_passes):
+def test_every_float16_value_is_converted_exactly_even_with_subnormals_flushed_as_cupy_does(host_passes):
     stored = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).reshape(1, -1)
     out, zero = torch.empty(stored.shape), torch.zeros(2**16)
-    host_passes.standardize(stored, torch.tensor([0]), None, zero, zero + 1, out)
+    torch.set_flush_denormal(True)
+    try:
+        host_passes.standardize(stored, torch.tensor([0]), None, zero, zero + 1, out)
+    finally:
+        torch.set_flush_denormal(False)
     torch.testing.assert_close(out, stored.float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -83,6 +87,13 @@ def test_the_cpu_kernels_give_the_same_bits_on_any_number_of_threads(build):
     finally:
         torch.set_num_threads(before)
     assert all(map(torch.equal, *results))
+
+
+def test_a_kernel_is_never_handed_float64(host_passes):
+    with pytest.raises(ValueError, match="float64"):
+        host_passes.softmax_residual(
+            torch.ones(1, 2, 3), None, torch.ones(1, 2).double(), torch.zeros(1, 3).long(), 0
+        )
 
 
 def test_a_nan_logit_is_not_hidden(host_passes):

@@ -56,6 +56,13 @@ def test_one_shot_and_short_classes_are_announced(cache):
         fit(cache, shots=61, solver="knn")
 
 
+def test_seeds_that_are_copies_of_each_other_are_announced(cache):
+    with pytest.warns(TunnelprobeWarning, match="not independent repeats"):
+        table = fit(cache, layers="layer1", solver="knn", shots="10,all", seeds=3)
+    assert table.filter(pl.col("shots").is_null())["accuracy"].n_unique() == 1
+    assert table.filter(shots=10)["accuracy"].n_unique() > 1
+
+
 def test_a_repeated_fit_computes_only_what_is_missing(cache, tmp_path, solved):
     out = tmp_path / "p.parquet"
     first = fit(cache, layers="layer[01]", out=out)

@@ -129,6 +129,16 @@ def test_the_default_grid_grows_and_a_users_grid_is_flagged(tmp_path):
     assert (fixed["l2"], fixed["l2_at_edge"]) == (1e-5, True)
 
 
+def test_a_signal_that_bfloat16_would_erase_is_found_under_a_weak_penalty(tmp_path):
+    random, labels = np.random.default_rng(0), np.arange(1500) % 5
+    faint = random.normal(size=(1500, 200)) + 0.2 * random.normal(size=(5, 200))[labels]
+    rows = (random.normal(size=(1500, 1)) * random.normal(size=200) + 1e-3 * faint).astype(np.float32)
+    cache = Data(rows[:1000], labels[:1000], rows[1000:], labels[1000:]).write(tmp_path / "c.zarr")
+    fast, exact = (fit(cache, l2=1e-6, precision=name).row(0, named=True) for name in ("bfloat16", "float32"))
+    assert fast["val_accuracy"] == pytest.approx(exact["val_accuracy"], abs=0.011)
+    assert fast["val_accuracy"] > 0.6
+
+
 def test_too_few_iterations_are_reported(tmp_path):
     with pytest.warns(TunnelprobeWarning, match="did not converge"):
         row = fit(make_data().write(tmp_path / "c.zarr"), l2=1e-4, max_iterations=1).row(0, named=True)

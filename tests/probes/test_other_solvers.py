@@ -65,8 +65,13 @@ def test_knn_equals_scikit_learns(tmp_path, problem, metric, neighbors, device):
 
 
 def test_a_class_with_no_vote_is_not_in_the_top_five(tmp_path):
-    table = fit(make_data().write(tmp_path / "c.zarr"), solver="knn", metric="euclidean")
-    assert table["top5"][0] == table["accuracy"][0] < 0.9
+    data = make_data()
+    cache, options = data.write(tmp_path / "c.zarr"), {"solver": "knn", "metric": "euclidean"}
+    votes = KNeighborsClassifier(5).fit(data.train, data.train_labels).predict_proba(data.test)
+    assert fit(cache, neighbors=5, **options)["top5"][0] == np.mean(
+        votes[np.arange(400), data.test_labels] > 0
+    )
+    assert fit(cache, **options)["top5"][0] is None
 
 
 def torch_adamw(cache, layer, seed, preset, rate, decay, batch_size):
@@ -109,6 +114,18 @@ def test_the_paper_protocol_means_adamw_and_euclidean_neighbours(tmp_path):
     cache = make_data().write(tmp_path / "c.zarr")
     assert fit(cache, protocol="paper", epochs=1)["solver"][0] == "adamw"
     assert fit(cache, protocol="paper", solver="knn")["settings"][0] == "metric=euclidean neighbors=1"
+
+
+@pytest.mark.parametrize("solver", ["logistic", "ridge", "knn", "adamw"])
+def test_torchs_default_type_changes_nothing(tmp_path, solver):
+    cache = make_data().write(tmp_path / "c.zarr")
+    expected = fit(cache, solver=solver).drop("seconds")
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert fit(cache, solver=solver).drop("seconds").equals(expected)
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_diverging_probe_is_an_error(tmp_path):

@@ -153,18 +153,20 @@ def test_the_solvers_run_on_the_cuda_source(tmp_path, monkeypatch):
 @pytest.mark.parametrize("options", [LogisticOptions(), RidgeOptions(), NeighborOptions(), AdamWOptions()])
 def test_imagenet_is_planned_within_eight_gigabytes_and_resident_on_a_large_gpu(options):
     shape, rows = Shape(1_281_167, 50_000, 8192, 1000, 2, 512), 1_331_167
-    small = plan_memory(shape, [options], 1, "cuda", 8 * 10**9, stored_rows=rows, working_bytes=2)
+    small = plan_memory(shape, options, 1, "cuda", 8 * 10**9, stored_rows=rows, working_bytes=2)
     assert not small.keep_stored
     assert small.logit_bytes < 4 * shape.n_train * shape.n_classes
     assert small.spare_bytes + small.logit_bytes + 4 * small.block_rows * 8192 < 8 * 10**9
-    assert plan_memory(shape, [options], 1, "cuda", 56 * 10**9, stored_rows=rows, working_bytes=4).keep_stored
+    assert plan_memory(shape, options, 1, "cuda", 56 * 10**9, stored_rows=rows, working_bytes=4).keep_stored
 
 
 def test_too_small_a_budget_names_one_that_works(tmp_path):
     cache = make_data().write(tmp_path / "c.zarr")
     with pytest.raises(InputError, match="too small") as refusal:
-        fit(cache, memory="10kB")
-    assert fit(cache, memory=str(refusal.value).split("--memory ")[1].split()[0])["converged"][0]
+        fit(cache, solver=SOLVERS, memory="10kB")
+    assert fit(cache, solver=SOLVERS, epochs=1, memory=str(refusal.value).split("--memory ")[1].split()[0])[
+        "converged"
+    ][0]
 
 
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)

@@ -62,8 +62,9 @@ def batches(split, preprocessing, loader=("torch", "cpu"), batch_size=4, **optio
 
 def loaded(split, preprocessing, loader=("torch", "cpu"), **options):
     """Every image as one NHWC array."""
-    pixels = torch.cat([batch.pixels for batch in batches(split, preprocessing, loader, **options)])
-    return pixels.permute(0, 2, 3, 1).cpu().numpy()
+    found = list(batches(split, preprocessing, loader, **options))
+    assert [batch.skipped for batch in found if batch.skipped] == []
+    return torch.cat([batch.pixels for batch in found]).permute(0, 2, 3, 1).cpu().numpy()
 
 
 def transformed(image, preprocessing):

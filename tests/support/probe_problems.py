@@ -101,6 +101,9 @@ PROBLEMS = {
     "more features than rows": lambda: make_data((10,) * 6, width=700),
     "wider than the first basis": lambda: make_data((100,) * 10, width=400),
     "steep spectrum": lambda: make_data((300,) * 3, width=300).changed(steep_spectrum),
+    "heavy-tailed rows": lambda: make_data((400, 400), width=300).changed(
+        lambda rows: (rows - rows.mean(0)) * np.random.default_rng(0).lognormal(0, 2, (len(rows), 1))
+    ),
     "two classes": lambda: make_data((150, 150)),
     "a class with one example": lambda: make_data((60, 60, 1)),
     "heavy imbalance": lambda: make_data((2000, 40, 10, 3)),
