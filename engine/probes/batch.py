@@ -166,9 +166,6 @@ class Features:
         """The same for some of the problems, so that finished ones cost nothing more."""
         batch = replace(self.batch, problems=[self.batch.problems[member] for member in members])
         scaling = Scaling(self.scaling.center[members], self.scaling.factor[members])
-        kept = {key: block[members] for key, block in self._shelf.in_memory()}
-        chosen = Features(batch, scaling, self.dtype, Shelf(sum(block.nbytes for block in kept.values())))
-        for key, block in kept.items():
-            chosen._shelf.put(key, block)
-            chosen._labels[key] = self._labels[key][members]
+        chosen = Features(batch, scaling, self.dtype, self._shelf.select(members))
+        chosen._labels = {key: labels[members] for key, labels in self._labels.items()}
         return chosen

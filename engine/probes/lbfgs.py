@@ -5,6 +5,7 @@ the loss still teaches its curvature, and the next trial is shorter. All decisio
 """
 
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -47,6 +48,10 @@ class _History:
         used = min(self._count, HISTORY)
         return self._steps[:, :used], self._changes[:, :used], self._count % used
 
+    def keep(self, members: list[int]) -> None:
+        self._steps, self._changes = self._steps[members], self._changes[members]
+        self._products = self._products[members]
+
     def add(self, step: Tensor, change: Tensor, usable: Tensor) -> None:
         """An unusable pair becomes zeros with a product of 1, which the recursion passes over."""
         slot, zero = self._count % HISTORY, step.new_zeros(())
@@ -74,6 +79,65 @@ class _History:
         return result.baddbmm_(beta.roll(oldest, 2), steps).squeeze(1)
 
 
+class _Descent:
+    """The state of some problems of a batch. Every tensor of its own has a row for each."""
+
+    def __init__(
+        self, objective: Objective, geometry: Geometry, start: Tensor, limit: Tensor, trend: Tensor
+    ) -> None:
+        self.objective, self.geometry, self.history = objective, geometry, _History(start)
+        self.point, self.limit, self.trend, self.at = start, limit, trend, objective(start)
+        self.model = Preconditioner(geometry, objective.l2, self.at)
+        self.gap = self.model.relative_gap().maximum(trend)
+        self.scale, self.length = torch.ones_like(self.gap), torch.ones_like(self.gap)
+        self.iterations, self.idle = torch.zeros_like(limit), torch.zeros_like(limit)
+        self.lows = self.at.loss.unsqueeze(1)  # the lowest loss so far, after each turn
+        self.places = torch.arange(len(start), device=start.device)
+
+    def keep(self, members: list[int]) -> None:
+        vars(self).update({name: one[members] for name, one in vars(self).items() if isinstance(one, Tensor)})
+        self.objective, self.geometry = self.objective.select(members), self.geometry.select(members)
+        self.at = Evaluation(self.at.loss[members], self.at.gradient[members], self.at.curvature[members])
+        self.model = Preconditioner(self.geometry, self.objective.l2, self.at)
+        self.history.keep(members)
+
+    def advance(self, active: Tensor) -> None:
+        """One trial step for each active problem. The others stay as they are."""
+        at, length = self.at, self.length
+        step = self.history.solve(at.gradient, self.model, self.scale).mul_((-length * active).unsqueeze(1))
+        trial_point = self.point + step
+        trial = self.objective(trial_point)
+        change = trial.gradient - at.gradient
+        slope, curvature, rise = _dot(step, at.gradient), _dot(step, change), (trial.loss - at.loss).float()
+        # Near the optimum the loss drowns in rounding before the slopes do, and on a convex function
+        # they can vouch for the step alone.
+        vouched = (curvature > 0) & (curvature <= -1.8 * slope) & (rise <= 1e-5 * at.loss)
+        accepted = active & ((rise <= 1e-4 * slope.clamp_max(0)) | vouched)
+        usable = active & (curvature > 1e-3 * slope.abs()) & curvature.isfinite()
+        self.history.add(step, change, usable)
+
+        rows = accepted.unsqueeze(1)
+        self.point = torch.where(rows, trial_point, self.point)
+        self.at = at = Evaluation(
+            torch.where(accepted, trial.loss, at.loss),
+            torch.where(rows, trial.gradient, at.gradient),
+            torch.where(rows, trial.curvature, at.curvature),
+        )
+        self.model = Preconditioner(self.geometry, self.objective.l2, at)
+        self.scale = torch.where(usable, curvature / self.model.norm(change), self.scale)
+        self.length = torch.where(accepted, 1, length / torch.where(usable & (length == 1), 1.25, 4))
+        self.iterations = self.iterations + active
+        self.idle = torch.where(at.loss < self.lows[:, -1], 0, self.idle + active)
+        self.lows = torch.column_stack([self.lows, at.loss.minimum(self.lows[:, -1])])
+        if (turn := self.lows.shape[1] - 1) >= _TREND_FROM:
+            fall = (self.lows[:, turn - turn // 4] / self.lows[:, -1] - 1).float() * (self.idle < _PATIENCE)
+            self.trend = torch.where(active, fall / 3, self.trend)
+        self.gap = self.model.relative_gap().maximum(self.trend)
+
+    def results(self) -> list[Tensor]:
+        return [self.point, self.at.loss, self.gap, self.iterations, self.trend, self.model.stiffness()]
+
+
 def minimize(
     objective: Objective,
     geometry: Geometry,
@@ -88,46 +152,23 @@ def minimize(
     so the gap is also at least a third of the loss's fall over the last quarter of the iterations: about
     exact at a linear rate, and a ninth of the truth at 1 / t. `trend` carries that on from a past call.
     """
-    point, at = start, objective(start)
-    model = Preconditioner(geometry, objective.l2, at)
-    trend = start.new_zeros(len(start)) if trend is None else trend
-    gap, history, lowest, losses = model.relative_gap().maximum(trend), _History(start), at.loss, [at.loss]
-    scale, length = torch.ones_like(gap), torch.ones_like(gap)
-    iterations, idle = torch.zeros_like(limit), torch.zeros_like(limit)
-    turn = 0
-    while True:
-        unfinished = (gap > tolerance) & (idle < _PATIENCE)
-        active = unfinished & (iterations < limit)
-        if turn % _POLL_EVERY[start.device.type] == 0 and not active.any():
-            return Minimum(point, at.loss, gap, iterations, trend, model.stiffness(), bool(unfinished.any()))
-        turn += 1
-        step = history.solve(at.gradient, model, scale).mul_((-length * active).unsqueeze(1))
-        trial_point = point + step
-        trial = objective(trial_point)
-        change = trial.gradient - at.gradient
-        slope, curvature, rise = _dot(step, at.gradient), _dot(step, change), (trial.loss - at.loss).float()
-        # Near the optimum the loss drowns in rounding before the slopes do, and on a convex function
-        # they can vouch for the step alone.
-        vouched = (curvature > 0) & (curvature <= -1.8 * slope) & (rise <= 1e-5 * at.loss)
-        accepted = active & ((rise <= 1e-4 * slope.clamp_max(0)) | vouched)
-        usable = active & (curvature > 1e-3 * slope.abs()) & curvature.isfinite()
-        history.add(step, change, usable)
-
-        rows = accepted.unsqueeze(1)
-        point = torch.where(rows, trial_point, point)
-        at = Evaluation(
-            torch.where(accepted, trial.loss, at.loss),
-            torch.where(rows, trial.gradient, at.gradient),
-            torch.where(rows, trial.curvature, at.curvature),
-        )
-        model = Preconditioner(geometry, objective.l2, at)
-        scale = torch.where(usable, curvature / model.norm(change), scale)
-        length = torch.where(accepted, 1, length / torch.where(usable & (length == 1), 1.25, 4))
-        iterations = iterations + active
-        idle = torch.where(at.loss < lowest, 0, idle + active)
-        lowest = torch.minimum(lowest, at.loss)
-        losses.append(lowest)
-        if turn >= _TREND_FROM:
-            fall = (losses[turn - turn // 4] / lowest - 1).float() * (idle < _PATIENCE)
-            trend = torch.where(active, fall / 3, trend)
-        gap = model.relative_gap().maximum(trend)
+    descent = _Descent(
+        objective, geometry, start, limit, start.new_zeros(len(start)) if trend is None else trend
+    )
+    results, exhausted = [column.clone() for column in descent.results()], False
+    for turn in count():
+        unfinished = (descent.gap > tolerance) & (descent.idle < _PATIENCE)
+        active = unfinished & (descent.iterations < descent.limit)
+        if turn % _POLL_EVERY[start.device.type] == 0:
+            members = active.nonzero().flatten().tolist()
+            if len(members) <= len(active) // 2:  # going on without the finished ones pays for its copy
+                for column, values in zip(results, descent.results(), strict=True):
+                    column[descent.places] = values
+                exhausted |= bool((unfinished & ~active).any())
+                if not members:
+                    break
+                descent.keep(members)
+                active = active[members]
+        descent.advance(active)
+    point, loss, gap, iterations, trend, stiffness = results
+    return Minimum(point, loss, gap, iterations, trend, stiffness, exhausted)

@@ -15,7 +15,7 @@ _FEWEST_BLOCK_ROWS = 64
 _BLOCK_VALUES = {"cpu": 2**21, "cuda": 2**40}
 _BLOCK_ROWS = {"cpu": 2560, "cuda": 65536}
 # Values in a batch: enough to hide Python's overhead on a CPU, and to fill a GPU.
-_BATCH_VALUES = {"cpu": 18_000_000, "cuda": 500_000_000}
+_BATCH_VALUES = {"cpu": 11_000_000, "cuda": 500_000_000}
 _BATCH_PROBLEMS = {"cpu": 32, "cuda": 256}
 
 

@@ -6,6 +6,7 @@ A point is (problems, classes · width + classes): the weights, then the bias. W
 vector of binary logistic regression, so that `C = 1 / (l2 · n)` in scikit-learn for any number of classes.
 """
 
+from copy import copy
 from dataclasses import dataclass
 
 import torch
@@ -44,6 +45,12 @@ class Objective:
         self._logits = Shelf(batch.memory.logit_bytes, batch.memory.disk_bytes // 4)
         self._incremental, self._first_pass = features.dtype == torch.bfloat16, True
         self._applied = torch.zeros((len(batch), self.n_classes, batch.width), device=batch.device)
+
+    def select(self, members: list[int]) -> "Objective":
+        chosen = copy(self)
+        chosen.features, chosen._logits = self.features.select(members), self._logits.select(members)
+        chosen.l2, chosen._applied = self.l2[members], self._applied[members]
+        return chosen
 
     def __call__(self, point: Tensor) -> Evaluation:
         batch, passes = self.features.batch, passes_for(point.device)

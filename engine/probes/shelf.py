@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from pathlib import Path
 
 import psutil
@@ -38,8 +38,14 @@ class Shelf:
         self._descriptor: int | None = None
         self._end = 0
 
-    def in_memory(self) -> Iterator[tuple[Hashable, Tensor]]:
-        return iter(self._in_memory.items())
+    def select(self, members: list[int]) -> "Shelf":
+        """A full shelf with some problems' rows of the blocks in memory. A batch is not kept on disk."""
+        chosen = Shelf(0)
+        chosen._in_memory = {
+            key: block.index_select(0, torch.tensor(members, device=block.device))
+            for key, block in self._in_memory.items()
+        }
+        return chosen
 
     def get(self, key: Hashable) -> Tensor | None:
         if key not in self._on_disk:
