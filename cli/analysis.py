@@ -28,8 +28,8 @@ Seed = Annotated[int, Option(metavar="N", help="Seed of every random choice.")]
 
 _SHOWN = {
     "dataset": (
-        *("dataset", "best_layer", "best_layer_name", "tunnel_start", "retained", "pearson", "alignment"),
-        *("chosen_layer", "gain", "gain_significant"),
+        *("dataset", "chosen_layer", "chosen_layer_name", "chosen_accuracy", "gain", "gain_significant"),
+        *("best_layer", "tunnel_start", "retained", "pearson", "alignment"),
     ),
     "backbone": (
         "n_datasets",
@@ -89,6 +89,8 @@ def metrics(
     print_table(table.select(*dict.fromkeys(["backbone", *varying(table)]), *_SHOWN[per]))
     if per == "dataset":
         print("", *verdict(table), sep="\n")
+        if (table["best_layer"] != table["chosen_layer"]).any():
+            print("chosen_layer is picked on validation, and best_layer on test, as in the paper.")
     _print_notes(table)
 
 

@@ -22,6 +22,7 @@ app = typer.Typer(
 for commands in (extraction, cache, probes, analysis, study, bench):
     app.add_typer(commands.app)
 
+_INTERRUPTED = 130
 _REMEDIES = {
     errno.ENOSPC: "Free some space and run the same command again; finished work is kept.",
     errno.EDQUOT: "Free some space and run the same command again; finished work is kept.",
@@ -63,6 +64,8 @@ def run(arguments: list[str]) -> int:
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             app(arguments, prog_name="tunnelprobe")
     except SystemExit as stop:
+        if stop.code == _INTERRUPTED:
+            print("Stopped. Finished work is kept: run the same command to go on.", file=sys.stderr)
         return int(stop.code or 0)
     except TunnelprobeError as error:
         print(f"error: {error}", file=sys.stderr)

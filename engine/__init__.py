@@ -15,6 +15,7 @@ _HOMES = {
     "compare": "analysis.paired",
     "compression": "analysis.compression",
     "doctor": "bench.doctor",
+    "embed": "extraction.embedding",
     "extract": "extraction.run",
     "figures": "report.contents",
     "fit": "probes.run",
@@ -42,6 +43,7 @@ __all__ = [
     "compare",
     "compression",
     "doctor",
+    "embed",
     "extract",
     "figures",
     "fit",
@@ -67,6 +69,7 @@ if TYPE_CHECKING:
     from tunnelprobe.bench.run import benchmark
     from tunnelprobe.cache.importing import import_features
     from tunnelprobe.cache.info import cache_info
+    from tunnelprobe.extraction.embedding import embed
     from tunnelprobe.extraction.listing import list_layers
     from tunnelprobe.extraction.run import extract
     from tunnelprobe.probes.export import load_probe

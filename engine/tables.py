@@ -122,7 +122,8 @@ def _spellings(columns: list[str], wanted: list[str], where: str) -> dict[str, s
 
 def _is_parquet(path: Path) -> bool:
     if path.is_dir():
-        raise InputError(f"{path} is a folder, not a table. Name a .csv or .parquet file.")
+        hint = " For a cache, run `fit` first and name its table." if path.suffix == ".zarr" else ""
+        raise InputError(f"{path} is a folder, not a table. Name a .csv or .parquet file.{hint}")
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the table's path.")
     if path.stat().st_size > MAX_BYTES:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-import torch
 import typer
-from small_extractions import make_images
+from small_extractions import make_images, save_image
 
 import tunnelprobe
 from tunnelprobe.cli.main import app
@@ -25,6 +24,7 @@ def blocks(page, language):
 def test_the_readmes_examples_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_images(tmp_path / "data/pets", train=5, test=2)
+    save_image(tmp_path / "new.jpg", 0)
     lines = [shlex.split(line, comments=True) for line in "".join(blocks("README.md", "sh")).splitlines()]
     commands = [words[1:] for words in lines if words[0] == "tunnelprobe"]
     assert [words[0] for words in commands] == ["demo", "extract", "fit", "metrics", "report"]
@@ -34,7 +34,7 @@ def test_the_readmes_examples_run(cli, tmp_path, monkeypatch):
     from_the_shell, names = pl.read_csv("probes.csv"), {}
     exec(blocks("README.md", "python")[0], names)
     assert names["probes"]["accuracy"].equals(from_the_shell["accuracy"])
-    assert names["probe"](torch.zeros(1, 384)).shape == (1, 3)
+    assert names["probe"](names["features"]).shape == (1, 3)
     assert names["best"]["chosen_layer_name"] in Path("report.html").read_text()
 
 

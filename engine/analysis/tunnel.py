@@ -19,7 +19,7 @@ METRIC_COLUMNS = (
     *("best_layer_name", "best_accuracy", "last_layer_index", "last_accuracy"),
     *("chosen_layer", "chosen_layer_name", "chosen_on", "chosen_accuracy", "chosen_val_accuracy"),
     *("gain", "gain_low", "gain_high", "gain_significant", "as_good_from", "as_good_to"),
-    *("n_layers", "id_dataset", "settings", "note"),
+    *("n_layers", "n_test", "id_dataset", "settings", "note"),
 )
 
 
@@ -113,7 +113,7 @@ def _per_curve(probes: pl.DataFrame) -> pl.DataFrame:
     chosen = pl.col("score") == pl.col("score").max()  # a tie goes to the deepest: no tunnel without cause
     table = probes.group_by(CURVE, maintain_order=True).agg(
         pl.col("is_id", "id_dataset", "last_index", "depth", "validated", "plain").first(),
-        pl.col("n_classes").max(),
+        pl.col("n_classes", "n_test").max(),
         places=pl.col("place"),
         indices=index,
         n_layers=pl.len().cast(pl.Int64),
@@ -167,7 +167,10 @@ def _note() -> pl.Expr:
         return pl.when(condition).then(pl.format(text, *values) if values else pl.lit(text))
 
     id_reason = pl.coalesce(
-        say(pl.col("id_dataset").is_null(), "no ID dataset (--id), so no pearson or alignment"),
+        say(
+            pl.col("id_dataset").is_null(),
+            "no ID dataset (--id, the backbone's own training data), so no pearson or alignment",
+        ),
         say(
             pl.col("id_probed").is_null(),
             "the ID dataset {} was not probed in the same way, so no pearson or alignment",

@@ -8,6 +8,7 @@ import polars as pl
 from tunnelprobe.analysis.results import RUN
 from tunnelprobe.analysis.summary import STRENGTHS, strength
 
+_FEW_IMAGES = 200
 _MOST_ROWS, _MOST_RUNS = 12, 8  # past this, sentences give way to counts
 
 
@@ -55,6 +56,9 @@ def verdict(table: pl.DataFrame) -> list[str]:
     if table.height <= _MOST_ROWS:
         for row in table.iter_rows(named=True):
             lines.append(f"{row['dataset']}{f' on {_run_text(row, names)}' if names else ''}: {advice(row)}")
+            if row["n_test"] is not None and row["n_test"] < _FEW_IMAGES:
+                margin = 100 / row["n_test"] ** 0.5
+                lines[-1] += f" With {row['n_test']} test images, an accuracy can be {margin:.0f} points off."
     return lines + strength_lines(table) + across_solvers(run_means(table))
 
 
@@ -100,7 +104,7 @@ def _strength_text(row: Mapping[str, Any]) -> str:
     kind = "no" if row["retained"] == 100 else f"a {row['strength']}"
     text = f"has {kind} tunnel: its last layer keeps {row['retained']:.1f}% of the best OOD accuracy{sets}."
     if row["tested"] and not row["significant"] and row["retained"] < 100:
-        text += " No layer beats the last beyond noise."
+        text += " The paper's rule counts any drop, and no layer beats the last beyond noise."
     return text
 
 

@@ -128,7 +128,8 @@ def _split_folders(folders: dict[str, list[Entry]], where: str) -> dict[str, str
 def _classes(store: ImageStore, folders: dict[str, list[Entry]], prefix: str, where: str) -> Part:
     if set(folders) == {""}:
         raise InputError(
-            f"{where} has images but no class folders. Move each image into a folder named for its class, "
+            f"{where} has images but no class folders. If it is one class, give the folder above it. "
+            "Else move each image into a folder named for its class, "
             "or give a CSV manifest with the columns path and label."
         )
     _warn_of_loose(folders, where)

@@ -32,7 +32,7 @@ def _only_row(table: pl.DataFrame, wanted: dict[str, str | int | None]) -> dict[
 def load_probe(
     probes: PathLike | pl.DataFrame,
     *,
-    layer: str | None = None,
+    layer: str | int | None = None,
     dataset: str | None = None,
     backbone: str | None = None,
     solver: str | None = None,
@@ -43,16 +43,18 @@ def load_probe(
     """A probe that `fit` exported, as a layer on raw pooled features: the standardisation is folded in.
 
     `probes` is the table, with enough of the other arguments to leave one row, or an exported file itself.
+    `layer` is a name, or a `layer_index`.
     The layer's `classes` attribute names its outputs. Use float64 if a feature's mean dwarfs its spread.
     """
     if not isinstance(probes, pl.DataFrame) and Path(probes).suffix == ".safetensors":
         places = [Path(probes)]
     else:
-        wanted = dict(
-            zip((*_NAMES, "shots", "seed"), (backbone, dataset, layer, solver, shots, seed), strict=True)
-        )
+        wanted = {"backbone": backbone, "dataset": dataset, "solver": solver, "shots": shots, "seed": seed}
+        wanted["layer_index" if isinstance(layer, int) else "layer"] = layer
         text = (*_NAMES, "probe_key", "store")
-        row = _only_row(read_table(probes, required=(*text, "shots", "seed"), text_columns=text), wanted)
+        row = _only_row(
+            read_table(probes, required=(*text, "layer_index", "shots", "seed"), text_columns=text), wanted
+        )
         folders = [] if isinstance(probes, pl.DataFrame) else [store_beside(probes)]
         folders += [Path(str(row["store"]))] if row["store"] else []
         stores = [store for store in map(Store, folders) if store.check_version()]

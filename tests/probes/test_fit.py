@@ -183,6 +183,11 @@ def test_a_mistake_is_named_and_nothing_is_lost(cache, tmp_path, monkeypatch, cl
     assert {name: Path(name).read_text() for name in files} == files
 
 
+def test_a_probe_is_found_by_its_layers_name_or_index(cache, tmp_path):
+    table = fit(cache, out=tmp_path / "p.csv", export=True)
+    assert load_probe(table, layer=2).weight.equal(load_probe(table, layer="layer1").weight)
+
+
 def test_load_probe_says_what_is_missing(cache, tmp_path):
     table = fit(cache, out=tmp_path / "p.csv")
     for wanted, message in [
