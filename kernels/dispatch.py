@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tunnelprobe.kernels import twins
 from tunnelprobe.kernels.checks import disagreements
-from tunnelprobe.kernels.fused import Argument, FusedPasses, cuda_source
+from tunnelprobe.kernels.fused import Argument, FusedPasses, cuda_source, sized
 from tunnelprobe.kernels.native import Call, best_build
 
 
@@ -53,7 +53,7 @@ def cupy_passes(device: torch.device) -> FusedPasses:
 
     def launch(name: str, blocks: int, threads: int, arguments: Sequence[Argument]) -> None:
         with cupy.cuda.Device(device.index), borrow(torch.cuda.current_stream(device).cuda_stream):
-            kernel(name)((blocks,), (threads,), tuple(arguments))
+            kernel(name)((blocks,), (threads,), sized(arguments))
 
     return FusedPasses(launch)
 

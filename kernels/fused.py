@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tunnelprobe.kernels.twins import AdamWStep, Quantization
 
-Argument = np.uint64 | np.int64 | np.float32  # a pointer, an index, a real
+Argument = int | float  # an address or an index, in 64 bits; or a real, in 32
 Launch = Callable[[str, int, int, Sequence[Argument]], None]  # name, blocks, threads a block, arguments
 
 _MAX_BLOCKS = 65535
@@ -24,14 +24,16 @@ def _type_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _argument(value: Tensor | int | float | None) -> Argument:
-    if isinstance(value, Tensor):
-        if not value.is_contiguous() or value.dtype in (torch.float64, torch.int32):
-            raise ValueError(f"a kernel cannot read {value.dtype} with the strides {value.stride()}")
-        return np.uint64(value.data_ptr())
-    if value is None:
-        return np.uint64(0)
-    return np.int64(value) if isinstance(value, int) else np.float32(value)
+def _address(tensor: Tensor | None) -> int:
+    if tensor is None:
+        return 0
+    if not tensor.is_contiguous() or tensor.dtype in (torch.float64, torch.int32):
+        raise ValueError(f"a kernel cannot read {tensor.dtype} with the strides {tensor.stride()}")
+    return tensor.data_ptr()
+
+
+def sized(arguments: Sequence[Argument]) -> tuple[np.int64 | np.float32, ...]:
+    return tuple(np.int64(value) if isinstance(value, int) else np.float32(value) for value in arguments)
 
 
 class FusedPasses:
@@ -42,7 +44,8 @@ class FusedPasses:
 
     def _run(self, name: str, blocks: int, *arguments: Tensor | int | float | None) -> None:
         if blocks:
-            self._launch(name, min(blocks, _MAX_BLOCKS), self._threads, list(map(_argument, arguments)))
+            values = [one if isinstance(one, (int, float)) else _address(one) for one in arguments]
+            self._launch(name, min(blocks, _MAX_BLOCKS), self._threads, values)
 
     def _blocks(self, items: int) -> int:
         return -(-items // self._threads)

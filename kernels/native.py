@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
 
-import numpy as np
 import torch
 
 from tunnelprobe.kernels.fused import Argument
 
 Call = Callable[[str, Sequence[Argument]], None]
 
-_C_TYPES = {np.uint64: ctypes.c_uint64, np.int64: ctypes.c_int64, np.float32: ctypes.c_float}
+_C_TYPES = {int: ctypes.c_int64, float: ctypes.c_float}
 _BUILDS = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}  # by torch's name for the processor, best first
 
 

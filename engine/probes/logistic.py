@@ -62,7 +62,7 @@ class LbfgsOptimizer:
             self.path = []
         # A cold start at a weak penalty is slower than walking down to it.
         while (above := self.path[-1][0] / 10 if self.path else DEFAULT_GRID[0]) > 3 * l2:
-            self._step(above, 10 * SELECTION_TOLERANCE)
+            self._step(above, 3 * SELECTION_TOLERANCE)
         return self._step(l2, SELECTION_TOLERANCE)
 
     def _make_exact_for(self, l2: float) -> None:

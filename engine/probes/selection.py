@@ -16,7 +16,7 @@ from tunnelprobe.probes.scoring import Affine, Solution, linear_scores, predict_
 # The estimated relative gap under which a probe counts as converged, and the looser one for the fits that
 # only rank penalties.
 TOLERANCE = 3e-4
-SELECTION_TOLERANCE = 1e-3
+SELECTION_TOLERANCE = 3e-3
 
 
 class Optimizer(Protocol):

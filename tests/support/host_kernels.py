@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tunnelprobe.kernels.checks import cases
-from tunnelprobe.kernels.fused import FusedPasses, cuda_source
+from tunnelprobe.kernels.fused import FusedPasses, cuda_source, sized
 
 SHIM = Path(__file__).parents[1] / "kernels" / "host_shim.h"
 KERNEL_NAMES = sorted({name.split()[0] for name, _ in cases(torch.device("cpu"))})
@@ -26,7 +26,7 @@ def build_host_passes(folder, source=None):
     library = ctypes.CDLL(str(folder / "host.so"))
 
     def launch(name, blocks, threads, arguments):
-        boxes = [np.array(argument) for argument in arguments]
+        boxes = [np.array(argument) for argument in sized(arguments)]
         values = (ctypes.c_void_p * len(boxes))(*(box.ctypes.data for box in boxes))
         sizes = (ctypes.c_int * len(boxes))(*(box.nbytes for box in boxes))
         # Three blocks at most, so that the loops over the grid go round more than once.
