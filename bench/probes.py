@@ -12,7 +12,7 @@ import polars as pl
 import torch
 
 from tunnelprobe.bench import probe_peers
-from tunnelprobe.bench.timing import Timing, product_rate, time_calls
+from tunnelprobe.bench.timing import Timing, median_timing, product_rate, time_calls
 from tunnelprobe.bench.workloads import WORKLOADS, write_workload
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.devices import has_bfloat16, resolve_device, usable_cores
@@ -49,20 +49,20 @@ class _Result:
     product_type: torch.dtype | None = None  # ours only
 
 
-def _fit(caches: Sequence[Path], options: dict[str, Any]) -> tuple[pl.DataFrame, int]:
-    """The table, and the peak of GPU memory."""
+def _fit(caches: Sequence[Path], scratch: Path, options: dict[str, Any]) -> tuple[pl.DataFrame, int]:
+    """The table, and the peak of GPU memory. A new `out` each time, so that nothing is reused."""
     with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning):
-        table = fit(caches, **options)
+        table = fit(caches, out=Path(tempfile.mkdtemp(dir=scratch)) / "probes.parquet", **options)
     return table, torch.cuda.max_memory_allocated(options["device"]) if "cuda" in options["device"] else 0
 
 
 def _run_ours(contest: _Contest, solver: str, precision: str | None = None) -> _Result:
-    out = Path(tempfile.mkdtemp(dir=contest.scratch)) / "probes.parquet"
-    options: dict[str, Any] = {"solver": solver, "memory": contest.memory, "out": out}
-    options["device"] = str(contest.device)
+    options: dict[str, Any] = {"solver": solver, "memory": contest.memory, "device": str(contest.device)}
     options |= {"preset": "cnn"} if solver == "adamw" else {"l2": contest.grid, "precision": precision}
-    call = partial(_fit, contest.caches, options)
-    timing = time_calls([call], modules=[__name__], processes=1, threads=usable_cores())
+    call = partial(_fit, contest.caches, contest.scratch, options)
+    timing = median_timing(
+        partial(time_calls, [call], modules=[__name__], processes=1, threads=usable_cores())
+    )
     table, gpu_bytes = timing.values[0]
     opened = [open_cache(path) for path in contest.caches]
     paths = {(one.backbone, dataset): str(one.path) for one in opened for dataset in one.datasets}
@@ -90,7 +90,9 @@ def _run_peer(contest: _Contest, peer: str, probes: pl.DataFrame) -> _Result:
         probe = partial(probe_peers.scikit_learn_probe, grid=contest.grid, stop_early="full" not in peer)
     calls = [partial(probe, target) for target in targets]
     threads = usable_cores() // processes if peer in _LOOPS else 1
-    timing = time_calls(calls, modules=_PEER_MODULES, processes=processes, threads=threads)
+    timing = median_timing(
+        partial(time_calls, calls, modules=_PEER_MODULES, processes=processes, threads=threads)
+    )
     for target, row in zip(targets, timing.values, strict=True):
         if "model" in row:
             row["objective"] = probe_peers.logistic_objective(target, row["l2"], *row.pop("model"))

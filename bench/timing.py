@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 from tunnelprobe.kernels.products import multiply
 
 _SAMPLE_SECONDS = 0.02
+_LONG_SECONDS = 15
 _barrier: list[Barrier] = []
 
 
@@ -66,6 +67,14 @@ def time_calls(
             raise
         seconds = time.perf_counter() - started
         return Timing([future.result() for future in futures], seconds, max(peak, resident()) - before)
+
+
+def median_timing(measure: Callable[[], Timing]) -> Timing:
+    """The median of three runs, or a single run that is long enough to average out a noisy machine."""
+    timings = [measure()]
+    if timings[0].seconds < _LONG_SECONDS:
+        timings += [measure(), measure()]
+    return sorted(timings, key=lambda timing: timing.seconds)[len(timings) // 2]
 
 
 def best_seconds(call: Callable[[], object], device: torch.device, repeats: int = 5) -> float:

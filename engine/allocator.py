@@ -24,6 +24,12 @@ _lock = threading.RLock()  # the garbage collector may close a generator that is
 _users: set[object] = set()
 
 
+def release_memory() -> None:
+    """Hand the heap's free pages back to the system. Does nothing without glibc."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """Keep freed memory in the process until the last such block ends. Does nothing without glibc."""
@@ -44,4 +50,4 @@ def reusing_memory() -> Iterator[None]:
                 for parameter, (variable, usual) in _USUAL.items():
                     given = os.environ.get(variable, "")
                     libc.mallopt(parameter, int(given) if given.isdecimal() else usual)
-                libc.malloc_trim(0)
+                release_memory()

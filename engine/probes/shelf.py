@@ -16,6 +16,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from tunnelprobe.allocator import release_memory
+
 _SHARE_OF_FREE_DISK = 0.5
 
 
@@ -71,6 +73,7 @@ class Shelf:
             return False
         self._on_disk[key] = self._end, torch.empty_like(block, device="meta")
         self._end += -(-block.nbytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+        release_memory()  # small records like this one split the holes of freed blocks, so the heap grows
         return True
 
     def _append(self, block: Tensor) -> None:

@@ -10,7 +10,8 @@ from tunnelprobe.bench.workloads import Workload, write_workload
 
 
 @pytest.mark.slow
-def test_every_method_solves_the_same_problems(cli):
+def test_every_method_solves_the_same_problems(cli, monkeypatch):
+    monkeypatch.setattr("tunnelprobe.bench.timing._LONG_SECONDS", 0)
     flags = (
         "--workload small --probes 2 --rows 600 --peers scikit-learn,adamw,adamw-tensors --device cpu --json"
     )
