@@ -1,7 +1,7 @@
 """What a careful user would write in our place. Peers read the same caches and hold out the same rows."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.utils.data import DataLoader, TensorDataset
 
 from tunnelprobe.cache.reading import CachedDataset, open_cache
+from tunnelprobe.probes.adamw import Draws
 from tunnelprobe.probes.options import AdamWOptions
 from tunnelprobe.probes.sampling import Labelling
 
@@ -93,23 +94,24 @@ def adamw_probe(target: Target, options: AdamWOptions, device: str, resident: bo
         (torch.from_numpy(splits[split]), torch.from_numpy(labelling.labels[split]))
         for split in ("train", "test")
     )
-    torch.manual_seed(0)
+    draws = Draws(0)  # our start and batch order, so that the two results can be compared
     linear = torch.nn.Linear(train[0].shape[1], len(labelling.classes), device=device)
-    torch.nn.init.normal_(linear.weight, std=0.01)
-    torch.nn.init.zeros_(linear.bias)
+    weight, bias = draws.start(linear.out_features, linear.in_features, options.preset)
+    linear.load_state_dict({"weight": weight, "bias": bias})
     optimizer = torch.optim.AdamW(
         linear.parameters(), options.learning_rate, weight_decay=options.weight_decay
     )
-    loader = DataLoader(TensorDataset(*train), options.batch_size, shuffle=True)
     test_rows, test_labels = (tensor.to(device) for tensor in test)
     all_rows, all_labels = (tensor.to(device) if resident else tensor for tensor in train)
 
-    def slices() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for places in torch.randperm(len(all_rows), device=device).split(options.batch_size):
-            yield all_rows[places], all_labels[places]
+    def epoch() -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        order = torch.from_numpy(draws.order(len(all_rows)))
+        if not resident:
+            return DataLoader(TensorDataset(*train), options.batch_size, sampler=order.tolist())
+        return ((all_rows[rows], all_labels[rows]) for rows in order.to(device).split(options.batch_size))
 
     for _ in range(options.epochs):
-        for rows, labels in slices() if resident else loader:
+        for rows, labels in epoch():
             optimizer.zero_grad()
             logits = linear(rows.to(device))
             torch.nn.functional.cross_entropy(

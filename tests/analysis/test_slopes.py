@@ -90,5 +90,4 @@ def test_intervals_cover_the_planted_effects_about_95_times_in_100():
             low <= EFFECTS[name] <= high
             for name, low, high in found["variable", "slope_low", "slope_high"].rows()
         ]
-    print(f"coverage {np.mean(covered):.3f} of {len(covered)}")
     assert 0.88 <= np.mean(covered) < 1
