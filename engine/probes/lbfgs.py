@@ -15,7 +15,7 @@ from tunnelprobe.probes.preconditioner import Geometry, Preconditioner
 
 HISTORY = 10
 _PATIENCE = 12  # iterations without a new lowest loss, after which only rounding is left
-_TREND_FROM = 12  # iterations, before which the trend says little
+_TREND_FROM = 8  # iterations, before which the trend says little
 _POLL_EVERY = {"cpu": 1, "cuda": 4}  # iterations between the host's looks at the batch
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from tunnelprobe.backbones.trained import load_trained
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.errors import InputError
-from tunnelprobe.study import feeding, training
+from tunnelprobe.study import feeding, locking, training
 from tunnelprobe.study.recipe import make_recipe
 from tunnelprobe.study.training import train
 
@@ -122,8 +122,8 @@ def test_damage_and_newer_formats_are_named(tmp_path):
 
 
 def test_a_second_writer_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_LOCK_SECONDS", 0)
-    with training.locked(tmp_path, "train"), pytest.raises(InputError, match="Another `train`"):
+    monkeypatch.setattr(locking, "_LOCK_SECONDS", 0)
+    with locking.locked(tmp_path, "train"), pytest.raises(InputError, match="Another `train`"):
         train("paper:vggm-11", "digits:0-1", tmp_path, **TINY)
 
 
