@@ -216,7 +216,7 @@ def test_fit_imports_neither_timm_nor_torchvision():
 @pytest.mark.parametrize("rounds", [2, pytest.param(12, marks=pytest.mark.slow)])
 def test_a_fit_that_is_killed_or_interrupted_resumes_to_the_clean_result(tmp_path, rounds):
     cache, out, shots = (
-        write_layers(tmp_path / "c.zarr", 2),
+        write_layers(tmp_path / "c.zarr", 2, counts=(160,) * 8),  # enough rows for every count of shots
         tmp_path / "p.parquet",
         range(5, 5 + 12 * rounds),
     )
