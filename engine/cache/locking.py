@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ LOCK_PREFIX = ".lock"
 def locked(cache: Path, dataset: str | None = None, *, wait: bool = True) -> Iterator[None]:
     """Be the only writer of one dataset or, with none named, of the cache's own attributes."""
     path = cache / (LOCK_PREFIX if dataset is None else f"{LOCK_PREFIX}-{dataset}")
+    announced = False
     while True:
         with path.open("ab") as file:
             try:
@@ -25,9 +27,11 @@ def locked(cache: Path, dataset: str | None = None, *, wait: bool = True) -> Ite
                     raise CacheError(
                         f"Another process is writing {cache / (dataset or '')}. Try again when it is done."
                     ) from None
-                if dataset is not None:
+                if dataset is not None and not announced:
                     logging.getLogger(__name__).info("Waiting for another writer of %s.", cache / dataset)
-                fcntl.flock(file, fcntl.LOCK_EX)
+                announced = True
+                time.sleep(0.05)  # once Polars is imported, Ctrl-C does not end a blocking flock
+                continue
             except OSError as error:
                 raise CacheError(
                     f"{cache} is on a file system without locks ({error.strerror}). Mount it with the flock "

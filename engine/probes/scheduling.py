@@ -67,8 +67,11 @@ def run_jobs(
         torch.linalg.eigh(torch.eye(2, device=device))
         pool = ThreadPoolExecutor(at_once, thread_name_prefix="tunnelprobe-fit")
         try:
-            for future in wait([pool.submit(work, job) for job in jobs], return_when=FIRST_EXCEPTION).done:
-                future.result()
+            pending = {pool.submit(work, job) for job in jobs}
+            while pending:  # Polars makes the system restart waits, so Ctrl-C would not end an untimed one
+                done, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
         finally:
             space.stop.set()
             pool.shutdown(cancel_futures=True)

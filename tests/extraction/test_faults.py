@@ -92,7 +92,7 @@ def test_ctrl_c_stops_within_seconds_and_fit_refuses_until_resumed(cli, images, 
     wait_for(cache / "pets/train/shards/0/zarr.json")
     os.kill(process.pid, signal.SIGINT)
     assert status_of(process, seconds=15) == 130
-    refused = cli("fit", cache, "--all-layers")
+    refused = cli("fit", cache, "--all-layers", "--out", tmp_path / "p.csv")
     assert refused.status == 2
     assert "unfinished" in refused.err
     assert 0 < run(images, cache)["n_computed"][0] < 600

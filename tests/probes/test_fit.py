@@ -236,6 +236,7 @@ def test_a_fit_that_is_killed_or_interrupted_resumes_to_the_clean_result(tmp_pat
             assert "Traceback" not in process.communicate(timeout=60)[1]
         assert process.returncode == (-9 if stop == signal.SIGKILL else 130)
         assert not out.exists()
+        assert len(list(tmp_path.glob("p.parquet.store/results/[0-9a-f]*"))) < 2 * len(shots)
     resumed, clean = fit(cache, shots=shots, out=out), fit(cache, shots=shots)
     assert resumed.select("probe_key", "l2", "val_accuracy", "accuracy", "iterations").equals(
         clean.select("probe_key", "l2", "val_accuracy", "accuracy", "iterations")
