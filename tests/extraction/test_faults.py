@@ -165,7 +165,8 @@ for size in ("100k", "140k", "4m"):
     subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
 print("status", run(["extract", *flags, "--cache", cache]), run(["info", cache, "--verify"]))
 subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
-print("status", run(["fit", cache, "--all-layers", "--solver", "ridge"]), run(["info", cache, "--verify"]))
+fit = ["fit", cache, "--all-layers", "--solver", "ridge", "--out", f"{copy}.csv"]
+print("status", run(fit), run(["info", cache, "--verify"]))
 subprocess.run(["cp", "-r", cache, copy], check=True)
 """
 

@@ -89,7 +89,8 @@ def test_a_damaged_shard_is_named_and_repaired_alone(cli, images, cache, damage)
     run(images, cache)
     before, shard = files_of(cache), cache / "pets/train/features/second/c/1/0"
     DAMAGE[damage](shard)
-    for command in (("info", cache, "--verify"), ("fit", cache, "--all-layers", "--solver", "ridge")):
+    fit = ("fit", cache, "--all-layers", "--solver", "ridge", "--out", cache.with_name("p.csv"))
+    for command in (("info", cache, "--verify"), fit):
         result = cli(*command)
         assert result.status == 2
         assert str(shard) in result.err
