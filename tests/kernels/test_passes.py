@@ -126,10 +126,10 @@ def test_nvrtc_compiles_every_kernel_and_each_has_a_check(architecture):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     _, program = nvrtc.nvrtcCreateProgram(cuda_source().encode(), b"passes.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={architecture}".encode()])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    assembly = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+    assembly = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
     nvrtc.nvrtcGetPTX(program, assembly)
     assert sorted(re.findall(r"\.entry (\w+)", assembly.decode())) == KERNEL_NAMES
 
