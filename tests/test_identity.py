@@ -1,0 +1,82 @@
+"""What release 0.1.0 extracted or trained is never done again, whatever options are added.
+
+fixtures/study-v1.tar.gz is a study that the release finished, less its report. Never make it again, and never
+change a hash in this file. Its images are the bundled digits, so no path or file time is in any of its keys.
+"""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import polars as pl
+import pytest
+import torch
+
+import tunnelprobe
+from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
+from tunnelprobe.files import fingerprint
+
+STUDY = Path(__file__).parent / "fixtures" / "study-v1.tar.gz"
+TRAINING = {"size": 8, "width": 0.02, "depth": 6, "epochs": 2, "batch_size": 8, "per_class": 8}
+LAYERS = ["features.0", "features.4"]
+
+same_module_text = pytest.mark.skipif(
+    torch.__version__ < (2, 14), reason="a cache's identity covers how torch 2.14 prints the modules"
+)
+
+
+@pytest.fixture
+def out(tmp_path):
+    with tarfile.open(STUDY) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "out"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("preprocessing", "expected"),
+    [
+        (paper_preprocessing(224), "e8965ef78440f58562f9db36d60bebcb"),
+        (Preprocessing(8, 8, "box", (0.5,) * 3, (1,) * 3, True, True), "58c9ca7bbdeb224c65abc6969d9160fd"),
+    ],
+)
+def test_preprocessing_has_the_releases_hash(preprocessing, expected):
+    assert fingerprint(preprocessing.to_json()) == expected
+
+
+@same_module_text
+def test_the_releases_cache_takes_a_new_dataset_and_computes_no_row_again(out):
+    cache, backbone = out / "caches/tiny.zarr", out / "backbones/tiny"
+    before, data = contents(cache / "own"), {"own": "digits:0-1", "new": "digits:4-5"}
+    table = tunnelprobe.extract(backbone, data, cache, per_class=8, layers=LAYERS, device="cpu")
+    assert table.filter(dataset="own")["n_computed"].to_list() == [0, 0]
+    assert table.filter(dataset="new")["n_computed"].to_list() == [16, 72]
+    assert contents(cache / "own") == before
+    assert set(tunnelprobe.cache_info(cache, verify=True)["dataset"]) == {"own", "near", "new"}
+
+
+def test_the_releases_backbone_is_not_trained_again(out):
+    folder, events = out / "backbones/tiny", []
+    before = contents(folder)
+    history = tunnelprobe.train("paper:vggm-11", "digits:0-1", folder, progress=events.append, **TRAINING)
+    assert history["epoch"].to_list() == [1, 2]
+    assert not events and contents(folder) == before
+
+
+def test_the_releases_study_fits_again_without_training_or_extracting(out, monkeypatch):
+    monkeypatch.setattr("tunnelprobe.study.findings.write_report", lambda _, out, **__: out.touch())
+    shutil.rmtree(out / "probes")  # or else nothing would need the caches, and their keys would go unread
+    before = contents(out / "backbones") | contents(out / "caches")
+    jobs = tunnelprobe.run_study(out.parent / "study.toml", out, device="cpu")
+    assert jobs.filter(pl.col("kind") != "analysis").select("job", "status").rows() == [
+        ("train tiny", "done"),
+        ("extract tiny/own", "done"),
+        ("fit tiny/own", "ran"),
+        ("rank tiny/own", "done"),
+        ("extract tiny/near", "done"),
+        ("fit tiny/near", "ran"),
+    ]
+    assert contents(out / "backbones") | contents(out / "caches") == before
