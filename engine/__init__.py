@@ -1,12 +1,22 @@
 """Find the layer of a vision model that transfers best. The names in `__all__` are the public API."""
 
+import sys
 from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunnelprobe.errors import CacheError, InputError, MissingExtraError, TunnelprobeError, TunnelprobeWarning
 from tunnelprobe.progress import ProgressEvent
 
 __version__ = "0.1.0"
+
+# kernels/ has no __init__.py, or in a checkout it would hide the package of that name that transformers
+# imports. An editable install cannot map a folder without one, so it is looked for beside engine/.
+_HERE = Path(__file__).parent
+if _HERE.name == "engine" and (_spec := PathFinder.find_spec("tunnelprobe.kernels", [str(_HERE.parent)])):
+    kernels = sys.modules[_spec.name] = module_from_spec(_spec)
 
 # Imported on first use, since torch alone takes seconds.
 _HOMES = {

@@ -1,1 +1,0 @@
-"""Hot array operations."""
