@@ -4,8 +4,11 @@ fixtures/study-v1.tar.gz is a study that the release finished, less its report. 
 change a hash in this file. Its images are the bundled digits, so no path or file time is in any of its keys.
 """
 
+import json
 import shutil
 import tarfile
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -13,8 +16,12 @@ import pytest
 import torch
 
 import tunnelprobe
+from tunnelprobe.backbones.paper import Architecture
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
 from tunnelprobe.files import fingerprint
+from tunnelprobe.identity import added, identity
+from tunnelprobe.study import training
+from tunnelprobe.study.recipe import Recipe, make_recipe
 
 STUDY = Path(__file__).parent / "fixtures" / "study-v1.tar.gz"
 TRAINING = {"size": 8, "width": 0.02, "depth": 6, "epochs": 2, "batch_size": 8, "per_class": 8}
@@ -80,3 +87,74 @@ def test_the_releases_study_fits_again_without_training_or_extracting(out, monke
         ("fit tiny/near", "ran"),
     ]
     assert contents(out / "backbones") | contents(out / "caches") == before
+
+
+@dataclass(frozen=True)
+class LaterPreprocessing(Preprocessing):
+    background: tuple[int, ...] = added((0, 0, 0))
+
+
+@dataclass(frozen=True)
+class LaterArchitecture(Architecture):
+    projector: bool = added(False)
+
+
+@dataclass(frozen=True)
+class LaterRecipe(Recipe):
+    entropy: float = added(0.0)
+
+
+def later_recipe(*arguments, entropy=0.0, projector=False, **options):
+    recipe = make_recipe(*arguments, **options)
+    parts = {
+        "architecture": LaterArchitecture(**vars(recipe.architecture), projector=projector),
+        "preprocessing": LaterPreprocessing(**vars(recipe.preprocessing)),
+    }
+    return LaterRecipe(**vars(recipe) | parts, entropy=entropy)
+
+
+def test_an_identity_is_the_fields_as_json_and_added_ones_count_only_once_changed():
+    today = json.loads(json.dumps(asdict(make_recipe("paper:vit-t"))))
+    assert identity(later_recipe("paper:vit-t")) == today
+    assert identity(later_recipe("paper:vit-t", entropy=0.05)) == today | {"entropy": 0.05}
+    nested = identity(later_recipe("paper:vit-t", projector=True))
+    assert nested == today | {"architecture": today["architecture"] | {"projector": True}}
+
+
+def test_an_added_field_survives_storage():
+    changed = LaterPreprocessing(**vars(paper_preprocessing(8)), background=(9, 9, 9))
+    assert LaterPreprocessing.from_json(json.loads(json.dumps(changed.to_json()))) == changed
+
+
+def test_a_value_that_json_cannot_hold_is_refused():
+    with pytest.raises(TypeError, match="JSON"):
+        identity(replace(paper_preprocessing(8), squash=object()))
+
+
+@same_module_text
+def test_a_cache_notices_an_added_option_only_once_it_is_changed(out, monkeypatch):
+    def extract(**later):
+        stored = classmethod(lambda _, value: LaterPreprocessing(**value, **later))
+        monkeypatch.setattr(Preprocessing, "from_json", stored)
+        paths = out / "backbones/tiny", {"own": "digits:0-1"}, out / "caches/tiny.zarr"
+        return tunnelprobe.extract(*paths, per_class=8, layers=LAYERS, device="cpu")
+
+    assert extract()["n_computed"].sum() == 0
+    with pytest.raises(tunnelprobe.CacheError, match="background was not set"):
+        extract(background=(255, 255, 255))
+
+
+def test_a_backbone_notices_an_added_option_only_once_it_is_changed_or_changed_back(out, monkeypatch):
+    def train(overwrite=False, **later):
+        monkeypatch.setattr(training, "make_recipe", partial(later_recipe, **later))
+        tunnelprobe.train("paper:vggm-11", "digits:0-1", folder, overwrite=overwrite, **TRAINING)
+
+    folder = out / "backbones/tiny"
+    before = contents(folder)
+    train()
+    assert contents(folder) == before
+    with pytest.raises(tunnelprobe.InputError, match="projector at its default, not True"):
+        train(projector=True)
+    train(entropy=0.5, overwrite=True)
+    with pytest.raises(tunnelprobe.InputError, match=r"entropy 0\.5, not at its default"):
+        train()

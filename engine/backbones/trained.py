@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from tunnelprobe.backbones.paper import Architecture
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import PathLike, replacing, write_json
+from tunnelprobe.identity import identity
 
 FORMAT_VERSION = 1
 RECORD = "backbone.json"  # written last: its presence means that training finished
@@ -40,7 +40,7 @@ def save_trained(
         temporary.write_bytes(weights)
     record = {
         "format_version": FORMAT_VERSION,
-        "architecture": asdict(architecture),
+        "architecture": identity(architecture),
         "classes": classes,
         "preprocessing": preprocessing.to_json(),
         "variables": variables,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tunnelprobe.errors import InputError
+from tunnelprobe.identity import identity
 
 if TYPE_CHECKING:
     import torch
@@ -62,11 +63,12 @@ class Preprocessing:
             )
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
+        return identity(self)
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> Preprocessing:
-        return cls(**{**value, "mean": tuple(value["mean"]), "std": tuple(value["std"])})
+        tuples = {name: tuple(one) for name, one in value.items() if isinstance(one, list)}
+        return cls(**{**value, **tuples})
 
     def resized(self, size: int | None = None, crop_pct: float | None = None) -> Preprocessing:
         """The same recipe at another input size, or with another share of the side kept by the crop."""

@@ -2,7 +2,7 @@
 
 import importlib.util
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from tunnelprobe.backbones.layers import plan_layers
 from tunnelprobe.backbones.loading import load_backbone
 from tunnelprobe.backbones.trained import RECORD, read_record
 from tunnelprobe.errors import InputError, warn
+from tunnelprobe.identity import identity
 from tunnelprobe.study.description import HUBS, Dataset, Study, StudyBackbone
 from tunnelprobe.study.jobs import open_images
 from tunnelprobe.study.keys import Table, at_key
@@ -80,7 +81,7 @@ class Inputs:
         size = options.get("size")
         if backbone.train is not None:
             recipe = make_recipe(model, **backbone.train)
-            shape = {name: value for name, value in asdict(recipe.architecture).items() if name != "kind"}
+            shape = {name: value for name, value in identity(recipe.architecture).items() if name != "kind"}
             model += "".join(f",{name}={value}" for name, value in shape.items())
             size = size or recipe.preprocessing.size
         from_hub = model.partition(":")[0] in HUBS and weights is None

@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.extraction.options import dataset_preprocessing
 from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.identity import identity
 from tunnelprobe.names import check_choice
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.study.epochs import Trainer
@@ -158,20 +159,22 @@ def _earlier_training(folder: Path) -> dict[str, Any] | None:
     return dict(training)
 
 
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """An added option is in a record only where it was changed, so either side may lack it."""
+    unset = "at its default"
+    pairs = {name: (before.get(name, unset), now.get(name, unset)) for name in now | before}
+    return [f"{name} {old}, not {new}" for name, (old, new) in pairs.items() if old != new]
+
+
 def _resume_or_start(folder: Path, recipe: Recipe, dataset: ImageDataset, overwrite: bool) -> dict[str, Any]:
     """The record of the training in `folder` if it is this one, or else that of a new one."""
-    options = asdict(recipe)
+    options = identity(recipe)
     options |= options.pop("architecture") | options.pop("preprocessing")
-    options = json.loads(json.dumps(options))
     stamp = dataset_stamp(dataset)
     try:
         earlier = _earlier_training(folder)
         if earlier is not None:
-            changes = [
-                f"{name} {earlier['options'].get(name)}, not {value}"
-                for name, value in options.items()
-                if earlier["options"].get(name) != value
-            ]
+            changes = _changes(earlier["options"], options)
             if earlier["stamp"] != stamp and earlier["content"] != _content(dataset):
                 changes.append("other images")
             if not changes:
