@@ -3,7 +3,7 @@ BIN := .venv/bin
 # mypy and import-linter cannot follow setuptools' package-dir table, so they read a tree of links.
 TREE ?= build/tree
 
-.PHONY: install demo test test-all lint types
+.PHONY: install demo test test-all gpu-check lint types
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ test: install
 
 test-all: install
 	$(BIN)/pytest -n 2
+
+gpu-check: install
+	$(BIN)/python -m tunnelprobe.bench.gpu_check --out build/gpu-check.json
 
 lint: install
 	$(BIN)/ruff check .
