@@ -32,5 +32,6 @@ types: install
 	rm -rf $(TREE) && mkdir -p $(TREE)
 	cp -Rs $(CURDIR)/engine $(TREE)/tunnelprobe
 	cp -Rs $(CURDIR)/kernels $(CURDIR)/bench $(CURDIR)/cli $(TREE)/tunnelprobe/
+	touch $(TREE)/tunnelprobe/kernels/__init__.py  # import-linter skips a folder without one
 	MYPYPATH=$(TREE) $(BIN)/mypy -p tunnelprobe
 	PYTHONPATH=$(TREE) $(BIN)/lint-imports --no-cache
