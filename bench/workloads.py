@@ -1,15 +1,26 @@
 """Made-up features that are like real ones: rectified, correlated, with a power-law spectrum."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tunnelprobe.cache.importing import import_features
+from tunnelprobe.probes.options import DEFAULT_GRID
 
 _LAYERS_A_CACHE = 50
 _BLOCK_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Search:
+    """What is fitted on each layer."""
+
+    grid: tuple[float, ...] = DEFAULT_GRID  # strongest first
+    shots: int | None = None
+    seeds: int = 1
+    folds: int | None = None  # cross-validate every penalty, however many rows there are
 
 
 @dataclass(frozen=True)
@@ -18,12 +29,20 @@ class Workload:
     n_train: int
     n_test: int
     n_classes: int
+    signals: tuple[float, float] = (0.8, 1.5)  # of a cache's first and last layer
+    search: Search = Search()
 
+
+_RESNET = Workload((256, 256, 256, 512, 512, 1024, 1024, 2048, 2048), 10_000, 2_000, 100)
+_NINE_PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
 
 WORKLOADS = {
-    "resnet": Workload((256, 256, 256, 512, 512, 1024, 1024, 2048, 2048), 10_000, 2_000, 100),
+    "resnet": _RESNET,
     "small": Workload((192,) * 1000, 2_000, 500, 10),
     "scaling": Workload((1024, 1024), 20_000, 2_000, 100),
+    "folds": Workload((1024,), 10_000, 2_000, 2, (0.4, 0.6), Search(_NINE_PENALTIES, folds=5)),
+    "few-shot": replace(_RESNET, search=Search(shots=5, seeds=10)),
+    "many-classes": Workload((1024,), 100_000, 10_000, 1_000, (1.4, 1.6)),
 }
 
 
@@ -53,7 +72,7 @@ def write_workload(workload: Workload, folder: Path) -> list[Path]:
     paths: list[Path] = []
     for first in range(0, len(workload.widths), _LAYERS_A_CACHE):
         widths = workload.widths[first : first + _LAYERS_A_CACHE]
-        signals = np.linspace(0.8, 1.5, len(widths))
+        signals = np.linspace(*workload.signals, len(widths))
         layers = {
             f"layer{first + index}": make_features(
                 np.concatenate([train, test]), width, signal, first + index
