@@ -1,7 +1,9 @@
-"""What a careful user would write in our place. Peers read the same caches and hold out the same rows."""
+"""What a careful user would write in our place. Peers read the same caches and hold out the same rows.
 
-import warnings
-from collections.abc import Iterable
+A peer takes one layer, which it reads once, and gives a record for each seed.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,18 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import log_softmax
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegressionCV
+from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from tunnelprobe.bench.peer_solvers import MAX_ITERATIONS, Model, Rows, model_of
+from tunnelprobe.bench.shim import Labelling
+from tunnelprobe.bench.workloads import Search
 from tunnelprobe.cache.reading import CachedDataset, open_cache
+from tunnelprobe.errors import InputError
 from tunnelprobe.probes.adamw import Draws
 from tunnelprobe.probes.options import AdamWOptions
-from tunnelprobe.probes.sampling import Labelling
 
-Matrix = NDArray[np.float32]
-_MAX_ITERATIONS = 1000
+Indices = NDArray[np.int64]
+Record = dict[str, Any]
+Solve = Callable[[Rows, float, Model], Model]  # at a penalty, from a start
 
 
 @cache
@@ -31,84 +36,156 @@ def _open(path: Path, name: str) -> tuple[CachedDataset, Labelling]:
 
 
 @dataclass(frozen=True)
+class Problem:
+    """One seed's rows of one layer, in float32."""
+
+    seed: int
+    n_classes: int
+    splits: dict[str, Rows]
+    folds: list[tuple[Indices, Indices]]  # the places in train that are fitted, and those that are held out
+
+    def trials(self) -> list[tuple[Rows, Rows]]:
+        """The rows on which each penalty is fitted, and those on which it is scored."""
+        train = self.splits["train"]
+        if "val" in self.splits:
+            return [(train, self.splits["val"])]
+        places = [[torch.from_numpy(part).to(train.labels.device) for part in fold] for fold in self.folds]
+        return [(train[fit], train[held]) for fit, held in places]
+
+    def record(self, model: Model, l2: float) -> Record:
+        test = self.splits["test"]
+        return {
+            "seed": self.seed,
+            "accuracy": int(model.hits(test)) / len(test.labels),
+            "l2": l2,
+            "converged": model.converged,
+            "model": (model.weights.cpu().numpy(), model.bias.cpu().numpy()),
+        }
+
+
+def _standardize(train: Tensor, others: Iterable[Tensor]) -> None:
+    mean = train.mean(0)
+    deviation = train.sub_(mean).square().mean(0).sqrt()
+    factor = torch.where(deviation > 0, 1 / deviation, 1)
+    train.mul_(factor)
+    for features in others:
+        features.sub_(mean).mul_(factor)
+
+
+@dataclass(frozen=True)
 class Target:
-    """One probe to fit."""
+    """One layer of one dataset."""
 
     cache: Path
     dataset: str
     layer: str
 
-    def read(self, standardize: bool) -> tuple[dict[str, Matrix], Labelling]:
+    def problems(self, search: Search, device: str = "cpu", standardize: bool = True) -> Iterator[Problem]:
         dataset, labelling = _open(self.cache, self.dataset)
-        stored = {split: dataset.split(split).features(self.layer).read() for split in labelling.labels}
-        splits = {split: torch.from_numpy(rows).float().numpy() for split, rows in stored.items()}
-        if standardize:
-            mean, deviation = splits["train"].mean(0), splits["train"].std(0)
-            for rows in splits.values():
-                rows -= mean
-                rows /= np.where(deviation > 0, deviation, 1)
-        return splits, labelling
+        stored = {
+            split: Rows(
+                torch.from_numpy(dataset.split(split).features(self.layer).read()).to(device),
+                torch.from_numpy(labels).to(device),
+            )
+            for split, labels in labelling.labels.items()
+        }
+        for seed in range(search.seeds):
+            sample, drawn = labelling.sample(search.shots, seed, folds=search.folds), dict(stored)
+            if len(sample.train) < len(stored["train"].labels):
+                drawn["train"] = stored["train"][torch.from_numpy(sample.train).to(device)]
+            splits = {
+                split: Rows(rows.features.to(torch.float32, copy=search.seeds > 1), rows.labels)
+                for split, rows in drawn.items()
+            }
+            if standardize:
+                others = [rows.features for split, rows in splits.items() if split != "train"]
+                _standardize(splits["train"].features, others)
+            place = sample.train.searchsorted
+            folds = [(place(fit), place(held)) for fit, held in sample.splits()]
+            yield Problem(seed, len(labelling.classes), splits, folds)
 
 
-def scikit_learn_probe(target: Target, grid: tuple[float, ...], stop_early: bool) -> dict[str, Any]:
-    """float32 and warm starts, the refit too. `stop_early` leaves the grid once accuracy falls."""
-    splits, labelling = target.read(standardize=True)
-    train, labels, sample = splits["train"], labelling.labels["train"], labelling.sample(None, 0)
-    fit = train[sample.fit], labels[sample.fit]
-    held = (
-        (splits["val"], labelling.labels["val"])
-        if "val" in splits
-        else (train[sample.held], labels[sample.held])
-    )
-    model, best = LogisticRegression(max_iter=_MAX_ITERATIONS, warm_start=True), (-1.0, grid[0], None, None)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        for l2 in grid:
-            accuracy = model.set_params(C=1 / (l2 * len(sample.fit))).fit(*fit).score(*held)
-            if accuracy > best[0]:
-                best = accuracy, l2, model.coef_.copy(), model.intercept_.copy()
-            elif stop_early and accuracy < best[0]:
-                break
-        _, l2, model.coef_, model.intercept_ = best
-        model.set_params(C=1 / (l2 * len(train))).fit(train, labels)
-    return {
-        "accuracy": model.score(splits["test"], labelling.labels["test"]),
-        "l2": l2,
-        "converged": bool(model.n_iter_.max() < _MAX_ITERATIONS),
-        "model": (model.coef_, model.intercept_),
-    }
+def _select(problem: Problem, grid: Sequence[float], solve: Solve, stop_early: bool) -> tuple[float, Model]:
+    """The penalty with the most held-out hits, and the mean of its folds' models to start the refit from."""
+    features, outputs = problem.splits["train"].features, 1 if problem.n_classes == 2 else problem.n_classes
+    zero = Model(features.new_zeros((outputs, features.shape[1])), features.new_zeros(outputs))
+    if not (trials := problem.trials()):
+        return grid[len(grid) // 2], zero
+    models = [zero] * len(trials)
+    most, chosen, kept = -1, grid[0], models
+    for l2 in grid:
+        models = [solve(fit, l2, start) for (fit, _), start in zip(trials, models, strict=True)]
+        hits = int(sum(model.hits(held) for (_, held), model in zip(trials, models, strict=True)))
+        if hits > most:
+            most, chosen, kept = hits, l2, models
+        elif stop_early and hits < most:
+            break
+    weights, bias = torch.stack([one.weights for one in kept]), torch.stack([one.bias for one in kept])
+    return chosen, Model(weights.mean(0), bias.mean(0))
 
 
-def logistic_objective(target: Target, l2: float, weights: Matrix, bias: Matrix) -> float:
-    splits, labelling = target.read(standardize=True)
-    logits = (splits["train"] @ weights.T + bias).astype(np.float64)
-    if len(weights) == 1:
-        logits = np.hstack([np.zeros_like(logits), logits])
-    own = np.take_along_axis(log_softmax(logits, axis=1), labelling.labels["train"][:, None], axis=1)
-    return float(l2 / 2 * np.square(weights, dtype=np.float64).sum() - own.mean())
+def path_probes(
+    target: Target, search: Search, solve: Solve, device: str = "cpu", stop_early: bool = True
+) -> list[Record]:
+    """Warm starts down the grid, and for the refit. `stop_early` leaves the grid once accuracy falls."""
+    records = []
+    for problem in target.problems(search, device):
+        l2, start = _select(problem, search.grid, solve, stop_early)
+        records.append(problem.record(solve(problem.splits["train"], l2, start), l2))
+    return records
 
 
-def adamw_probe(target: Target, options: AdamWOptions, device: str, resident: bool) -> dict[str, Any]:
-    """`nn.Linear` and `optim.AdamW`, fed by a DataLoader or from `resident` tensors, tested each epoch."""
-    splits, labelling = target.read(standardize=False)
-    train, test = (
-        (torch.from_numpy(splits[split]), torch.from_numpy(labelling.labels[split]))
-        for split in ("train", "test")
-    )
-    draws = Draws(0)  # our start and batch order, so that the two results can be compared
-    linear = torch.nn.Linear(train[0].shape[1], len(labelling.classes), device=device)
+def cross_validated_probes(target: Target, search: Search, tolerance: float, jobs: int) -> list[Record]:
+    """`LogisticRegressionCV`. It has one C for the folds and the refit, so the refit's penalty is ours."""
+    records = []
+    for problem in target.problems(search):
+        if not problem.folds:
+            raise InputError(
+                f"{target.cache}/{target.dataset} has a val split, or no row to hold out, so it has no folds "
+                "for scikit-learn-cv. Use --peers best."
+            )
+        train = problem.splits["train"]
+        strengths = 1 / (np.array(search.grid) * len(train.labels))
+        estimator = LogisticRegressionCV(
+            Cs=strengths,
+            cv=problem.folds,
+            scoring="accuracy",
+            tol=tolerance,
+            max_iter=MAX_ITERATIONS,
+            n_jobs=jobs,
+        ).fit(train.features.numpy(), train.labels.numpy())
+        chosen = int(np.abs(strengths - np.ravel(estimator.C_)[0]).argmin())
+        records.append(problem.record(model_of(estimator), search.grid[chosen]))
+    return records
+
+
+def objectives(target: Target, search: Search, records: Sequence[Record]) -> list[float]:
+    """The objective on train that each record's model reached."""
+    reached = []
+    for problem, record in zip(target.problems(search), records, strict=True):
+        weights, bias = map(torch.from_numpy, record["model"])
+        reached.append(float(Model(weights, bias).objective(problem.splits["train"], record["l2"])))
+    return reached
+
+
+def _adamw_accuracy(problem: Problem, options: AdamWOptions, device: str, resident: bool) -> float:
+    train, test = problem.splits["train"], problem.splits["test"]
+    draws = Draws(problem.seed)  # our start and batch order, so that the two results can be compared
+    linear = torch.nn.Linear(train.features.shape[1], problem.n_classes, device=device)
     weight, bias = draws.start(linear.out_features, linear.in_features, options.preset)
     linear.load_state_dict({"weight": weight, "bias": bias})
     optimizer = torch.optim.AdamW(
         linear.parameters(), options.learning_rate, weight_decay=options.weight_decay
     )
-    test_rows, test_labels = (tensor.to(device) for tensor in test)
-    all_rows, all_labels = (tensor.to(device) if resident else tensor for tensor in train)
+    test_rows, test_labels = test.features.to(device), test.labels.to(device)
 
-    def epoch() -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
-        order = torch.from_numpy(draws.order(len(all_rows)))
+    def epoch() -> Iterable[tuple[Tensor, Tensor]]:
+        order = torch.from_numpy(draws.order(len(train.labels)))
         if not resident:
-            return DataLoader(TensorDataset(*train), options.batch_size, sampler=order.tolist())
-        return ((all_rows[rows], all_labels[rows]) for rows in order.to(device).split(options.batch_size))
+            dataset = TensorDataset(train.features, train.labels)
+            return DataLoader(dataset, options.batch_size, sampler=order.tolist())
+        batches = order.to(device).split(options.batch_size)
+        return ((train.features[rows], train.labels[rows]) for rows in batches)
 
     for _ in range(options.epochs):
         for rows, labels in epoch():
@@ -119,5 +196,15 @@ def adamw_probe(target: Target, options: AdamWOptions, device: str, resident: bo
             ).backward()
             optimizer.step()
         with torch.no_grad():
-            accuracy = (linear(test_rows).argmax(1) == test_labels).double().mean().item()
-    return {"accuracy": accuracy}
+            accuracy: float = (linear(test_rows).argmax(1) == test_labels).double().mean().item()
+    return accuracy
+
+
+def adamw_probes(
+    target: Target, search: Search, options: AdamWOptions, device: str, resident: bool
+) -> list[Record]:
+    """`nn.Linear` and `optim.AdamW`, fed by a DataLoader or from `resident` tensors, tested each epoch."""
+    return [
+        {"seed": problem.seed, "accuracy": _adamw_accuracy(problem, options, device, resident)}
+        for problem in target.problems(search, device if resident else "cpu", standardize=False)
+    ]

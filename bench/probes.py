@@ -1,155 +1,98 @@
 """The probe benchmark: `fit` beside its peers, in one run. One probe is one layer of one dataset."""
 
+import logging
 import tempfile
-import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 import torch
 
-from tunnelprobe.bench import probe_peers
-from tunnelprobe.bench.timing import Timing, median_timing, product_rate, time_calls
-from tunnelprobe.bench.workloads import WORKLOADS, write_workload
+from tunnelprobe.bench import best_peer
+from tunnelprobe.bench.contest import Contest, Result
+from tunnelprobe.bench.peer_runs import LOOPS, PeerRunner, adamw_peer
+from tunnelprobe.bench.probe_table import tabulate
+from tunnelprobe.bench.versions import find_baseline, run_fit
+from tunnelprobe.bench.workloads import WORKLOADS, Workload, write_workload
 from tunnelprobe.cache.reading import open_cache
-from tunnelprobe.devices import has_bfloat16, resolve_device, usable_cores
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.devices import has_bfloat16, resolve_device
+from tunnelprobe.errors import InputError
 from tunnelprobe.extras import is_installed
 from tunnelprobe.files import PathLike
-from tunnelprobe.names import check_choice
-from tunnelprobe.probes.logistic import product_type
-from tunnelprobe.probes.options import DEFAULT_GRID, PRESETS, check_count, parse_penalties
-from tunnelprobe.probes.run import fit
+from tunnelprobe.names import as_names, check_choice
+from tunnelprobe.probes.options import check_count, parse_penalties
 from tunnelprobe.progress import Progress, Tally
 
-PEERS = ("scikit-learn", "scikit-learn-full", "adamw", "adamw-tensors", "cuml")
-_LOOPS = {"adamw": "DataLoader loop", "adamw-tensors": "tensor loop"}
-_PEER_MODULES = ("tunnelprobe.bench.probe_peers", "torch._dynamo")  # an optimizer imports the second
-_KEY = ("cache", "dataset", "layer")
+PEERS = (*best_peer.NAMES, *LOOPS, "cuml")
+_DEFAULT_PEERS = {
+    "resnet": ("best", "adamw", "cuml"),
+    "small": ("best", "cuml"),
+    "folds": ("scikit-learn-cv",),
+    "few-shot": ("best",),
+}
+_FOR_ANY_CACHE = (None, "folds", "few-shot")
+
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Contest:
-    caches: Sequence[Path]
-    grid: tuple[float, ...]
-    memory: int | str | None
-    device: torch.device
-    scratch: Path
+def _peer_names(peers: str | Sequence[str] | None, workload: str, device: torch.device) -> list[str]:
+    if peers is None:
+        has_cuml = device.type == "cuda" and is_installed("cuml")
+        return [name for name in _DEFAULT_PEERS.get(workload, ()) if name != "cuml" or has_cuml]
+    names = [name for name in as_names(peers) if name != "none"]
+    for name in names:
+        if ":" not in name:
+            check_choice("--peers", name, PEERS)
+    return names
 
 
-@dataclass(frozen=True)
-class _Result:
-    method: str
-    solver: str  # results are compared within a solver
-    timing: Timing
-    probes: pl.DataFrame
-    product_type: torch.dtype | None = None  # ours only
+def _our_methods(
+    peers: list[str], precision: str | None, device: torch.device
+) -> list[tuple[str, str | None]]:
+    """A solver and a precision for each of our rows."""
+    precisions = [precision] if precision else ["bfloat16", "float32"][not has_bfloat16(device) :]
+    methods: list[tuple[str, str | None]] = []
+    if not peers or set(peers) - set(LOOPS):
+        methods += [("logistic", name) for name in precisions]
+    if set(peers) & set(LOOPS):
+        methods.append(("adamw", None))
+    return methods
 
 
-def _fit(caches: Sequence[Path], scratch: Path, options: dict[str, Any]) -> tuple[pl.DataFrame, int]:
-    """The table, and the peak of GPU memory. A new `out` each time, so that nothing is reused."""
-    with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning):
-        table = fit(caches, out=Path(tempfile.mkdtemp(dir=scratch)) / "probes.parquet", **options)
-    return table, torch.cuda.max_memory_allocated(options["device"]) if "cuda" in options["device"] else 0
-
-
-def _run_ours(contest: _Contest, solver: str, precision: str | None = None) -> _Result:
-    options: dict[str, Any] = {"solver": solver, "memory": contest.memory, "device": str(contest.device)}
-    options |= {"preset": "cnn"} if solver == "adamw" else {"l2": contest.grid, "precision": precision}
-    call = partial(_fit, contest.caches, contest.scratch, options)
-    timing = median_timing(
-        partial(time_calls, [call], modules=[__name__], processes=1, threads=usable_cores())
-    )
-    table, gpu_bytes = timing.values[0]
-    opened = [open_cache(path) for path in contest.caches]
-    paths = {(one.backbone, dataset): str(one.path) for one in opened for dataset in one.datasets}
-    table = table.with_columns(cache=pl.Series([paths[key] for key in table["backbone", "dataset"].rows()]))
-    timing = replace(timing, peak_bytes=gpu_bytes or timing.peak_bytes)
-    if solver == "cuml":
-        return _Result("cuML", "logistic", timing, table)
-    rows, width = table.select("n_train", "n_features").max().row(0)
-    dtype = product_type(precision or "float32", rows, width, contest.device)
-    return _Result(f"tunnelprobe {str(dtype).removeprefix('torch.')}", solver, timing, table, dtype)
-
-
-def _run_peer(contest: _Contest, peer: str, probes: pl.DataFrame) -> _Result:
-    """A process per core with one thread each, widest layers first: a peer's fastest arrangement on a CPU."""
-    if peer == "cuml":
-        return _run_ours(contest, "cuml")
-    keys = probes.sort("n_features", descending=True, maintain_order=True).select(_KEY)
-    targets = [probe_peers.Target(Path(cache), dataset, layer) for cache, dataset, layer in keys.rows()]
-    on_gpu = peer in _LOOPS and contest.device.type == "cuda"
-    processes = 1 if on_gpu else min(usable_cores(), len(targets))
-    if peer in _LOOPS:
-        recipe: dict[str, Any] = {"options": PRESETS["cnn"], "resident": peer == "adamw-tensors"}
-        probe = partial(probe_peers.adamw_probe, device=str(contest.device), **recipe)
-    else:
-        probe = partial(probe_peers.scikit_learn_probe, grid=contest.grid, stop_early="full" not in peer)
-    calls = [partial(probe, target) for target in targets]
-    threads = usable_cores() // processes if peer in _LOOPS else 1
-    timing = median_timing(
-        partial(time_calls, calls, modules=_PEER_MODULES, processes=processes, threads=threads)
-    )
-    for target, row in zip(targets, timing.values, strict=True):
-        if "model" in row:
-            row["objective"] = probe_peers.logistic_objective(target, row["l2"], *row.pop("model"))
-    table = keys.hstack(pl.DataFrame(timing.values))
-    return _Result(_LOOPS.get(peer, peer), "adamw" if peer in _LOOPS else "logistic", timing, table)
-
-
-def _row(result: _Result, results: Sequence[_Result], device: torch.device) -> dict[str, Any]:
-    """Ratios and gaps are to this solver's first peer; the objective's where both chose one penalty."""
-    probes, seconds = result.probes, result.timing.seconds
-    rivals = [one for one in results if one.solver == result.solver]
-    peer = next((one for one in rivals if one.product_type is None), None)
-    row: dict[str, Any] = {
-        "solver": result.solver,
-        "method": result.method,
-        "n_train": rivals[0].probes["n_train"].max(),
-        "probes": probes.height,
-        "seconds": seconds,
-        "probes_per_second": probes.height / seconds,
-        "speedup": peer and peer.timing.seconds / seconds,
-        "accuracy": probes["accuracy"].mean(),
-        "largest_accuracy_gap": None,
-        "objective_gap": None,
-        "converged": probes["converged"].mean() if "converged" in probes else None,
-        "peak_mb": result.timing.peak_bytes / 1e6,
-        "product_share": None,
-    }
-    if peer is not None:
-        paired = probes.join(peer.probes, on=_KEY)
-        row["largest_accuracy_gap"] = (paired["accuracy"] - paired["accuracy_right"]).abs().max()
-    if result.solver == "logistic" and peer is not None:
-        paired = probes.join(peer.probes, on=[*_KEY, "l2"])
-        row["objective_gap"] = (paired["objective"] / paired["objective_right"] - 1).max()
-    if result.product_type is not None:
-        operations = (
-            4 * (probes["passes"] * probes["n_train"] * probes["n_features"] * probes["n_classes"]).sum()
-        )
-        row["product_share"] = float(operations) / seconds / product_rate(device, result.product_type)
-    return row
-
-
-def _contests(
-    contest: _Contest, workload: str | None, n_probes: int | None, n_rows: int | None
-) -> Iterator[_Contest]:
-    if contest.caches:
-        yield contest
-        return
-    chosen = WORKLOADS[workload or "resnet"]
+def _sized(name: str, n_probes: int | None, n_rows: int | None) -> list[Workload]:
+    chosen = WORKLOADS[name]
     widths = chosen.widths if n_probes is None else (chosen.widths * n_probes)[:n_probes]
     n_train = n_rows or chosen.n_train
     if n_train < 2 * chosen.n_classes:
         raise InputError(
             f"--rows {n_train} is too few for {chosen.n_classes} classes. Give two a class or more."
         )
-    for rows in (n_train, 10 * n_train) if workload == "scaling" else (n_train,):
-        sized = replace(chosen, widths=widths, n_train=rows)
-        yield replace(contest, caches=write_workload(sized, contest.scratch / str(rows)))
+    sizes = (n_train, 10 * n_train) if name == "scaling" else (n_train,)
+    return [replace(chosen, widths=widths, n_train=rows) for rows in sizes]
+
+
+def _run_peers(
+    contest: Contest, entries: Sequence[best_peer.Entry], names: Sequence[str], ours: Result
+) -> Iterator[Result]:
+    assert ours.probes is not None
+    runner = PeerRunner(contest, ours.probes)
+    yield from best_peer.race(entries, runner)
+    for name in names:
+        if name == "cuml":
+            yield from run_fit(contest, "cuml", None, None)
+        else:
+            peer = adamw_peer(name, contest.device)
+            yield runner.repeated(peer, runner.once(peer))
+
+
+def _noted(result: Result) -> Result:
+    """A long benchmark says what it has found so far."""
+    name = result.method + (f" at {result.tolerance:g}" if result.tolerance else "")
+    if result.timing is not None:
+        outcome = "stopped" if result.probes is None else f"accuracy {result.accuracy:.2%}"
+        _log.info(f"{name} ({result.solver}): {result.seconds:.3g} s, {outcome}")
+    return result
 
 
 def bench_probes(
@@ -158,48 +101,58 @@ def bench_probes(
     workload: str | None = None,
     probes: int | None = None,
     rows: int | None = None,
-    peers: Sequence[str] | None = None,
-    l2: str | Sequence[float] = DEFAULT_GRID,
+    peers: str | Sequence[str] | None = None,
+    l2: str | Sequence[float] | None = None,
     memory: int | str | None = None,
+    precision: str | None = None,
+    baseline: PathLike | None = None,
+    repeats: int = 3,
     device: str = "auto",
     progress: Progress | None = None,
 ) -> pl.DataFrame:
-    """A row for each method, on the caches or on a built-in workload. Cache reads count; imports do not."""
+    """A row for each method, on the caches or on a built-in workload. Cache reads count; imports do not.
+
+    `baseline` is a folder that holds another version's `tunnelprobe` package, to be timed beside this one.
+    """
     check_choice("--workload", workload, tuple(WORKLOADS))
-    check_count("--probes", probes)
-    check_count("--rows", rows)
-    grid = tuple(sorted(parse_penalties(l2), reverse=True))
-    if caches and (workload or probes or rows):
+    check_choice("--precision", precision, ("auto", "float32", "bfloat16"))
+    for flag, count in (("--probes", probes), ("--rows", rows), ("--repeats", repeats)):
+        check_count(flag, count)
+    if caches and (workload not in _FOR_ANY_CACHE or probes or rows):
         raise InputError(
-            "--workload, --probes and --rows make up their own features. Leave them or --cache out."
+            "--probes, --rows and every --workload but folds and few-shot make up their own features. "
+            "Leave them or --cache out."
         )
-    chosen = resolve_device(device)
-    if peers is None:
-        cuml = ["cuml"] if chosen.type == "cuda" and is_installed("cuml") else []
-        peers = {"scaling": [], "small": ["scikit-learn", *cuml]}.get(
-            workload or "", ["scikit-learn", "adamw", *cuml]
-        )
-    for peer in peers:
-        check_choice("--peers", peer, PEERS)
-    ours: list[tuple[str, str | None]] = [("adamw", None)] if set(peers) & set(_LOOPS) else []
-    if not peers or set(peers) - set(_LOOPS):
-        ours[:0] = [("logistic", name) for name in ("bfloat16", "float32")[not has_bfloat16(chosen) :]]
-    table = []
-    with tempfile.TemporaryDirectory(prefix="tunnelprobe-bench-") as scratch:
-        given = _Contest([Path(path) for path in caches], grid, memory, chosen, Path(scratch))
-        tally = Tally(
-            progress, "bench probes", (len(ours) + len(peers)) * (1 + (workload == "scaling")), "methods"
-        )
-        for contest in _contests(given, workload, probes, rows):
-            results = []
-            for solver, precision in ours:
-                results.append(_run_ours(contest, solver, precision))
+    workload, chosen = workload or "resnet", resolve_device(device)
+    search = WORKLOADS[workload].search
+    if l2 is not None:
+        search = replace(search, grid=tuple(sorted(set(parse_penalties(l2)), reverse=True)))
+    names = _peer_names(peers, workload, chosen)
+    others = [name for name in names if name in (*LOOPS, "cuml")]
+    entries = best_peer.list_entries([name for name in names if name not in others], chosen)
+    methods = _our_methods(names, precision, chosen)
+    home = None if baseline is None else find_baseline(baseline)
+    given = [open_cache(path).path for path in caches]
+    sizes = _sized(workload, probes, rows)
+    if len({entry.tolerance for entry in entries}) > 1 and entries[0].tolerance > best_peer.TOLERANCES[-1]:
+        _log.info(f"No peer runs to convergence, so accuracy is held to that at {entries[0].tolerance:g}.")
+
+    tables = []
+    tally = Tally(progress, "bench probes", len(sizes) * len([*methods, *entries, *others]), "methods")
+    with tempfile.TemporaryDirectory(prefix="tunnelprobe-bench-") as folder:
+        scratch = Path(folder)
+        small = Workload((300,), 250, 100, min(10, sizes[0].n_classes))
+        (warm_up,) = write_workload(small, scratch / "warm-up")
+        for sized in sizes:
+            paths = given or write_workload(sized, scratch / str(sized.n_train))
+            contest = Contest(paths, search, memory, chosen, repeats, scratch, warm_up)
+            ours: list[Result] = []
+            theirs = []
+            for solver, products in methods:
+                ours += map(_noted, run_fit(contest, solver, products, home))
                 tally.add()
-            for peer in peers:
-                results.append(_run_peer(contest, peer, results[0].probes))
+            for result in _run_peers(contest, entries, others, ours[0]):
+                theirs.append(_noted(result))
                 tally.add()
-            table += [
-                _row(result, results, chosen)
-                for result in sorted(results, key=lambda one: one.solver != "logistic")
-            ]
-    return pl.DataFrame(table)
+            tables.append(tabulate(ours, best_peer.mark_best(theirs), chosen))
+    return pl.concat(tables)

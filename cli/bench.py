@@ -1,13 +1,15 @@
 """The `bench` commands and `doctor`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tunnelprobe
 from tunnelprobe.cli.console import print_table, progress_bars
-from tunnelprobe.names import as_names
+
+if TYPE_CHECKING:
+    import polars as pl
 
 app = typer.Typer()
 bench = typer.Typer(help="Time tunnelprobe beside its peers. Alone, it runs `bench probes`.")
@@ -17,13 +19,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a tab
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 
-def _run(name: str, as_json: bool, **options: Any) -> None:
-    with progress_bars() as progress:
-        table = tunnelprobe.benchmark(name, progress=progress, **options)
+def _show(table: "pl.DataFrame", as_json: bool) -> None:
     if as_json:
         print(table.write_json())
     else:
         print_table(table)
+
+
+def _run(name: str, as_json: bool, **options: Any) -> None:
+    with progress_bars() as progress:
+        table = tunnelprobe.benchmark(name, progress=progress, **options)
+    _show(table, as_json)
 
 
 @bench.callback(invoke_without_command=True)
@@ -37,22 +43,42 @@ def probes(
     cache: Annotated[list[Path] | None, typer.Option(help="Your cache, in place of a workload.")] = None,
     workload: Annotated[
         str | None,
-        typer.Option(help="resnet (default): 9 layers. small: 1,000 probes. scaling: ten times the rows."),
+        typer.Option(
+            help="resnet (default): 9 layers. small: 1,000 probes. scaling: ten times the rows. "
+            "folds: 5 folds × 9 penalties. few-shot: 5 shots × 10 seeds. many-classes: 1,000 classes. "
+            "folds and few-shot also run on a --cache."
+        ),
     ] = None,
     probes: Annotated[int | None, typer.Option(help="Layers in the workload.")] = None,
     rows: Annotated[int | None, typer.Option(help="Train rows in the workload.")] = None,
     peers: Annotated[
-        str | None, typer.Option(help="scikit-learn, scikit-learn-full, adamw, adamw-tensors, cuml; or none.")
+        str | None,
+        typer.Option(
+            help="best: lbfgs, newton-cg and torch at three tolerances, each stopped once it has lost. "
+            "all: the same, run to the end. One of those methods, or one setting, such as lbfgs:1e-3. "
+            "scikit-learn, scikit-learn-full, scikit-learn-cv, adamw, adamw-tensors, cuml; or none."
+        ),
     ] = None,
-    l2: Annotated[str, typer.Option("--l2", help="The penalties.")] = "1,0.1,0.01,0.001,0.0001",
+    l2: Annotated[
+        str | None,
+        typer.Option("--l2", help="The penalties. Default: 1,0.1,0.01,0.001,0.0001; nine for folds."),
+    ] = None,
     memory: Annotated[str | None, typer.Option(help="As for fit.")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="As for fit. Default: each that the device has.")
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(help="A folder that holds another version's tunnelprobe package, to time too."),
+    ] = None,
+    repeats: Annotated[int, typer.Option(help="A run under 15 s is the median of this many.")] = 3,
     device: Device = "auto",
     json: Json = False,
 ) -> None:
-    """Probes a second, beside scikit-learn, an AdamW loop and cuML."""
-    names = None if peers is None else [name for name in as_names(peers) if name != "none"]
-    sizes = {"workload": workload, "probes": probes, "rows": rows}
-    _run("probes", json, caches=cache or (), peers=names, l2=l2, memory=memory, device=device, **sizes)
+    """Probes a second, beside the best of scikit-learn and torch, an AdamW loop, cuML and another version."""
+    work = {"caches": cache or (), "workload": workload, "probes": probes, "rows": rows, "l2": l2}
+    ours = {"memory": memory, "precision": precision, "device": device}
+    _run("probes", json, peers=peers, baseline=baseline, repeats=repeats, **work, **ours)
 
 
 @bench.command()
@@ -92,9 +118,9 @@ def kernels(device: Device = "auto", json: Json = False) -> None:
 
 
 @app.command()
-def doctor(device: Device = "auto") -> None:
+def doctor(device: Device = "auto", json: Json = False) -> None:
     """Check this machine's fast paths, and say how to get the others. Exits 1 if one gives wrong results."""
     table = tunnelprobe.doctor(device=device)
-    print_table(table)
+    _show(table, json)
     if "failed" in table["status"]:
         raise typer.Exit(1)

@@ -3,21 +3,29 @@ import json
 import pytest
 import torch
 
-from tunnelprobe import InputError, benchmark, fit
+from tunnelprobe import InputError, benchmark
 from tunnelprobe.bench import doctor
-from tunnelprobe.bench.probe_peers import Target, logistic_objective, scikit_learn_probe
 from tunnelprobe.bench.workloads import Workload, write_workload
 
 
+@pytest.fixture
+def bench(cli, monkeypatch):
+    monkeypatch.setattr("tunnelprobe.bench.probe_table.product_rate", lambda device, dtype: 1e11)
+
+    def rows(flags):
+        result = cli(
+            "bench", "probes", *f"{flags} --repeats 1 --precision float32 --device cpu --json".split()
+        )
+        assert result.status == 0, result.err
+        return json.loads(result.out)
+
+    return rows
+
+
 @pytest.mark.slow
-def test_every_method_solves_the_same_problems(cli, monkeypatch):
-    monkeypatch.setattr("tunnelprobe.bench.timing._LONG_SECONDS", 0)
-    flags = (
-        "--workload small --probes 2 --rows 600 --peers scikit-learn,adamw,adamw-tensors --device cpu --json"
-    )
-    rows = {
-        (row["solver"], row["method"]): row for row in json.loads(cli("bench", "probes", *flags.split()).out)
-    }
+def test_every_method_solves_the_same_problems(bench):
+    found = bench("--workload small --probes 2 --rows 600 --peers scikit-learn,adamw,adamw-tensors")
+    rows = {(row["solver"], row["method"]): row for row in found}
     for solver, peer in (("logistic", "scikit-learn"), ("adamw", "DataLoader loop")):
         ours, theirs = rows[solver, "tunnelprobe float32"], rows[solver, peer]
         assert ours["probes"] == theirs["probes"] == 2
@@ -27,14 +35,23 @@ def test_every_method_solves_the_same_problems(cli, monkeypatch):
     assert rows["adamw", "tensor loop"]["largest_accuracy_gap"] < 0.05
 
 
-def test_the_peer_minimises_our_objective_on_our_rows(tmp_path):
-    (cache,) = write_workload(Workload((64,), 600, 300, 10), tmp_path)
-    target, grid = Target(cache, "synthetic", "layer0"), (10, 0.03, 1e-5)
-    theirs, ours = scikit_learn_probe(target, grid, stop_early=False), fit(cache, l2=grid).row(0, named=True)
-    assert theirs["l2"] == ours["l2"]
-    assert logistic_objective(target, ours["l2"], *theirs["model"]) == pytest.approx(
-        ours["objective"], rel=0.005
-    )
+@pytest.mark.slow
+def test_few_shot_runs_on_a_given_cache_against_the_best_peer(bench, tmp_path):
+    (cache,) = write_workload(Workload((16, 24), 200, 200, 4), tmp_path)
+    ours, *peers = bench(f"--workload few-shot --cache {cache} --l2 0.1")
+    (best,) = [row for row in peers if row["status"] == "best"]
+    assert (len(peers), ours["probes"], ours["n_train"]) == (9, 20, 20)
+    assert ours["speedup"] == pytest.approx(best["seconds"] / ours["seconds"])
+    assert abs(ours["objective_gap"]) < 0.005 and ours["largest_accuracy_gap"] < 0.03
+
+
+@pytest.mark.slow
+def test_folds_is_against_the_fastest_arrangement_of_logistic_regression_cv(bench):
+    ours, *peers = bench("--workload folds --rows 400")
+    assert all(row["method"].startswith("LogisticRegressionCV") for row in peers)
+    assert ours["speedup"] == pytest.approx(min(row["seconds"] for row in peers) / ours["seconds"])
+    assert 0.6 < ours["accuracy"] < 0.95
+    assert [row["accuracy"] for row in peers] == pytest.approx([ours["accuracy"]] * len(peers), abs=0.04)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +59,11 @@ def test_the_peer_minimises_our_objective_on_our_rows(tmp_path):
     [
         ({"workload": "smal"}, "Did you mean small"),
         ({"peers": ["sklearn"]}, "--peers sklearn"),
+        ({"peers": "lbfgs:tight"}, "Write it like lbfgs:1e-3"),
+        ({"peers": "adamw:1e-3"}, "is not a setting"),
+        ({"repeats": 0}, "--repeats 0"),
+        ({"baseline": "nowhere"}, "holds no tunnelprobe package"),
+        ({"caches": ["c.zarr"], "workload": "small"}, "make up their own features"),
         ({"caches": ["c.zarr"], "rows": 10}, "make up their own features"),
     ],
 )

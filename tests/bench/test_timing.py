@@ -1,0 +1,28 @@
+import os
+import time
+from functools import partial
+
+import pytest
+
+from tunnelprobe import TunnelprobeError
+from tunnelprobe.bench.timing import time_calls
+
+run = partial(time_calls, processes=2, threads=1, preload=["tunnelprobe.bench.peer_runs"])
+
+
+def test_values_come_back_in_order_from_other_processes():
+    timing = run([*(partial(pow, 2, power) for power in range(5)), os.getpid])
+    assert timing.values[:-1] == [1, 2, 4, 8, 16]
+    assert timing.values[-1] != os.getpid() and not timing.stopped
+
+
+def test_a_run_past_its_limit_is_stopped():
+    timing = run([partial(time.sleep, 600)], limit=0.05)
+    assert timing.stopped and timing.values == []
+
+
+def test_a_workers_error_or_death_is_raised():
+    with pytest.raises(ValueError, match="invalid literal"):
+        run([partial(int, "x"), partial(time.sleep, 600)])
+    with pytest.raises(TunnelprobeError, match="died"):
+        run([partial(os._exit, 1)])
