@@ -1,0 +1,133 @@
+"""`make gpu-check`: `doctor`, the benchmarks and the GPU tests, in under 8 minutes, into one JSON file.
+
+python -m tunnelprobe.bench.gpu_check --out gpu-check.json
+"""
+
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+import tunnelprobe
+from tunnelprobe.bench.parts import Outcome, Part, read_tests, run_parts
+from tunnelprobe.devices import resolve_device, usable_cores
+from tunnelprobe.errors import InputError, TunnelprobeError
+from tunnelprobe.extras import Extra, install_line, is_installed
+from tunnelprobe.files import write_json
+from tunnelprobe.names import check_choice
+
+_TUNNELPROBE = (sys.executable, "-c", "from tunnelprobe.cli.main import main; main()")
+_PACKAGES = re.compile(
+    r"(torch|torchvision|numpy|scipy|scikit-learn|zarr|pytest|cupy.*|cuml.*|nvidia-dali.*)"
+)
+
+
+def _absent(extra: Extra) -> dict[str, str]:
+    return {} if is_installed(extra) else {extra: install_line(extra)}
+
+
+def _tests(scratch: Path) -> Part:
+    junit, lacking = scratch / "tests.xml", None
+    if find_spec("pytest") is None:
+        lacking = "needs pytest: pip install pytest"
+    elif not Path("tests/conftest.py").is_file():
+        lacking = "needs the tests: run it from the root of a checkout"
+    flags = ["-m", "gpu", "-v", "--continue-on-collection-errors", f"--junitxml={junit}"]
+    command = [sys.executable, "-m", "pytest", *flags]
+    return Part("tests", 120, command, lambda _: read_tests(junit), lacking)
+
+
+def list_parts(device: torch.device, scratch: Path, tiny: bool) -> list[Part]:
+    """Their shares come to 460 s. The tests go last, since their time is the least certain."""
+
+    def command(words: str) -> list[str]:
+        return [*_TUNNELPROBE, *words.split(), "--device", str(device), "--json"]
+
+    on_gpu = device.type == "cuda"
+    no_cupy = f"needs CuPy: {install_line('cupy')}" if on_gpu and not is_installed("cupy") else None
+    cuml = ",cuml" if on_gpu and is_installed("cuml") else ""
+    probes = "bench probes --repeats 1" + (" --workload small --probes 1 --rows 200" if tiny else "")
+    images = "--n-images 8 --size 32" if tiny else "--n-images 4096"
+    return [
+        Part("doctor", 50, command("doctor")),
+        Part("kernels", 25, command("bench kernels"), skipped=no_cupy),
+        Part("logistic", 95, command(f"{probes} --peers torch{cuml}"), left_out=_absent("cuml")),
+        Part("adamw", 90, command(f"{probes} --peers adamw-tensors,adamw")),
+        Part("extract", 80, command(f"bench extract {images}"), left_out=_absent("dali")),
+        _tests(scratch),
+    ]
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    names = {one.name.lower().replace("_", "-"): one.version for one in metadata.distributions() if one.name}
+    versions = {"tunnelprobe": tunnelprobe.__version__, "python": platform.python_version()}
+    versions |= {name: names[name] for name in sorted(names) if _PACKAGES.fullmatch(name)}
+    machine: dict[str, Any] = {"device": str(device), "card": None}
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        machine |= {"card": card.name, "capability": f"{card.major}.{card.minor}"}
+        machine["card_gb"] = round(card.total_memory / 1e9, 1)
+    return machine | {
+        "cores": usable_cores(),
+        "platform": platform.platform(),
+        "versions": versions | {"cuda": torch.version.cuda},
+    }
+
+
+def _choose(device: str, parts: Sequence[str], scratch: Path, tiny: bool) -> tuple[torch.device, list[Part]]:
+    if device != "cpu" and not torch.cuda.is_available():
+        built = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        raise InputError(
+            f"gpu-check needs a CUDA device, and torch sees none. torch {torch.__version__} is built "
+            f"{built}. Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES."
+        )
+    chosen = resolve_device(device)
+    listed = list_parts(chosen, scratch, tiny)
+    for name in parts:
+        check_choice("--part", name, [part.name for part in listed])
+    return chosen, [part for part in listed if not parts or part.name in parts]
+
+
+def main(
+    out: Annotated[Path, typer.Option(help="The JSON file. It is written after each part.")] = Path(
+        "gpu-check.json"
+    ),
+    device: Annotated[str, typer.Option(help="cuda or cuda:N; or cpu, to try the command itself.")] = "cuda",
+    part: Annotated[list[str] | None, typer.Option(help="Run only this part. May be repeated.")] = None,
+    tiny: Annotated[
+        bool, typer.Option("--tiny", help="Sizes too small to time, to try the command.")
+    ] = False,
+) -> None:
+    """Check and time the GPU paths. Exits 1 if a part fails."""
+    outcomes: list[Outcome] = []
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            chosen, parts = _choose(device, part or (), Path(scratch), tiny)
+            report = describe_machine(chosen) | {"tiny": tiny, "finished": False, "parts": outcomes}
+            write_json(out, report)
+            for outcome in run_parts(parts):
+                outcomes.append(outcome)
+                write_json(out, report | {"finished": len(outcomes) == len(parts)})
+                why = outcome.get("error") or outcome.get("reason") or ""
+                print(
+                    f"{outcome['part']}: {outcome['status']}, {outcome['seconds']:.0f} s. {why}".strip(),
+                    flush=True,
+                )
+    except (TunnelprobeError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+    print(f"Wrote {out}.")
+    if any(outcome["status"] == "failed" for outcome in outcomes):
+        raise typer.Exit(1)
+
+
+if __name__ == "__main__":
+    typer.run(main)
