@@ -40,13 +40,14 @@ class Peer:
     device: str = "cpu"
     backend: str | None = None  # of joblib, for a peer that shares a layer's work among the cores itself
     jobs: int = 1
+    one_thread: bool = False  # NumPy's and SciPy's BLAS threads get in each other's way
 
 
 def path_peer(method: str, tolerance: float, device: torch.device, stop_early: bool = True) -> Peer:
     where = str(device) if method == "torch" else "cpu"
     solver = partial(solve, method=method, tolerance=tolerance)
     probes = partial(probe_peers.path_probes, solve=solver, device=where, stop_early=stop_early)
-    return Peer(_NAMES[method], probes, tolerance=tolerance, device=where)
+    return Peer(_NAMES[method], probes, tolerance=tolerance, device=where, one_thread=method != "torch")
 
 
 def adamw_peer(name: str, device: torch.device) -> Peer:
@@ -61,7 +62,7 @@ def cross_validating_peers() -> list[Peer]:
     def arranged(words: str, backend: str | None, jobs: int) -> Peer:
         probes = partial(probe_peers.cross_validated_probes, tolerance=_CV_TOLERANCE, jobs=jobs)
         name = f"LogisticRegressionCV, folds in {words}"
-        return Peer(name, probes, tolerance=_CV_TOLERANCE, backend=backend, jobs=jobs)
+        return Peer(name, probes, tolerance=_CV_TOLERANCE, backend=backend, jobs=jobs, one_thread=jobs > 1)
 
     peers, jobs = [arranged("turn", None, 1)], min(usable_cores(), _CV_JOBS)
     if jobs > 1:
@@ -77,7 +78,7 @@ def _prepared(peer: Peer, search: Search, warm_up: Target) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(sklearn.config_context(assume_finite=True, skip_parameter_validation=True))
         if peer.backend == "loky":
-            stack.enter_context(parallel_config("loky", inner_max_num_threads=usable_cores() // peer.jobs))
+            stack.enter_context(parallel_config("loky", inner_max_num_threads=1))
             stack.callback(lambda: get_reusable_executor(reuse=True).shutdown())
         elif peer.backend:
             stack.enter_context(parallel_config(peer.backend))
@@ -131,7 +132,7 @@ class PeerRunner:
         """A process for each core, which is a peer's fastest arrangement on a CPU, or one on a GPU."""
         cores, search, small = usable_cores(), self._contest.search, open_cache(self._contest.warm_up)
         processes = 1 if peer.device != "cpu" or peer.backend else min(cores, len(self._targets))
-        threads = max(1, cores // (peer.jobs if peer.backend == "threading" else processes))
+        threads = 1 if peer.one_thread else cores // processes
         setup = partial(_prepared, peer, search, Target(small.path, small.datasets[0], small.layers[0]))
         calls = [partial(_run, peer, target, search) for target in self._targets]
         preload = _PRELOAD if peer.device == "cpu" else ()
