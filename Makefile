@@ -17,9 +17,11 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "gpu and not slow" --simulate-gpu
 
 test-all: install
 	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m gpu --simulate-gpu
 
 gpu-check: install
 	$(BIN)/python -m tunnelprobe.bench.gpu_check --out build/gpu-check.json

@@ -1,3 +1,4 @@
+import gc
 import os
 import tarfile
 from pathlib import Path
@@ -12,12 +13,46 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the test workers already fill the cor
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulate-gpu", action="store_true", help="run with a simulated CUDA device")
+
+
+def pytest_collection(session):
+    if session.config.getoption("--simulate-gpu"):
+        import simulated_cuda
+
+        simulated_cuda.install()
+
+
+def pytest_itemcollected(item):
+    if "simulated_gpu" in item.fixturenames:
+        item.add_marker("gpu")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    """`gpu(real="why")` marks a test that the simulated device cannot run."""
+    simulating = item.config.getoption("--simulate-gpu")
+    if "simulated_gpu" in item.fixturenames and not simulating:
+        pytest.skip("needs --simulate-gpu")
+    for marker in item.iter_markers("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, or --simulate-gpu")
+        if simulating and "real" in marker.kwargs:
+            pytest.skip(f"needs a real GPU: {marker.kwargs['real']}")
+
+
+@pytest.fixture
+def simulated_gpu():
+    """The simulated device, with its counts at zero. A test that asks for it is a `gpu` test."""
+    from simulated_cuda import gpu
+
+    if gpu.allocated:
+        gc.collect()  # earlier tests' tensors may hang in cycles
+    gpu.restore()
+    yield gpu
+    gpu.restore()
 
 
 @pytest.fixture(scope="session")

@@ -166,7 +166,9 @@ def test_running_out_of_memory_reaches_the_caller_who_can_go_on():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real="torch.compile writes code for it"))]
+)
 def test_the_compiled_pass_equals_plain_hooks_on_later_and_smaller_batches(device):
     module = with_statistics(nn.Sequential(conv(3, 8), nn.ReLU(inplace=True), conv(8, 8), nn.BatchNorm2d(8)))
     backbone, images = load_backbone(module, size=8), noise(8, n_images=7)
