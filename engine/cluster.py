@@ -3,6 +3,7 @@
 A job whose worker dies is run again on another, so each must be safe to repeat.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -22,6 +23,9 @@ _log = logging.getLogger(__name__)
 _CONNECT_SECONDS = 15
 # Seeds, warning filters and the working folder belong to the process, so a worker runs one job at a time.
 _ONE_JOB = threading.Lock()
+_BUSY_SECONDS = 0.05  # slows a job's rounds when other clients keep every worker busy
+
+_Warnings = list[tuple[str, type[Warning]]]
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,26 @@ def _attempt(job: Job) -> Outcome:
         return Outcome(job.name, error=error)
 
 
-def _attempt_on_worker(job: Job, folder: Path) -> tuple[Outcome, list[str], list[str]]:
+@contextlib.contextmanager
+def _only_job() -> Iterator[None]:
+    """Dask takes a worker with a spare thread for idle. A job that meets another there goes back to it."""
+    import distributed
+
+    if not _ONE_JOB.acquire(timeout=_BUSY_SECONDS):
+        raise distributed.Reschedule
+    try:
+        yield
+    finally:
+        _ONE_JOB.release()
+
+
+def _attempt_on_worker(job: Job, folder: Path) -> tuple[Outcome, _Warnings, list[str]]:
     """Run a job from the caller's working folder, and return its warnings and notes with its outcome."""
     if not folder.is_dir():
         error = InputError(f"A worker cannot see {folder}. Run from a folder on the shared file system.")
         return Outcome(job.name, error=error), [], []
     logger, notes = logging.getLogger("tunnelprobe"), BufferingHandler(capacity=10_000)
-    with _ONE_JOB, contextlib.chdir(folder), warnings.catch_warnings(record=True) as caught:
+    with _only_job(), contextlib.chdir(folder), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TunnelprobeWarning)
         logger.setLevel(logging.INFO)
         logger.addHandler(notes)
@@ -72,8 +89,21 @@ def _attempt_on_worker(job: Job, folder: Path) -> tuple[Outcome, list[str], list
             outcome = _attempt(job)
         finally:
             logger.removeHandler(notes)
-    ours = [str(warning.message) for warning in caught if issubclass(warning.category, TunnelprobeWarning)]
-    return outcome, ours, [record.getMessage() for record in notes.buffer]
+    said = [(str(warning.message), _portable(warning.category)) for warning in caught]
+    return outcome, said, [record.getMessage() for record in notes.buffer]
+
+
+def _portable(category: type[Warning]) -> type[Warning]:
+    """The nearest category that the caller is sure to have: it may lack a worker's libraries."""
+    return next(
+        kind for kind in category.__mro__ if kind is TunnelprobeWarning or kind.__module__ == "builtins"
+    )
+
+
+def _device_type(device: str) -> str:
+    from tunnelprobe.devices import resolve_device
+
+    return resolve_device(device).type
 
 
 class Cluster:
@@ -91,6 +121,10 @@ class Cluster:
     def size(self) -> int:
         """How many jobs run at once. Workers may join or leave a running cluster."""
         return 1 if self._client is None else max(1, len(self._client.nthreads()))
+
+    def device_type(self, device: str) -> str:
+        """Whether jobs would resolve `device` to "cuda" or "cpu". A worker says, since we may have no GPU."""
+        return str(next(self.run([Job("find the device", _device_type, {"device": device})])).result())
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
         """Yield outcomes as jobs finish. Earlier jobs start first; a failure stops only its dependants."""
@@ -148,8 +182,8 @@ class Cluster:
                 outcome, messages, notes = Outcome(job.name, error=error), [], []
             for note in notes:
                 _log.info(note)
-            for message in messages:
-                warn(message)
+            for message, category in messages:
+                warn(message, category)
             outcomes.append(outcome)
         return outcomes
 
@@ -178,6 +212,7 @@ def _local_cluster(workers: int, device: str) -> Iterator[Any]:
     import distributed
 
     from tunnelprobe.devices import usable_cores
+    from tunnelprobe.nanny import GpuNanny
 
     environments = worker_environments(workers, _visible_gpus() if device != "cpu" else [], usable_cores())
     if len(environments) < workers:
@@ -186,14 +221,16 @@ def _local_cluster(workers: int, device: str) -> Iterator[Any]:
     loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     # Jobs keep to their own memory budget, and hold nothing that Dask could spill.
     worker = {"host": "127.0.0.1", "nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+    worker["turn"] = asyncio.Lock()
+    spawning = {"nanny.pre-spawn-environ": threads, "worker.multiprocessing-method": "spawn"}
     before = dict(os.environ)  # Dask passes variables to its workers by changing ours
     try:
         with (
-            dask.config.set({"distributed.nanny.pre-spawn-environ": threads}),
+            dask.config.set({f"distributed.{name}": value for name, value in spawning.items()}),
             distributed.SpecCluster(
                 scheduler={"cls": distributed.Scheduler, "options": loopback},
                 workers={
-                    number: {"cls": distributed.Nanny, "options": worker | {"env": environment}}
+                    number: {"cls": GpuNanny, "options": worker | {"env": environment}}
                     for number, environment in enumerate(environments)
                 },
                 silence_logs=logging.CRITICAL,

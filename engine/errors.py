@@ -26,12 +26,12 @@ class TunnelprobeWarning(UserWarning):
     """The work went on, but the user should know something about its result."""
 
 
-def warn(message: str) -> None:
-    """A `TunnelprobeWarning` that points at the caller's own line."""
+def warn(message: str, category: type[Warning] = TunnelprobeWarning) -> None:
+    """A warning that points at the caller's own line."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tunnelprobe":
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, TunnelprobeWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
