@@ -5,8 +5,10 @@ out here, since DALI's own rounding differs from torchvision's by a pixel.
 """
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,8 @@ from tunnelprobe.data.decoding import (
     resize_and_crop,
 )
 from tunnelprobe.data.preprocessing import Geometry, Preprocessing
-from tunnelprobe.errors import TunnelprobeError
+from tunnelprobe.data.synthetic import photo_like_jpeg
+from tunnelprobe.errors import TunnelprobeError, warn
 from tunnelprobe.extras import require
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,12 @@ logger = logging.getLogger(__name__)
 CHECKED_IMAGES = 16
 TOLERANCE = 3.0  # mean absolute difference from the torch loader, of 255
 _PIXELS_A_RUN = 128_000_000  # bounds the full-size images that DALI holds at once
+# DALI's allocators, CUDA and the image libraries each have their own words for it, in a plain RuntimeError.
+_NO_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate|allocation failed|bad_alloc"
+    r"|MemoryAllocation|ALLOCAT(OR_FAILURE|ION_ERROR)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,8 @@ class DaliDecoder:
         self._batch_size, self._threads = batch_size, threads
         self._pipeline = self._build()
         self.differences: list[float] = []  # from the torch loader, for each image checked
+        self._error = ""  # DALI's latest
+        self._warned = False
 
     def finish(
         self, images: Mapping[int, Encoded | Pixels], count: int
@@ -85,12 +96,15 @@ class DaliDecoder:
         for group in _groups(encoded):
             if self._decode_into(pixels, group):
                 continue
+            self._rule_out_the_decoder()
             for at, image in group.items():  # DALI does not say which file failed
                 if len(group) == 1 or not self._decode_into(pixels, {at: image}):
                     try:
                         ready[at] = self._reference(image)
                     except OSError as error:
                         failures[at] = str(error)
+                    else:
+                        self._warn_of_a_sound_file()
         if ready:
             self._place(pixels, list(ready), self._upload(torch.from_numpy(np.stack(list(ready.values())))))
         return pixels, failures
@@ -125,14 +139,15 @@ class DaliDecoder:
             pipeline.set_outputs(images)
         try:
             pipeline.build()
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
+            _raise_if_out_of_memory(error)
             raise TunnelprobeError(
                 f"DALI cannot start on {self._device}. Use --loader torch.\n{error}"
             ) from error
         return pipeline
 
-    def _decode_into(self, pixels: torch.Tensor, group: dict[int, Encoded]) -> bool:
-        images = list(group.values())
+    def _run(self, images: list[Encoded]) -> Any:
+        """DALI's batch, or None if it failed."""
         try:
             (output,) = self._pipeline.run(  # with no stream given, the output is complete on return
                 files=[np.frombuffer(image.data, np.uint8) for image in images],
@@ -140,10 +155,37 @@ class DaliDecoder:
                 corners=np.array([(i.geometry.top, i.geometry.left) for i in images], np.int32),
             )
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
-                raise torch.OutOfMemoryError(f"DALI ran out of memory: {error}") from error
+            _raise_if_out_of_memory(error)
             logger.debug("DALI failed on a run of %d images: %s", len(images), error)
+            self._error = str(error).rpartition("encountered:")[2].strip().partition("\n")[0]
             self._pipeline = self._build()  # an error leaves a pipeline unusable
+            return None
+        return output
+
+    @cached_property
+    def _sound_image(self) -> Encoded:
+        image = prepare(photo_like_jpeg(0), self._preprocessing)
+        assert isinstance(image, Encoded)
+        return image
+
+    def _rule_out_the_decoder(self) -> None:
+        """A failure is the files' fault only if a file that is known to be sound still decodes."""
+        if self._run([self._sound_image]) is None:
+            raise TunnelprobeError(
+                f"DALI cannot decode an ordinary JPEG on {self._device} ({self._error}). "
+                "Use --loader torch, with --overwrite if DALI began this dataset."
+            )
+
+    def _warn_of_a_sound_file(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(
+                f"DALI failed on an image that the torch loader then read ({self._error}). "
+                "Each such image restarts DALI, so if there are many, --loader torch is faster."
+            )
+
+    def _decode_into(self, pixels: torch.Tensor, group: dict[int, Encoded]) -> bool:
+        if (output := self._run(list(group.values()))) is None:
             return False
         self._place(pixels, list(group), from_dlpack(output.as_tensor()))
         for at, image in group.items():
@@ -180,6 +222,12 @@ class DaliDecoder:
                 f"On {self._device}, one of DALI's first images differs from the torch loader's by "
                 f"{difference:.1f} of 255 on average; the limit is {TOLERANCE:g}. Use --loader torch."
             )
+
+
+def _raise_if_out_of_memory(error: Exception) -> None:
+    """As torch's error, which makes `extract` halve its batch."""
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        raise torch.OutOfMemoryError(f"DALI ran out of memory: {error}") from error
 
 
 def _groups(images: dict[int, Encoded]) -> Iterator[dict[int, Encoded]]:

@@ -25,7 +25,7 @@ from tunnelprobe.data import dali, decoding, limits
 from tunnelprobe.data.decoding import decode_pixels
 from tunnelprobe.data.loading import check_gpu_decoder, choose_loader
 from tunnelprobe.data.preprocessing import paper_preprocessing
-from tunnelprobe.errors import InputError, MissingExtraError, TunnelprobeError
+from tunnelprobe.errors import InputError, MissingExtraError, TunnelprobeError, TunnelprobeWarning
 
 RECIPE = paper_preprocessing(32)
 
@@ -224,9 +224,49 @@ def test_a_dali_crop_that_is_one_pixel_off_is_caught_at_run_time(tmp_path, monke
 def test_a_file_that_dali_rejects_goes_through_pillow_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(dali, "is_plain", lambda header, data: True)  # DALI has no GIF decoder
     files = {f"{row}": encoded(picture(row), "GIF" if row in (1, 4) else "PNG") for row in range(7)}
-    assert_loads_as(
-        tmp_path, files, [opened(data).convert("RGB") for data in files.values()], ("dali", "cpu")
-    )
+    expected = [opened(data).convert("RGB") for data in files.values()]
+    with pytest.warns(TunnelprobeWarning, match="DALI failed on an image that the torch loader") as caught:
+        assert_loads_as(tmp_path, files, expected, ("dali", "cpu"))
+    assert sum(one.category is TunnelprobeWarning for one in caught) == 1
+
+
+def break_dali(monkeypatch, method, error):
+    """Returns a list that grows with each call of the pipeline's method, which then raises."""
+    calls = []
+
+    def fail(*_, **__):
+        calls.append(method)
+        raise error
+
+    monkeypatch.setattr(f"nvidia.dali.Pipeline.{method}", fail)
+    return calls
+
+
+@needs_dali
+@pytest.mark.parametrize("method", ["build", "run"])
+@pytest.mark.parametrize(
+    "error",
+    [  # as worded in DALI's libraries
+        RuntimeError("Critical error in pipeline:\nCan't allocate 6400000 bytes on device 0."),
+        RuntimeError("CUDA allocation failed"),
+        RuntimeError("CUDA runtime API error cudaErrorMemoryAllocation (2):\nout of memory"),
+        MemoryError("std::bad_alloc"),
+    ],
+)
+def test_dali_out_of_memory_is_not_taken_for_a_bad_file(tmp_path, monkeypatch, method, error):
+    calls = break_dali(monkeypatch, method, error)
+    with pytest.raises(torch.OutOfMemoryError):
+        loaded(split_of(tmp_path, {"a": encoded(picture(0))}), RECIPE, ("dali", "cpu"))
+    assert len(calls) == 1
+
+
+@needs_dali
+def test_a_broken_decoder_is_named_at_once_and_not_taken_for_bad_files(tmp_path, monkeypatch):
+    calls = break_dali(monkeypatch, "run", RuntimeError("nvJPEG error (6): execution failed"))
+    split = split_of(tmp_path, {str(row): encoded(picture(0)) for row in range(32)})
+    with pytest.raises(TunnelprobeError, match=r"ordinary JPEG.*execution failed.*--loader torch"):
+        loaded(split, RECIPE, ("dali", "cpu"), batch_size=32)
+    assert len(calls) == 2
 
 
 def test_choosing_a_loader(monkeypatch):
