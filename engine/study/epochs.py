@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,19 +22,29 @@ from tunnelprobe.study.recipe import LABEL_SMOOTHING, Recipe
 
 
 @contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Repeatable random numbers and convolutions, with the caller's own generators left as they were."""
+def _repeatable_kernels() -> Iterator[None]:
+    """By default, CUDA's backward passes of convolution and attention add in an order that varies."""
     cudnn = torch.backends.cudnn
-    before = cudnn.deterministic, cudnn.benchmark
+    memory: Any = torch.utils.deterministic
+    mode, before = torch.get_deterministic_debug_mode(), (cudnn.benchmark, memory.fill_uninitialized_memory)
+    torch.set_deterministic_debug_mode("error")  # with "warn", attention keeps its usual kernels
+    cudnn.benchmark = memory.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        cudnn.benchmark, memory.fill_uninitialized_memory = before
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Repeatable random numbers and kernels, with the caller's own generators left as they were."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []), exact_float32():
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
-        cudnn.deterministic, cudnn.benchmark = True, False
-        try:
+        with _repeatable_kernels() if device.type == "cuda" else nullcontext():
             yield
-        finally:
-            cudnn.deterministic, cudnn.benchmark = before
 
 
 def _number_format(precision: str, device: torch.device) -> torch.dtype:

@@ -209,11 +209,38 @@ def test_the_command_explains_mistakes(cli, tmp_path, flags, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["auto", "float16"])
-def test_training_on_a_gpu_resumes_exactly(tmp_path, precision):
-    options = TINY | {"device": "cuda", "augment": True, "precision": precision}
-    train("paper:vggm-11", "digits:0-1", tmp_path / "clean", **options)
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("vggm-11", {}),
+        ("vggm-11", {"precision": "float16"}),
+        ("resnet-18", {"depth": 10}),
+        ("vit-t", {"depth": 1, "stem": 1, "size": 17, "width": 0.125}),  # attention splits 289 keys up
+    ],
+)
+def test_training_on_a_gpu_resumes_exactly(tmp_path, model, options):
+    options = TINY | {"device": "cuda", "augment": True, "per_class": 32} | options
+    train(f"paper:{model}", "digits:0-1", tmp_path / "clean", **options)
     with pytest.raises(KeyboardInterrupt):
-        train("paper:vggm-11", "digits:0-1", tmp_path / "cut", progress=stop_after(400), **options)
-    train("paper:vggm-11", "digits:0-1", tmp_path / "cut", **options)
+        train(f"paper:{model}", "digits:0-1", tmp_path / "cut", progress=stop_after(64), **options)
+    train(f"paper:{model}", "digits:0-1", tmp_path / "cut", **options)
     assert weights(tmp_path / "cut") == weights(tmp_path / "clean")
+
+
+@pytest.mark.gpu
+def test_every_step_on_a_gpu_demands_deterministic_kernels_and_the_callers_settings_return(
+    tmp_path, monkeypatch
+):
+    def settings():
+        strict = not torch.is_deterministic_algorithms_warn_only_enabled()
+        return torch.are_deterministic_algorithms_enabled() and strict, torch.backends.cudnn.benchmark
+
+    def progress(event):
+        if event.task.startswith("train") and event.done:
+            during.add(settings())
+
+    during = set()
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    options = TINY | {"depth": 1, "stem": 4, "per_class": 16, "device": "cuda"}
+    train("paper:vit-t", "digits:0-1", tmp_path, progress=progress, **options)
+    assert during == {(True, False)} and settings() == (False, True)
