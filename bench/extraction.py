@@ -39,6 +39,7 @@ TUNED_PEER = "the same, channels-last"
 BARE = "bare forward pass"
 TAPPED = "tapped forward pass"
 
+_PEERS = (PEER, TUNED_PEER)
 _GENERATED = 32
 
 T = TypeVar("T")
@@ -55,11 +56,15 @@ class _Job:
     device: torch.device
 
     def timed(self, work: Callable[[], T]) -> tuple[float, T]:
+        self._wait()
         start = time.perf_counter()
         result = work()
+        self._wait()
+        return time.perf_counter() - start, result
+
+    def _wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        return time.perf_counter() - start, result
 
     def autocast(self, precision: str) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=precision == "bfloat16")
@@ -76,8 +81,9 @@ def bench_extract(
 ) -> pl.DataFrame:
     """Time an untrained ResNet-18 on a folder of images, or on generated JPEGs, repeated up to `n_images`.
 
-    `speedup` is over the first row. `forward_share` is of the faster forward pass at that precision, with its
-    input already on the device. `error` is the largest relative difference of a layer from the first row's.
+    Each precision's rows begin with its fastest peer, and `speedup` is over that. `forward_share` is of the
+    faster forward pass at that precision, with its input already on the device. `error` is the largest
+    relative difference of a layer from the plain float32 peer's. No method's float32 uses TF32.
     """
     target = resolve_device(device)
     if n_images is None:
@@ -88,8 +94,9 @@ def bench_extract(
         raise InputError(f"--layers {layers} is not a choice in this benchmark. Use convs or auto.")
     precisions = ["float32", "bfloat16"] if has_bfloat16(target) else ["float32"]
     loaders = ["torch", "dali"] if is_installed("dali") else ["torch"]
-    tally = Tally(progress, "bench extract", 1 + len(precisions) * (3 + len(loaders)), "runs")
+    tally = Tally(progress, "bench extract", len(precisions) * (4 + len(loaders)), "runs")
     rows: list[dict[str, Any]] = []
+    reference: Features = []
 
     def record(
         method: str, precision: str, settings: str, rate: float, found: Features | None = None
@@ -110,21 +117,27 @@ def bench_extract(
         _lay_out(images, Path(scratch), n_images)
         backbone = load_backbone("torchvision:resnet18", random_init=True, size=size)
         job = _Job(backbone, plan_layers(backbone, layers=layers), layers, Path(scratch), n_images, target)
-        settings, rate, reference = _best_peer(job, "float32", channels_last=False)
-        record(PEER, "float32", settings, rate, reference)
-        for precision in precisions:  # all before DALI starts threads, since a DataLoader forks
-            record(TUNED_PEER, precision, *_best_peer(job, precision, channels_last=True))
+        # All before DALI starts threads, since a DataLoader forks.
+        for precision, peer in product(precisions, _PEERS):
+            settings, rate, found = _best_peer(job, precision, channels_last=peer == TUNED_PEER)
+            reference = reference or found
+            record(peer, precision, settings, rate, found)
         batch = f"batch {default_batch_size(size, target)}"
         for precision in precisions:
             for method, rate in _forward_rates(job, precision).items():
                 record(method, precision, batch, rate)
             for loader in loaders:
                 record(f"extract --loader {loader}", precision, batch, *_extract(job, precision, loader))
+    return _compared(pl.DataFrame(rows))
 
-    speed, is_forward = pl.col("images_per_s"), pl.col("method").is_in([BARE, TAPPED])
-    return pl.DataFrame(rows).select(
+
+def _compared(table: pl.DataFrame) -> pl.DataFrame:
+    speed, method = pl.col("images_per_s"), pl.col("method")
+    is_peer, is_forward = method.is_in(_PEERS), method.is_in([BARE, TAPPED])
+    order = pl.col("precision") != "float32", pl.when(is_peer).then(-speed).otherwise(0)
+    return table.sort(order, maintain_order=True).select(
         pl.exclude("error"),
-        speedup=speed / speed.first(),
+        speedup=speed / speed.filter(is_peer).max().over("precision"),
         forward_share=speed / speed.filter(is_forward).max().over("precision"),
         error="error",
     )
@@ -176,7 +189,7 @@ def _best_peer(job: _Job, precision: str, *, channels_last: bool) -> tuple[str, 
     def forward(batches: Iterable[Any]) -> int:
         for rows in pooled:
             rows.clear()
-        with torch.inference_mode(), job.autocast(precision):
+        with torch.inference_mode(), exact_float32(), job.autocast(precision):
             return sum(
                 len(model(x.to(job.device, non_blocking=True, memory_format=layout))) for x, _ in batches
             )
@@ -197,6 +210,8 @@ def _best_peer(job: _Job, precision: str, *, channels_last: bool) -> tuple[str, 
     cores = min(usable_cores(), 32)
     choices = product((64, 256) if on_cuda else (8, 16), {max(1, cores // 2), cores})
     best = max(choices, key=steady_rate)
+    if on_cuda:  # as in `_extract`
+        run(*best)
     seconds, features = job.timed(partial(run, *best))
     return f"batch {best[0]}, {best[1]} workers", job.n_images / seconds, features
 
@@ -230,7 +245,8 @@ def _extract(job: _Job, precision: str, loader: str) -> tuple[float, Features]:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* are also in train")  # the images repeat on purpose
-        run("warm-up")
+        # CUDA loads kernels, plans convolutions and reserves memory for each new shape of batch.
+        run("timed" if job.device.type == "cuda" else "warm-up")
         shutil.rmtree(cache)
         seconds, _ = job.timed(partial(run, "timed"))
     splits = [open_cache(cache).dataset("images").split(name) for name in ("test", "train")]
