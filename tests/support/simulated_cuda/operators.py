@@ -18,6 +18,7 @@ _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 _ONLY_WAITS = {"_local_scalar_dense": "item", "_linalg_check_errors": "linalg check"}
 # These read cuSOLVER's status themselves.
 _CHECKING = {"_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_lstsq", "linalg_pinv", "cholesky"}
+_FILLING = {"masked_fill", "masked_fill_", "index_fill", "index_fill_"}  # they take their value as a number
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
@@ -58,6 +59,8 @@ def _wait_in(traits, args, kwargs):
         if masks:  # one mask and a number are a masked_fill_
             return None if host_value and len(indices) == 1 else "nonzero"
         return "upload" if host_value else None
+    if traits.name in _FILLING:
+        return "item" if isinstance(args[-1], Tensor) and on_device(args[-1]) else None
     if kwargs.get("check_errors"):
         return "linalg check"
     if traits.reads_back and kwargs.get("output_size") is None:
@@ -116,9 +119,7 @@ class _Operators(TorchDispatchMode):
         placed = list(map(on_device, inputs))
         if inputs and not any(placed):
             return operator(*args, **kwargs)
-        if (traits.reads_back or traits.name in _INDEXING or kwargs) and (
-            kind := _wait_in(traits, args, kwargs)
-        ):
+        if kind := _wait_in(traits, args, kwargs):
             gpu.synchronise(kind)
         graph = current_stream().graph
         written = traits.written and tensors_in(
