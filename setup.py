@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from pathlib import Path
 
 from setuptools import Extension, setup
 
@@ -14,10 +15,11 @@ FLAGS = [
     "-fno-trapping-math",
     "-fno-wrapv",
     "-mfma",
+    "-mf16c",
 ]
 BUILDS = {
-    "avx2": ["-mavx2", "-mfma"],
-    "avx512": ["-mavx512f", "-mfma", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"],
+    "avx2": ["-mavx2", "-mtune=haswell"],
+    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"],
 }
 
 setup(
@@ -25,7 +27,7 @@ setup(
         Extension(
             f"tunnelprobe.kernels._{build}",
             ["kernels/passes.cpp"],
-            depends=["kernels/formats.h"],
+            depends=[str(path) for path in Path("kernels").glob("*.h")],
             extra_compile_args=FLAGS + flags,
             extra_link_args=["-fopenmp"],
             optional=True,  # with no compiler, torch code runs instead

@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from tunnelprobe.bench.peer_solvers import MAX_ITERATIONS, Model, Rows, model_of
-from tunnelprobe.bench.shim import Labelling
 from tunnelprobe.bench.workloads import Search
 from tunnelprobe.cache.reading import CachedDataset, open_cache
 from tunnelprobe.errors import InputError
 from tunnelprobe.probes.adamw import Draws
 from tunnelprobe.probes.options import AdamWOptions
+from tunnelprobe.probes.sampling import Labelling
 
 Indices = NDArray[np.int64]
 Record = dict[str, Any]

@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 import psutil
 
-from tunnelprobe.bench import shim, timed_fit
+from tunnelprobe.bench import timed_fit
 from tunnelprobe.bench.contest import Contest, Result
 from tunnelprobe.bench.timing import SAMPLE_SECONDS, Timing, median_timings, resident_bytes
 from tunnelprobe.cache.reading import open_cache
@@ -40,7 +40,7 @@ def _options(contest: Contest, solver: str, precision: str | None) -> dict[str, 
         return options | {"preset": "cnn"}
     options |= {"l2": search.grid, "precision": precision}
     if search.folds:
-        options |= shim.known({"inner_folds": search.folds, "search": "full"})
+        options |= {"inner_folds": search.folds, "search": "full"}
     return options
 
 

@@ -33,6 +33,15 @@ def fit(
     max_iterations: Annotated[
         int | None, typer.Option(help="logistic, cuml: for each fit. Default: 1000.")
     ] = None,
+    inner_folds: Annotated[
+        int | None,
+        typer.Option(
+            help="logistic, cuml: folds that choose the penalty; 1 holds a fifth out. Default: by size."
+        ),
+    ] = None,
+    search: Annotated[
+        str | None, typer.Option(help="logistic, cuml: auto (default), or full to solve every penalty.")
+    ] = None,
     precision: Annotated[
         str | None, typer.Option(help="logistic: auto, float32 or bfloat16 products.")
     ] = None,
@@ -75,6 +84,8 @@ def fit(
             seeds=seeds,
             protocol=protocol,
             max_iterations=max_iterations,
+            inner_folds=inner_folds,
+            search=search,
             precision=precision,
             metric=metric,
             neighbors=neighbors,

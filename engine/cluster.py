@@ -30,12 +30,13 @@ _Warnings = list[tuple[str, type[Warning]]]
 
 @dataclass(frozen=True)
 class Job:
-    """`function(**kwargs)`, to be called once the earlier jobs named in `after` have succeeded."""
+    """`function(**kwargs)`, once the earlier jobs in `after` have succeeded, and those in `follows` ended."""
 
     name: str
     function: Callable[..., Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     after: tuple[str, ...] = ()
+    follows: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class Cluster:
         succeeded: dict[str, bool] = {}
         waiting: dict[str, Job] = {}
         for job in jobs:
-            if job.name in waiting or not all(name in waiting for name in job.after):
+            if job.name in waiting or not all(name in waiting for name in job.after + job.follows):
                 raise ValueError(f"The job {job.name!r} repeats a name, or comes before a job that it needs.")
             waiting[job.name] = job
         running: dict[Any, Job] = {}
@@ -140,7 +141,8 @@ class Cluster:
             ready = None
             if len(running) < self.size:
                 ready = next(
-                    (j for j in waiting.values() if all(name in succeeded for name in j.after)), None
+                    (j for j in waiting.values() if all(name in succeeded for name in j.after + j.follows)),
+                    None,
                 )
             if ready is None:
                 outcomes = self._collect(running)

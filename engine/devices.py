@@ -2,12 +2,14 @@
 
 import os
 import re
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from tunnelprobe.errors import InputError
 
@@ -62,13 +64,43 @@ def usable_cores() -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated on a device, within any container or Slurm limit."""
+    """Bytes that can still be allocated on a device, within any container, Slurm or `ulimit -v` limit."""
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
     import psutil
 
-    return min([int(psutil.virtual_memory().available), *cgroup_headroom()])
+    free = [int(psutil.virtual_memory().available), *cgroup_headroom()]
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free.append(max(0, limit - psutil.Process().memory_info().vms))
+    return min(free)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has no type for it on a CPU, nor in CUDA's libraries."""
+    words = "can't allocate memory|out of memory|ALLOC_FAILED|bad_alloc"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and re.search(words, str(error)) is not None
+    )
+
+
+def to_device(values: torch.Tensor | NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copy through pinned memory, so that the host need not wait for the work queued on a GPU."""
+    tensor = torch.as_tensor(values)
+    if tensor.device.type == device.type:
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def to_host(*tensors: torch.Tensor) -> list[NDArray[Any]]:
+    """Copies of a device's tensors, for one wait."""
+    if not tensors[0].is_cuda:
+        return [tensor.numpy().copy() for tensor in tensors]
+    copies = [torch.empty(one.shape, dtype=one.dtype, pin_memory=True) for one in tensors]
+    for copy, tensor in zip(copies, tensors, strict=True):
+        copy.copy_(tensor, non_blocking=True)
+    torch.cuda.current_stream(tensors[0].device).synchronize()
+    return [copy.numpy() for copy in copies]
 
 
 def cgroup_headroom(

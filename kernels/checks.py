@@ -1,4 +1,4 @@
-"""Kernels against their twins, on awkward sizes. Tests, `doctor` and the first use on a GPU all run this."""
+"""Kernels against their twins, on awkward sizes. Tests, `doctor` and a device's first use all run this."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,44 +8,115 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.kernels import twins
+from tunnelprobe.kernels.descent import BIAS, SCALARS, Curvature, DescentState
+from tunnelprobe.kernels.layouts import ALIGN, aligned, best_layout
 
 if TYPE_CHECKING:
     from tunnelprobe.kernels.dispatch import Passes
 
 Case = Callable[["Passes"], tuple[Tensor, ...]]
+_COLUMNS = 2
+
+
+class _Draws:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._generator = device, torch.Generator().manual_seed(0)
+
+    def normal(self, *size: int) -> Tensor:
+        return torch.randn(size, generator=self._generator).to(self.device)
+
+    def integers(self, stop: int, *size: int) -> Tensor:
+        return torch.randint(stop, size, generator=self._generator).to(self.device)
+
+    def targets(self, matrices: int, classes: int, rows: int, smoothing: float) -> twins.Targets:
+        weights = self.integers(3, matrices, _COLUMNS, rows) / rows
+        return twins.Targets(self.integers(max(2, classes), matrices, rows), weights, smoothing)
+
+
+def _softmax(draws: _Draws, shape: tuple[int, int, int], dtype: torch.dtype, keep: bool) -> Case:
+    matrices, classes, rows = shape
+    lines, targets = _COLUMNS * classes, draws.targets(*shape, 0 if keep else 0.1)
+    bias, before = draws.normal(matrices, lines), draws.normal(matrices, lines, rows)
+    # The largest overflow a plain exp.
+    logits = (draws.normal(*before.shape) * torch.logspace(-1, 2, rows, device=draws.device)).to(dtype)
+
+    def case(passes: "Passes") -> tuple[Tensor, ...]:
+        product, kept = logits.clone(), before.clone()
+        sums = twins.Sums.zeros(matrices, _COLUMNS, classes, draws.device)
+        scratch = kept.new_empty(2 * targets.weights.numel())
+        passes.softmax_residual(product, kept if keep else None, bias, targets, sums, scratch)
+        return product * 256, kept, sums.classes.to(dtype), sums.totals
+
+    return case
+
+
+def _pass(draws: _Draws, shape: tuple[int, int, int]) -> Case:
+    """A whole pass, and each product alone, in the best layout for float32."""
+    (matrices, classes, rows), width = shape, 20 * shape[1]
+    lines, rows, padded = _COLUMNS * classes, aligned(rows), aligned(width)
+    stored, center = draws.normal(rows, width), draws.normal(matrices, width)
+    weights, bias = draws.normal(matrices, lines, padded) / width, draws.normal(matrices, lines)
+    targets, order = draws.targets(matrices, classes, rows, 0), draws.integers(rows, rows)
+
+    def case(passes: "Passes") -> tuple[Tensor, ...]:
+        layout = best_layout(passes, draws.device, torch.float32)
+        block = layout.empty(matrices, rows, padded)
+        sums = twins.Sums.zeros(matrices, _COLUMNS, classes, draws.device)
+        for out, shift in zip(block, center, strict=True):
+            passes.standardize(stored, order, None, shift, center[0], out)
+        gradient, products, scores = weights.clone(), weights.clone(), layout.scores(block, weights)
+        layout.evaluate(block, weights, bias, targets, sums, gradient)
+        layout.add_product(scores / rows, block, products)
+        gram = layout.gram([(block, targets.weights[:, :1].contiguous())], matrices, padded)
+        return scores, products, gram.tril(), gradient, sums.classes, sums.totals
+
+    return case
+
+
+def _descent(draws: _Draws, problems: int, classes: int, width: int, rank: int, block: int) -> Case:
+    """A turn of the ring on a quadratic. The first problem rests, and the second overshoots."""
+    outer, lines = width * (rank < width), (problems, classes)
+    basis = torch.linalg.qr(draws.normal(width, rank).cpu()).Q.mT.to(draws.device)
+    turn = torch.linalg.qr(draws.normal(*lines, block, block).cpu()).Q.to(draws.device)
+    anchors = draws.normal(*lines, rank + BIAS + outer) / width
+    anchors[..., rank : rank + BIAS] = 0
+    values, edges = 1 + draws.normal(*lines, rank).abs() / 9, 1 + draws.normal(problems, 2).abs() / 9
+    model = Curvature(values, anchors, torch.stack([turn, turn.mT], dim=2), edges)
+    target, stiffness = draws.normal(*lines, width + 1), 0.1 + draws.normal(problems, 1, width + 1).square()
+    target -= (classes > 1) * target.mean(1, keepdim=True)
+    settings = torch.tensor([0.1, 0, 99, 9, 0.5]).repeat(problems, 1).to(draws.device)
+    settings[1, 4] = 5
+
+    def case(passes: "Passes") -> tuple[Tensor, ...]:
+        state = DescentState.zeros(model, width)
+        state.states[:, :5], state.active[1:] = settings, 1
+        for _ in range(9):
+            error = torch.cat([state.trial_weights, state.trial_bias.unsqueeze(2)], dim=2) - target
+            slope = stiffness * error
+            state.totals[:, 0] = (slope * error).sum((1, 2), dtype=torch.float64) / 2
+            state.gradient.add_(slope[..., :-1])
+            state.class_sums[..., 0], state.class_sums[..., 1] = slope[..., -1], 1
+            state.inner.copy_(state.gradient @ basis.mT)
+            passes.advance_descent(state)
+            state.moved.copy_(state.inner @ basis)
+            passes.place_trial(state)
+        # Rounding grows from step to step, so it gets a hundred times the usual room.
+        return state.weights / 100, state.bias / 100, state.states[:, : len(SCALARS) - 1].asinh() / 100
+
+    return case
 
 
 def cases(device: torch.device, shape: tuple[int, int, int] = (3, 7, 301)) -> Iterator[tuple[str, Case]]:
-    """Named calls that cover every kernel. `shape` is (problems, classes, rows)."""
-    generator = torch.Generator().manual_seed(0)
-    problems, classes, rows = shape
-    width = 5 * classes
-
-    def normal(*size: int) -> Tensor:
-        return torch.randn(size, generator=generator).to(device)
-
-    def integers(stop: int, *size: int) -> Tensor:
-        return torch.randint(stop, size, generator=generator).to(device)
-
-    bias, labels, before = normal(problems, classes), integers(classes, problems, rows), normal(*shape)
+    """Named calls that cover every kernel. `shape` is (matrices, classes, rows)."""
+    draws, (matrices, classes, rows) = _Draws(device), shape
+    width, normal, integers = 5 * classes, draws.normal, draws.integers
     picked, center, factor = integers(rows, rows // 2), normal(width), normal(width)
     codes = twins.Quantization(normal(4, width).abs(), normal(4, width), integers(4, rows))
-    logits = normal(*shape) * torch.logspace(-1, 2, rows, device=device)  # the largest overflow a plain exp
     features = normal(rows, width) * torch.logspace(-7, 3, width, device=device)  # with float16 subnormals
     state = [normal(*shape), normal(*shape), normal(*shape), normal(*shape).square()]
 
-    def softmax(product: Tensor, keep: bool, passes: "Passes") -> tuple[Tensor, ...]:
-        kept = before.clone()
-        return (
-            *passes.softmax_residual(product, kept if keep else None, bias, labels, 0 if keep else 0.1),
-            kept,
-        )
-
-    def sums(residual: Tensor, passes: "Passes") -> tuple[Tensor, ...]:
-        return tuple(total / rows for total in passes.class_sums(residual))
-
     def standardize(stored: Tensor, dtype: torch.dtype, passes: "Passes") -> tuple[Tensor, ...]:
-        out = torch.empty((len(picked), width), dtype=dtype, device=device)
+        out = torch.empty((len(picked), width + 3), dtype=dtype, device=device)
         passes.standardize(
             stored, picked, codes if stored.dtype == torch.uint8 else None, center, factor, out
         )
@@ -53,17 +124,21 @@ def cases(device: torch.device, shape: tuple[int, int, int] = (3, 7, 301)) -> It
 
     def adamw(passes: "Passes") -> tuple[Tensor, ...]:
         weights, gradient, first, second = (tensor.clone() for tensor in state)
-        passes.adamw_update(weights, gradient, first, second, twins.AdamWStep(3, 0.1, 0.5, 0.25))
-        return weights, first, second
+        number = torch.full((1,), 3, device=device)
+        passes.adamw_update(weights, gradient, first, second, number, twins.AdamWRule(0.1, 0.5))
+        return weights, gradient, first, second
 
     sources = {"uint8": integers(256, rows, width).byte(), "float16": features.half(), "float32": features}
     for name, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
-        yield f"softmax_residual_{name}", partial(softmax, logits.to(dtype), True)
-        yield f"softmax_residual_{name} (smoothed)", partial(softmax, logits.to(dtype), False)
-        yield f"class_sums_{name}", partial(sums, before.tanh().to(dtype))
+        yield f"softmax_residual_{name}", _softmax(draws, shape, dtype, keep=True)
+        yield f"softmax_residual_{name} (smoothed)", _softmax(draws, shape, dtype, keep=False)
+        yield f"softmax_residual_{name} (two classes)", _softmax(draws, (matrices, 1, rows), dtype, keep=True)
         for source, stored in sources.items():
             yield f"standardize_{source}_{name}", partial(standardize, stored, dtype)
     yield "adamw_update", adamw
+    yield "pass", _pass(draws, shape)
+    yield "descent", _descent(draws, matrices + 2, classes, aligned(2 * width), ALIGN // 2, ALIGN // 4)
+    yield "descent (two classes)", _descent(draws, matrices + 2, 1, ALIGN, ALIGN, 0)
 
 
 def disagreements(passes: "Passes", device: torch.device) -> list[str]:

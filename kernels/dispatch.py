@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tunnelprobe.kernels import twins
 from tunnelprobe.kernels.checks import disagreements
-from tunnelprobe.kernels.fused import Argument, FusedPasses, cuda_source, sized
+from tunnelprobe.kernels.descent import DescentState
+from tunnelprobe.kernels.fused import Argument, CpuPasses, FusedPasses, cuda_source, sized
 from tunnelprobe.kernels.native import Call, best_build
 
 
@@ -19,10 +20,14 @@ class Passes(Protocol):
     """The twins module, or the fused kernels."""
 
     def softmax_residual(
-        self, product: Tensor, kept: Tensor | None, bias: Tensor, labels: Tensor, smoothing: float
-    ) -> tuple[Tensor, Tensor]: ...
-
-    def class_sums(self, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+        self,
+        product: Tensor,
+        kept: Tensor | None,
+        bias: Tensor,
+        targets: twins.Targets,
+        sums: twins.Sums,
+        scratch: Tensor,
+    ) -> None: ...
 
     def standardize(
         self,
@@ -35,8 +40,18 @@ class Passes(Protocol):
     ) -> None: ...
 
     def adamw_update(
-        self, weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor, step: twins.AdamWStep
+        self,
+        weights: Tensor,
+        gradient: Tensor,
+        first: Tensor,
+        second: Tensor,
+        number: Tensor,
+        rule: twins.AdamWRule,
     ) -> None: ...
+
+    def advance_descent(self, descent: DescentState) -> None: ...
+
+    def place_trial(self, descent: DescentState) -> None: ...
 
 
 def cupy_passes(device: torch.device) -> FusedPasses:
@@ -58,8 +73,8 @@ def cupy_passes(device: torch.device) -> FusedPasses:
     return FusedPasses(launch)
 
 
-def cpu_passes(call: Call) -> FusedPasses:
-    return FusedPasses(lambda name, _blocks, _threads, arguments: call(name, arguments))
+def cpu_passes(call: Call) -> CpuPasses:
+    return CpuPasses(lambda name, _blocks, _threads, arguments: call(name, arguments))
 
 
 def kernels_for(device: torch.device) -> FusedPasses | None:

@@ -1,6 +1,8 @@
 // Number formats, shared by the CUDA and CPU kernels. Half-precision values travel as their bits, so that
 // the source needs no other header.
 
+#define UNSURE 0.5f  // as in twins.py
+
 typedef long long index_t;
 struct bfloat16 { unsigned short bits; };
 struct float16 { unsigned short bits; };

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from importlib.resources import files
+from math import log
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tunnelprobe.kernels.twins import AdamWStep, Quantization
+from tunnelprobe.kernels.descent import BIAS, DescentState
+from tunnelprobe.kernels.twins import AdamWRule, Quantization, Sums, Targets
 
 Argument = int | float  # an address or an index, in 64 bits; or a real, in 32
 Launch = Callable[[str, int, int, Sequence[Argument]], None]  # name, blocks, threads a block, arguments
@@ -16,8 +18,8 @@ _MAX_BLOCKS = 65535
 
 
 def cuda_source() -> str:
-    folder = files("tunnelprobe.kernels")
-    return "\n".join(folder.joinpath(name).read_text(encoding="utf-8") for name in ("formats.h", "passes.cu"))
+    folder, names = files("tunnelprobe.kernels"), ("formats.h", "passes.cu", "descent.h", "typed.h")
+    return "\n".join(folder.joinpath(name).read_text(encoding="utf-8") for name in names)
 
 
 def _type_name(tensor: Tensor) -> str:
@@ -32,6 +34,11 @@ def _address(tensor: Tensor | None) -> int:
     return tensor.data_ptr()
 
 
+def doubles(tensor: Tensor) -> Tensor:
+    """For an argument that is meant to be float64; any other that is would be a mistake."""
+    return tensor.view(torch.int64)
+
+
 def sized(arguments: Sequence[Argument]) -> tuple[np.int64 | np.float32, ...]:
     return tuple(np.int64(value) if isinstance(value, int) else np.float32(value) for value in arguments)
 
@@ -39,7 +46,7 @@ def sized(arguments: Sequence[Argument]) -> tuple[np.int64 | np.float32, ...]:
 class FusedPasses:
     """See twins.py for what each method computes."""
 
-    def __init__(self, launch: Launch, threads: int = 256) -> None:
+    def __init__(self, launch: Launch, threads: int = 128) -> None:
         self._launch, self._threads = launch, threads
 
     def _run(self, name: str, blocks: int, *arguments: Tensor | int | float | None) -> None:
@@ -51,21 +58,21 @@ class FusedPasses:
         return -(-items // self._threads)
 
     def softmax_residual(
-        self, product: Tensor, kept: Tensor | None, bias: Tensor, labels: Tensor, smoothing: float
-    ) -> tuple[Tensor, Tensor]:
-        problems, classes, rows = product.shape
-        loss, residual = bias.new_empty((problems, rows)), torch.empty_like(product)
-        arrays = (product, kept, bias.contiguous(), labels.contiguous(), loss, residual)
-        name = f"softmax_residual_{_type_name(product)}"
-        self._run(name, self._blocks(problems * rows), *arrays, problems, classes, rows, float(smoothing))
-        return loss, residual
-
-    def class_sums(self, residual: Tensor) -> tuple[Tensor, Tensor]:
-        problems, classes, rows = residual.shape
-        gradient, curvature = residual.new_empty((2, problems, classes), dtype=torch.float32)
-        lines = problems * classes
-        self._run(f"class_sums_{_type_name(residual)}", lines, residual, gradient, curvature, lines, rows)
-        return gradient, curvature
+        self,
+        product: Tensor,
+        kept: Tensor | None,
+        bias: Tensor,
+        targets: Targets,
+        sums: Sums,
+        scratch: Tensor,
+    ) -> None:
+        (matrices, columns, rows), kind = targets.weights.shape, _type_name(product)
+        problems, classes = matrices * columns, product.shape[1] // columns
+        arrays = (product, kept, bias, targets.labels, targets.weights, scratch)
+        sizes = (problems, columns, classes, rows, float(targets.smoothing))
+        self._run(f"softmax_residual_{kind}", self._blocks(problems * rows), *arrays, *sizes)
+        summed = (product, targets.weights, scratch, sums.classes, doubles(sums.totals))
+        self._run(f"add_sums_{kind}", problems * (classes + 1), *summed, problems, classes, rows)
 
     def standardize(
         self,
@@ -81,13 +88,43 @@ class FusedPasses:
             if quantization
             else [None] * 3
         )
-        name = f"standardize_{_type_name(stored)}_{_type_name(out)}"
-        self._run(name, len(rows), stored, rows.contiguous(), *codes, center, factor, out, *out.shape)
+        name, padded = f"standardize_{_type_name(stored)}_{_type_name(out)}", out.numel() // len(rows)
+        sizes = (len(rows), stored.shape[1], padded, *(out.shape[2:] or (1, padded)))
+        self._run(name, len(rows), stored, rows.contiguous(), *codes, center, factor, out, *sizes)
 
     def adamw_update(
-        self, weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor, step: AdamWStep
+        self,
+        weights: Tensor,
+        gradient: Tensor,
+        first: Tensor,
+        second: Tensor,
+        number: Tensor,
+        rule: AdamWRule,
     ) -> None:
-        keep, count = 1 - step.rate * step.weight_decay, weights.numel()
-        rates = (1 - step.beta1, 1 - step.beta2, step.step_size, step.root_correction, step.epsilon)
-        reals = [float(value) for value in (step.gradient_scale, keep, *rates)]
-        self._run("adamw_update", self._blocks(count), weights, gradient, first, second, count, *reals)
+        keep, count = 1 - rule.rate * rule.weight_decay, weights.numel()
+        reals = map(float, (rule.rate, keep, log(rule.beta1), log(rule.beta2), rule.epsilon))
+        self._run(
+            "adamw_update", self._blocks(count), weights, gradient, first, second, number, count, *reals
+        )
+
+    def _run_descent(self, descent: DescentState, **blocks: int) -> None:
+        model = descent.model
+        tensors = [doubles(one) if one.dtype == torch.float64 else one for one in descent.tensors]
+        tensors += [model.values, model.anchors, model.turns, model.edges]
+        for name, count in blocks.items():
+            self._run(f"descent_{name}", count, *tensors, *descent.sizes)
+
+    def advance_descent(self, descent: DescentState) -> None:
+        problems, classes = descent.bias.shape
+        self._run_descent(descent, measure=problems * classes, decide=problems, combine=problems * classes)
+
+    def place_trial(self, descent: DescentState) -> None:
+        problems, _, width = descent.weights.shape
+        self._run_descent(descent, place=self._blocks(problems * (width + BIAS)))
+
+
+class CpuPasses(FusedPasses):
+    """A CPU also has products of its own, on features in tiles."""
+
+    def run_tiled(self, name: str, *arguments: Tensor | int | float | None) -> None:
+        self._run(f"tiled_{name}", 1, *arguments)

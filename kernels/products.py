@@ -30,13 +30,13 @@ def _onednn(a: Tensor, b: Tensor) -> Tensor:
     return product
 
 
-def multiply(a: Tensor, b: Tensor) -> Tensor:
-    """`torch.bmm(a, b)`."""
+def multiply(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
+    """`torch.bmm(a, b)`, which is written to `room` by the routes that can."""
     large = a.shape[1] * a.shape[2] * b.shape[2] >= _ONEDNN_FROM
     # torch's own bfloat16 product is oneDNN's, and is the faster for a batch.
     gains = a.dtype == torch.float32 or (a.dtype == torch.bfloat16 and len(a) == 1 and _has_bfloat16())
     if not (a.is_cpu and large and gains and _has_onednn()):
-        return torch.bmm(a, b)
+        return torch.bmm(a, b, out=room)
     if len(a) == 1:
         return _onednn(a[0], b[0]).unsqueeze(0)
     return torch.stack([_onednn(*pair) for pair in zip(a, b, strict=True)])

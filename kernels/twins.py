@@ -1,13 +1,19 @@
-"""The fused passes in plain torch: the reference for the CUDA kernels, and what runs without them.
+"""The fused passes in plain torch: the reference for the kernels, and what runs without them.
 
-Logits are class-major, (problems, classes, rows). Both matrix products are fastest that way round, and
-the softmax then runs along whole rows of memory however few the classes.
+A matrix of features has several problems as its columns, and a line is one class of one problem. Logits are
+(matrices, lines, rows): both products are fastest that way round, and the softmax then runs along whole rows
+of memory however few the classes. A problem with one line has two classes, and that logit is class 1's.
 """
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from tunnelprobe.kernels.descent import advance_descent as advance_descent
+from tunnelprobe.kernels.descent import place_trial as place_trial
+
+UNSURE = 0.5  # a loss above which a row is not yet learnt
 
 
 @dataclass(frozen=True)
@@ -20,53 +26,69 @@ class Quantization:
 
 
 @dataclass(frozen=True)
-class AdamWStep:
-    """The scalars of one AdamW update; `number` counts from 1."""
+class Targets:
+    labels: Tensor  # (matrices, rows) int64
+    weights: Tensor  # (matrices, columns, rows); 0 for a row that a problem leaves out, and for padding
+    smoothing: float = 0.0
 
-    number: int
+    def __getitem__(self, matrices: slice) -> "Targets":
+        return Targets(self.labels[matrices], self.weights[matrices], self.smoothing)
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Weighted sums over rows, which each block adds to."""
+
+    classes: Tensor  # (matrices, lines, 2): the bias's gradient, and the curvature p · (1 − p)
+    totals: Tensor  # (matrices, columns, 3) float64: the loss, the misses, and the unsure rows
+
+    @classmethod
+    def zeros(cls, matrices: int, columns: int, classes: int, device: torch.device) -> "Sums":
+        totals = torch.zeros((matrices, columns, 3), dtype=torch.float64, device=device)
+        return cls(torch.zeros((matrices, columns * classes, 2), device=device), totals)
+
+    def __getitem__(self, matrices: slice) -> "Sums":
+        return Sums(self.classes[matrices], self.totals[matrices])
+
+
+@dataclass(frozen=True)
+class AdamWRule:
     rate: float
     weight_decay: float
-    gradient_scale: float
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
 
-    @property
-    def step_size(self) -> float:
-        return self.rate / (1 - self.beta1**self.number)
-
-    @property
-    def root_correction(self) -> float:
-        return float((1 - self.beta2**self.number) ** 0.5)
-
 
 def softmax_residual(
-    product: Tensor, kept: Tensor | None, bias: Tensor, labels: Tensor, smoothing: float
-) -> tuple[Tensor, Tensor]:
-    """Each row's cross-entropy (problems, rows), and its gradient in the logits, in `product`'s type.
+    product: Tensor, kept: Tensor | None, bias: Tensor, targets: Targets, sums: Sums, scratch: Tensor
+) -> None:
+    """Turn `product` into the weighted loss's gradient in the logits, and add to `sums`.
 
-    The logits are `product + bias`. With `kept`, `product` is a change: it is first added to `kept`.
+    The logits are `product + bias`. With `kept`, `product` is a change: it is first added to `kept`. Ties go
+    to the lower class. The kernels need `scratch`, with two values for each weight.
     """
-    total = product if kept is None else kept.add_(product)
-    logits = total + bias.unsqueeze(2)
-    logits -= logits.amax(1, keepdim=True)
-    labels = labels.unsqueeze(1)
-    target = logits.gather(1, labels)
-    if smoothing:
-        target = torch.lerp(target, logits.mean(1, keepdim=True), smoothing)
-    normalizer = logits.exp_().sum(1, keepdim=True)
-    residual = logits.mul_(normalizer.reciprocal())
-    residual.scatter_add_(1, labels, torch.full_like(target, smoothing - 1))
-    if smoothing:
-        residual -= smoothing / residual.shape[1]
-    return normalizer.log_().sub_(target).squeeze(1), residual.to(product.dtype)
-
-
-def class_sums(residual: Tensor) -> tuple[Tensor, Tensor]:
-    """Per class, the sum over rows of the residual (the bias gradient) and of p·(1 − p) (the curvature)."""
-    residual = residual.float()
-    size = residual.abs()  # p, or 1 − p for the row's own class
-    return residual.sum(2), size.addcmul_(residual, residual, value=-1).sum(2)
+    weights, smoothing = targets.weights.unsqueeze(2), targets.smoothing
+    logits = (product if kept is None else kept.add_(product)) + bias.unsqueeze(2)
+    logits = logits.unflatten(1, (weights.shape[1], -1))
+    if single := logits.shape[2] == 1:
+        logits = torch.cat([torch.zeros_like(logits), logits], dim=2)
+    labels = targets.labels[:, None, None].expand_as(weights)
+    top, best = logits.max(2, keepdim=True)
+    target = logits.sub_(top).gather(2, labels)
+    aim = torch.lerp(target, logits.mean(2, keepdim=True), smoothing)
+    # 1 − p is the others' share, which keeps its precision when the probe is all but certain.
+    others = logits.exp_().scatter_(2, labels, 0).sum(2, keepdim=True)
+    excess = others + target.expm1()
+    residual = logits.scatter_(2, labels, smoothing * (1 + excess) - others).div_(1 + excess)
+    residual = residual.sub_(smoothing / residual.shape[2])[:, :, int(single) :].mul_(weights)
+    product.copy_(residual.flatten(1, 2))
+    residual = product.float().view_as(residual)
+    curvature = residual.abs().sub_(residual.square() / (weights + 1e-30))
+    sums.classes.add_(torch.stack([residual.sum(3), curvature.sum(3)], dim=3).flatten(1, 2))
+    losses = excess.log1p_().sub_(aim)
+    outcomes = torch.cat([losses, best != labels, losses > UNSURE], dim=2)
+    sums.totals.add_(outcomes.double().mul_(weights).sum(3))
 
 
 def standardize(
@@ -77,22 +99,30 @@ def standardize(
     factor: Tensor,
     out: Tensor,
 ) -> None:
-    """Write `(stored[rows] - center) * factor` to `out`, dequantising first. The arithmetic is float32."""
+    """Write `(stored[rows] - center) * factor` to `out`, dequantising first. The arithmetic is float32.
+
+    `out` is (rows, columns), or in tiles: (tiles down, tiles across, rows, columns). Spare columns get 0.
+    """
     values = stored.index_select(0, rows).float()
     if quantization is not None:
         chunks = quantization.chunk_of_row[rows]
         values.mul_(quantization.scale.index_select(0, chunks)).add_(
             quantization.offset.index_select(0, chunks)
         )
-    out.copy_(values.sub_(center).mul_(factor))
+    spare = out.numel() // len(rows) - stored.shape[1]
+    values = torch.nn.functional.pad(values.sub_(center).mul_(factor), (0, spare))
+    out = out if out.ndim == 2 else out.transpose(1, 2)
+    out.copy_(values.view(out.shape))
 
 
-def adamw_update(weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor, step: AdamWStep) -> None:
-    """Update the weights and both moments in place. The gradient is used up as scratch space."""
-    gradient *= step.gradient_scale
-    if step.weight_decay:
-        weights *= 1 - step.rate * step.weight_decay
-    first.lerp_(gradient, 1 - step.beta1)
-    second.mul_(step.beta2).addcmul_(gradient, gradient, value=1 - step.beta2)
-    denominator = torch.sqrt(second, out=gradient).add_(step.epsilon * step.root_correction)
-    weights.addcdiv_(first, denominator, value=-step.step_size * step.root_correction)
+def adamw_update(
+    weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor, number: Tensor, rule: AdamWRule
+) -> None:
+    """Update the weights and both moments, and clear the gradient. The step's `number` counts from 1."""
+    weights *= 1 - rule.rate * rule.weight_decay
+    first.lerp_(gradient, 1 - rule.beta1)
+    second.mul_(rule.beta2).addcmul_(gradient, gradient, value=1 - rule.beta2)
+    first_share, second_share = ((1 - beta ** number.double()).float() for beta in (rule.beta1, rule.beta2))
+    denominator = torch.div(second, second_share, out=gradient).sqrt_().add_(rule.epsilon).mul_(first_share)
+    weights.addcdiv_(first, denominator, value=-rule.rate)
+    gradient.zero_()

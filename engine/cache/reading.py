@@ -33,7 +33,7 @@ class CachedSplit:
                 f"{path} is unfinished, or is still being written. {REPAIR} "
                 f"To give the dataset up, delete {path.parent}."
             )
-        self.path, self._layers, self._settings = path, layers, settings
+        self.path, self.layers, self._settings = path, layers, settings
         try:
             self.grid = Grid(attributes["n_rows"], attributes["chunk_rows"], attributes["shard_rows"])
             self.skipped: dict[str, dict[str, str]] = attributes["skipped"]
@@ -49,8 +49,8 @@ class CachedSplit:
         return list(self.read("sample_ids", 0, self.n_rows))
 
     def features(self, layer: str) -> "StoredFeatures":
-        if layer not in self._layers:
-            raise InputError(f'{self.path} has no layer "{layer}". {suggest(layer, self._layers)}')
+        if layer not in self.layers:
+            raise InputError(f'{self.path} has no layer "{layer}". {suggest(layer, self.layers)}')
         return StoredFeatures(self, layer)
 
     @cached_property

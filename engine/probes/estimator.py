@@ -4,7 +4,7 @@ cuML reports no convergence, so the result is judged by our own objective, as th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,77 +12,89 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tunnelprobe.devices import to_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.extras import require
-from tunnelprobe.probes.batch import Batch, Features, PartName
-from tunnelprobe.probes.lbfgs import Minimum, minimize
-from tunnelprobe.probes.objective import Objective, join
+from tunnelprobe.probes.batch import Batch, Scaling
+from tunnelprobe.probes.features import Features
+from tunnelprobe.probes.lbfgs import Mask, Minimum, Values
+from tunnelprobe.probes.logistic import solve_logistic
+from tunnelprobe.probes.optimizer import Goal, Optimizer
 from tunnelprobe.probes.options import LogisticOptions
-from tunnelprobe.probes.preconditioner import measure_geometry
 from tunnelprobe.probes.scoring import Solution
-from tunnelprobe.probes.selection import TOLERANCE, select_and_fit
-from tunnelprobe.probes.shelf import Shelf
 
 _MOST_VALUES = 2**31 - 1  # cuML's matrix length is a 32-bit integer
-_MOST_RANK = 1024
 _GRADIENT_TOLERANCES = (1e-4, 1e-7)  # the estimator's default, and a second try if that falls short
 
 
-@dataclass(frozen=True)
-class EstimatorOptimizer:
-    features: Features
-    build: Callable[..., Any]  # takes C and tol
+class EstimatorOptimizer(Optimizer):
+    """`build` takes C and tol."""
 
-    def select(self, members: list[int]) -> "EstimatorOptimizer":
-        return replace(self, features=self.features.select(members))
+    def __init__(self, *arguments: Any, build: Callable[..., Any]) -> None:
+        super().__init__(*arguments)
+        self._build = build
 
-    def advance(self, l2: float) -> Tensor:
-        members = range(len(self.features.batch))
-        return torch.stack([self._fit(member, "fit", l2, _GRADIENT_TOLERANCES[0])[0] for member in members])
+    def _descend(
+        self,
+        features: Features,
+        start: Tensor,
+        active: Mask,
+        l2: Values,
+        goal: Goal,
+        earlier: Minimum | None = None,
+    ) -> Minimum:
+        points, iterations, pending = start.clone(), np.zeros_like(l2), active
+        for gradient_tolerance in _GRADIENT_TOLERANCES:
+            estimator = partial(self._build, tol=gradient_tolerance, max_iter=goal.limit)
+            for matrix, column in np.argwhere(pending).tolist():
+                place = matrix, column
+                iterations[place] = self._fit(estimator, matrix, column, float(l2[place]), points[place])
+            result = self._current_descent().run(features, points, active, {"l2": l2, "limit": 0})
+            if not (pending := active & (result.gap > goal.tolerance)).any():
+                break
+        self.passes += iterations * self._share
+        return replace(result, iterations=iterations)
 
-    def finish(self, l2: Tensor, start: Tensor | None) -> Minimum:
-        batch = self.features.batch
-        geometry = measure_geometry(self.features, min(batch.memory.max_rank, _MOST_RANK))
-        objective, no_steps = Objective(self.features, "train", l2), torch.zeros_like(l2, dtype=torch.int64)
-        fits: dict[int, tuple[Tensor, int]] = {}
-        pending = list(range(len(batch)))
-        for tolerance in _GRADIENT_TOLERANCES:
-            fits |= {member: self._fit(member, "train", float(l2[member]), tolerance) for member in pending}
-            points, iterations = zip(*fits.values(), strict=True)
-            result = minimize(objective, geometry, torch.stack(points), TOLERANCE, limit=no_steps)
-            pending = (result.gap > TOLERANCE).nonzero().flatten().tolist()
-        return replace(result, iterations=torch.tensor(iterations))
-
-    def _fit(self, member: int, part: PartName, l2: float, tolerance: float) -> tuple[Tensor, int]:
-        blocks = [(block.features[member], block.labels[member]) for block in self.features.blocks(part)]
-        rows, labels = (torch.cat(pieces) for pieces in zip(*blocks, strict=True))
-        estimator = self.build(C=1 / (l2 * len(rows)), tol=tolerance).fit(_lent(rows), _lent(labels.int()))
-        weights, bias = (torch.as_tensor(array).to(rows) for array in (estimator.coef_, estimator.intercept_))
-        weights, bias = weights.reshape(-1, rows.shape[1]), bias.flatten()
-        if len(weights) == 1:
-            weights, bias = torch.cat([-weights, weights]) / 2, torch.cat([-bias, bias]) / 2
-        return join(weights, bias), int(np.max(estimator.n_iter_))
+    def _fit(self, estimator: Callable[..., Any], matrix: int, column: int, l2: float, point: Tensor) -> int:
+        """Sets the point, and returns the iterations. A class that the rows lack keeps its start."""
+        batch, scaling, own = self.batch, self.exact.scaling, slice(matrix, matrix + 1)
+        places = np.flatnonzero(self.rows.weights[matrix, column])
+        alone = replace(batch, matrices=batch.matrices[own])
+        (rows,) = alone.gather("train", places, Scaling(scaling.center[own], scaling.factor[own]))
+        present, labels = np.unique(self.rows.labels[matrix, places], return_inverse=True)
+        if len(present) < 2:
+            return 0
+        # Among more classes, a pair's lines are ±W / 2.
+        pair = len(present) == 2 < batch.n_classes
+        targets = to_device(labels.astype(np.int32), batch.device)
+        fitted = estimator(C=(1 + pair) / (l2 * len(rows))).fit(_lent(rows), _lent(targets))
+        bias = np.ravel(fitted.intercept_)
+        lines = np.zeros((len(bias), point.shape[1]), np.float32)
+        lines[:, : batch.width], lines[:, -1] = np.reshape(fitted.coef_, (len(bias), -1)), bias
+        if pair:
+            lines = lines * np.array([[-0.5], [0.5]], np.float32)
+        point[to_device(present[: len(lines)], batch.device)] = to_device(lines, batch.device)
+        return int(np.max(fitted.n_iter_))
 
 
 def _lent(tensor: Tensor) -> Any:
     """The same memory as a NumPy or CuPy array."""
     if not tensor.is_cuda:
         return tensor.numpy()
-    torch.cuda.synchronize(tensor.device)  # cuML works on a stream of its own
+    torch.cuda.current_stream(tensor.device).synchronize()  # cuML works on a stream of its own
     return require("cupy", "--solver cuml").from_dlpack(tensor)
 
 
 def solve_with_estimator(batch: Batch, options: LogisticOptions, estimator: Callable[..., Any]) -> Solution:
     values = batch.n_rows("train") * batch.width
-    copy_bytes = 4 * values  # the blocks of one problem, side by side
+    copy_bytes = 4 * values  # the rows of one problem, side by side
     if values > _MOST_VALUES or 2 * copy_bytes > batch.memory.spare_bytes:
         raise InputError(
-            f"{batch.problems[0].name} is too large for --solver cuml, which needs the whole layer in memory "
+            f"{batch.matrices[0].name} is too large for --solver cuml, which needs the whole layer in memory "
             "and under 2³¹ values. Use --solver logistic, which streams."
         )
-    features = Features(batch, batch.standardization, shelf=Shelf(batch.memory.spare_bytes - copy_bytes))
-    build = partial(estimator, max_iter=options.max_iterations)
-    return select_and_fit(EstimatorOptimizer(features, build), options.grid)
+    batch = replace(batch, memory=replace(batch.memory, spare_bytes=batch.memory.spare_bytes - copy_bytes))
+    return solve_logistic(batch, options, partial(EstimatorOptimizer, build=estimator))
 
 
 def solve_cuml(batch: Batch, options: LogisticOptions) -> Solution:

@@ -1,174 +1,161 @@
 """Preconditioned L-BFGS on a batch of problems, each with its own steps and its own convergence.
 
-An iteration is one pass over the rows. There is no inner line search: a trial point that does not lower
-the loss still teaches its curvature, and the next trial is shorter. All decisions are masks on the device.
+An iteration is one pass over the rows, on tensors that are allocated once. kernels/descent.py has its rules.
+The host only starts a descent, and looks now and then whether it has ended.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tunnelprobe.probes.objective import Evaluation, Objective
-from tunnelprobe.probes.preconditioner import Geometry, Preconditioner
+from tunnelprobe.devices import to_device, to_host
+from tunnelprobe.kernels.descent import SCALARS, STATE_SIZE, Curvature, DescentState
+from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.kernels.replay import Replay
+from tunnelprobe.kernels.twins import Sums
+from tunnelprobe.probes.features import Features, RowWeights
+from tunnelprobe.probes.objective import Objective
+from tunnelprobe.probes.spectrum import Spectrum
 
-HISTORY = 10
-_PATIENCE = 12  # iterations without a new lowest loss, after which only rounding is left
-_TREND_FROM = 8  # iterations, before which the trend says little
-_POLL_EVERY = {"cpu": 1, "cuda": 4}  # iterations between the host's looks at the batch
+Mask = NDArray[np.bool_]  # like the arrays of values, (matrices, columns)
+Values = NDArray[np.float64]
+# From a way to the points, their likely gaps and the problems still going: those not worth finishing.
+Referee = Callable[[Callable[[], Tensor], Values, Mask], Mask]
+
+_FIRST_SCALE = 0.5  # of the model's step
+_STIFF = 12  # how far the model may be from the truth outside its basis, above which a wider one saves steps
+_MOST_RUNS = 3
+# Multiplications that a GPU is given between two looks. Small passes would otherwise wait for the host.
+_BETWEEN_LOOKS = {"cpu": 0, "cuda": 10**12}
+_MOST_UNWATCHED = 8  # iterations, or as many as have passed
 
 
 @dataclass(frozen=True)
 class Minimum:
-    point: Tensor
-    loss: Tensor
-    gap: Tensor
-    iterations: Tensor
-    trend: Tensor  # the part of `gap` that the recent fall of the loss vouches for
-    stiffness: Tensor
-    exhausted: bool  # whether the iteration limit stopped any problem
+    """Where each problem stands."""
+
+    points: Tensor
+    loss: Values
+    gap: Values
+    trend: Values  # the part of `gap` that the recent fall of the loss vouches for
+    iterations: Values
+    passes: Values
+    unsure: Values  # the share of the rows that are not yet learnt
+    stiff: Mask  # left unfinished, for a wider basis
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(1)
+def _runs(active: Mask) -> tuple[slice, ...]:
+    """A few slices that cover the matrices which have an active problem."""
+    edges = np.flatnonzero(np.diff(active.any(1), prepend=False, append=False)).tolist()
+    if len(edges) > 2 * _MOST_RUNS:
+        edges = [edges[0], edges[-1]]
+    return tuple(map(slice, edges[::2], edges[1::2]))
 
 
-class _History:
-    """A ring of recent steps s and gradient changes y. The two-loop recursion is two triangular solves."""
-
-    def __init__(self, like: Tensor) -> None:
-        problems, size = like.shape
-        self._steps, self._changes = like.new_empty((2, problems, HISTORY, size))
-        self._products = like.new_zeros((problems, 0, 0))  # sᵢ · yⱼ for i ≤ j, oldest first
-        self._count = 0
-
-    def _ring(self) -> tuple[Tensor, Tensor, int]:
-        """The filled slots, and the place of the oldest."""
-        used = min(self._count, HISTORY)
-        return self._steps[:, :used], self._changes[:, :used], self._count % used
-
-    def keep(self, members: list[int]) -> None:
-        self._steps, self._changes = self._steps[members], self._changes[members]
-        self._products = self._products[members]
-
-    def add(self, step: Tensor, change: Tensor, usable: Tensor) -> None:
-        """An unusable pair becomes zeros with a product of 1, which the recursion passes over."""
-        slot, zero = self._count % HISTORY, step.new_zeros(())
-        torch.where(usable.unsqueeze(1), step, zero, out=self._steps[:, slot])
-        torch.where(usable.unsqueeze(1), change, zero, out=self._changes[:, slot])
-        self._count += 1
-        steps, changes, oldest = self._ring()
-        kept = self._products[:, 1:, 1:] if self._count > HISTORY else self._products
-        self._products = torch.nn.functional.pad(kept, (0, 1, 0, 1))
-        self._products[:, :, -1] = torch.bmm(changes[:, slot, None], steps.mT).squeeze(1).roll(-oldest, 1)
-        self._products[:, -1, -1].masked_fill_(~usable, 1)
-
-    def solve(self, gradient: Tensor, model: Preconditioner, scale: Tensor) -> Tensor:
-        """The inverse Hessian's estimate times the gradient."""
-        if not self._count:
-            return model.apply(gradient)
-        steps, changes, oldest = self._ring()
-        along = torch.bmm(gradient.unsqueeze(1), steps.mT).roll(-oldest, 2)
-        alpha = torch.linalg.solve_triangular(self._products.mT, along, upper=False, left=False)
-        reduced = torch.baddbmm(gradient.unsqueeze(1), alpha.roll(oldest, 2), changes, alpha=-1)
-        result = model.apply(reduced.squeeze(1)).mul_(scale.unsqueeze(1)).unsqueeze(1)
-        target = alpha * self._products.diagonal(dim1=1, dim2=2).unsqueeze(1)
-        target -= torch.bmm(result, changes.mT).roll(-oldest, 2)
-        beta = torch.linalg.solve_triangular(self._products, target, upper=True, left=False)
-        return result.baddbmm_(beta.roll(oldest, 2), steps).squeeze(1)
-
-
-class _Descent:
-    """The state of some problems of a batch. Every tensor of its own has a row for each."""
-
-    def __init__(
-        self, objective: Objective, geometry: Geometry, start: Tensor, limit: Tensor, trend: Tensor
-    ) -> None:
-        self.objective, self.geometry, self.history = objective, geometry, _History(start)
-        self.point, self.limit, self.trend, self.at = start, limit, trend, objective(start)
-        self.model = Preconditioner(geometry, objective.l2, self.at)
-        self.gap = self.model.relative_gap().maximum(trend)
-        self.scale, self.length = torch.ones_like(self.gap), torch.ones_like(self.gap)
-        self.iterations, self.idle = torch.zeros_like(limit), torch.zeros_like(limit)
-        self.lows = self.at.loss.unsqueeze(1)  # the lowest loss so far, after each turn
-        self.places = torch.arange(len(start), device=start.device)
-
-    def keep(self, members: list[int]) -> None:
-        vars(self).update({name: one[members] for name, one in vars(self).items() if isinstance(one, Tensor)})
-        self.objective, self.geometry = self.objective.select(members), self.geometry.select(members)
-        self.at = Evaluation(self.at.loss[members], self.at.gradient[members], self.at.curvature[members])
-        self.model = Preconditioner(self.geometry, self.objective.l2, self.at)
-        self.history.keep(members)
-
-    def advance(self, active: Tensor) -> None:
-        """One trial step for each active problem. The others stay as they are."""
-        at, length = self.at, self.length
-        step = self.history.solve(at.gradient, self.model, self.scale).mul_((-length * active).unsqueeze(1))
-        trial_point = self.point + step
-        trial = self.objective(trial_point)
-        change = trial.gradient - at.gradient
-        slope, curvature, rise = _dot(step, at.gradient), _dot(step, change), (trial.loss - at.loss).float()
-        # Near the optimum the loss drowns in rounding before the slopes do, and on a convex function
-        # they can vouch for the step alone.
-        vouched = (curvature > 0) & (curvature <= -1.8 * slope) & (rise <= 1e-5 * at.loss)
-        accepted = active & ((rise <= 1e-4 * slope.clamp_max(0)) | vouched)
-        usable = active & (curvature > 1e-3 * slope.abs()) & curvature.isfinite()
-        self.history.add(step, change, usable)
-
-        rows = accepted.unsqueeze(1)
-        self.point = torch.where(rows, trial_point, self.point)
-        self.at = at = Evaluation(
-            torch.where(accepted, trial.loss, at.loss),
-            torch.where(rows, trial.gradient, at.gradient),
-            torch.where(rows, trial.curvature, at.curvature),
+class Descent:
+    def __init__(self, rows: RowWeights, spectrum: Spectrum, model: Curvature) -> None:
+        self._rows, self._vectors, self._shape = rows, spectrum.vectors, rows.weights.shape[:2]
+        self._state = state = DescentState.zeros(model, spectrum.vectors.shape[2])
+        self._passes = passes_for(state.bias.device)
+        self._gradient, self._inner, self._moved = map(
+            self._by_matrix, (state.gradient, state.inner, state.moved)
         )
-        self.model = Preconditioner(self.geometry, self.objective.l2, at)
-        self.scale = torch.where(usable, curvature / self.model.norm(change), self.scale)
-        self.length = torch.where(accepted, 1, length / torch.where(usable & (length == 1), 1.25, 4))
-        self.iterations = self.iterations + active
-        self.idle = torch.where(at.loss < self.lows[:, -1], 0, self.idle + active)
-        self.lows = torch.column_stack([self.lows, at.loss.minimum(self.lows[:, -1])])
-        if (turn := self.lows.shape[1] - 1) >= _TREND_FROM:
-            fall = (self.lows[:, turn - turn // 4] / self.lows[:, -1] - 1).float() * (self.idle < _PATIENCE)
-            self.trend = torch.where(active, fall / 3, self.trend)
-        self.gap = self.model.relative_gap().maximum(self.trend)
+        self._active = state.active.view(self._shape)
+        self._objective: Objective | None = None
+        self._replay: tuple[tuple[slice, ...], Replay] | None = None
 
-    def results(self) -> list[Tensor]:
-        return [self.point, self.at.loss, self.gap, self.iterations, self.trend, self.model.stiffness()]
+    def _by_matrix(self, lines: Tensor) -> Tensor:
+        return lines.view(self._shape[0], -1, *lines.shape[2:])
 
+    def _objective_on(self, features: Features) -> Objective:
+        if self._objective is None or self._objective.features is not features:
+            state, self._objective, self._replay = self._state, None, None
+            weights, bias, class_sums = map(
+                self._by_matrix, (state.trial_weights, state.trial_bias, state.class_sums)
+            )
+            sums = Sums(class_sums, state.totals.view(*self._shape, 3))
+            self._objective = Objective(features, self._rows, weights, bias, self._gradient, sums)
+        return self._objective
 
-def minimize(
-    objective: Objective,
-    geometry: Geometry,
-    start: Tensor,
-    tolerance: float,
-    limit: Tensor,
-    trend: Tensor | None = None,
-) -> Minimum:
-    """Descend until each problem's relative gap is within `tolerance`, or it has had `limit` iterations.
+    def _step(self, objective: Objective, runs: tuple[slice, ...]) -> None:
+        objective(self._active, runs)
+        for run in runs:
+            torch.bmm(self._gradient[run], self._vectors[run].mT, out=self._inner[run])
+        self._passes.advance_descent(self._state)
+        for run in runs:
+            torch.bmm(self._inner[run], self._vectors[run], out=self._moved[run])
+        self._passes.place_trial(self._state)
 
-    The preconditioner underrates the gap where a few rows hold most of the curvature. Descent is then slow,
-    so the gap is also at least a third of the loss's fall over the last quarter of the iterations: about
-    exact at a linear rate, and a ninth of the truth at 1 / t. `trend` carries that on from a past call.
-    """
-    descent = _Descent(
-        objective, geometry, start, limit, start.new_zeros(len(start)) if trend is None else trend
-    )
-    results, exhausted = [column.clone() for column in descent.results()], False
-    for turn in count():
-        unfinished = (descent.gap > tolerance) & (descent.idle < _PATIENCE)
-        active = unfinished & (descent.iterations < descent.limit)
-        if turn % _POLL_EVERY[start.device.type] == 0:
-            members = active.nonzero().flatten().tolist()
-            if len(members) <= len(active) // 2:  # going on without the finished ones pays for its copy
-                for column, values in zip(results, descent.results(), strict=True):
-                    column[descent.places] = values
-                exhausted |= bool((unfinished & ~active).any())
-                if not members:
-                    break
-                descent.keep(members)
-                active = active[members]
-        descent.advance(active)
-    point, loss, gap, iterations, trend, stiffness = results
-    return Minimum(point, loss, gap, iterations, trend, stiffness, exhausted)
+    def _repeat(self, objective: Objective, runs: tuple[slice, ...], count: int) -> None:
+        step = partial(self._step, objective, runs)
+        for _ in range(count):
+            objective.features.batch.check_running()
+            if self._replay is not None and self._replay[0] == runs:
+                self._replay[1](step)
+                continue
+            step()
+            if self._active.is_cuda and objective.stays:
+                kind = "logistic", objective.features.layout.dtype
+                self._replay = runs, Replay(self._state.tensors + objective.carried, kind)
+
+    def _start(self, start: Tensor, active: Mask, settings: dict[str, Values | float]) -> None:
+        state, table = self._state, np.zeros((*self._shape, STATE_SIZE))
+        for name, value in settings.items():
+            table[..., SCALARS.index(name)] = value
+        state.states.copy_(to_device(table, start.device).flatten(0, 1))
+        self._active.copy_(to_device(active, start.device))
+        for weights, bias in ((state.weights, state.bias), (state.trial_weights, state.trial_bias)):
+            weights.copy_(start[..., :-1].flatten(0, 1))
+            bias.copy_(start[..., -1].flatten(0, 1))
+        torch.mul(state.weights, state.states[:, :1, None].float(), out=state.gradient)
+        state.class_sums.zero_()
+        state.totals.zero_()
+
+    def _points(self) -> Tensor:
+        return torch.cat([self._state.weights, self._state.bias.unsqueeze(2)], dim=2).unflatten(
+            0, self._shape
+        )
+
+    def run(
+        self,
+        features: Features,
+        start: Tensor,
+        active: Mask,
+        settings: dict[str, Values | float],
+        patience: float = np.inf,
+        referee: Referee | None = None,
+    ) -> Minimum:
+        """Descend until each active problem's relative gap is within its `tolerance`, or it is at its `limit`
+        of iterations. `settings` are of SCALARS. The other problems stay at their start. After `patience`
+        passes, a stiff problem ends the descent.
+        """
+        state, objective = self._state, self._objective_on(features)
+        settings |= {"entropy": self._rows.entropy, "scale": _FIRST_SCALE}
+        self._start(start, active, settings)
+        work = self._gradient.numel() * self._rows.weights.shape[2]
+        unwatched = _BETWEEN_LOOKS[start.device.type] // work
+        turn, going, runs = 0, active, _runs(active)
+        while going.any():
+            if not unwatched:  # where passes are short, a new graph would cost more than it saves
+                runs = _runs(going)
+            count = max(1, min(unwatched, max(_MOST_UNWATCHED, turn)))
+            self._repeat(objective, runs, count)
+            turn += count
+            flags, scalars, h, edges = to_host(
+                self._active, state.states[:, : len(SCALARS)], state.h, state.model.edges
+            )
+            going, named = flags > 0, dict(zip(SCALARS, scalars.T.reshape(-1, *self._shape), strict=True))
+            gap = np.maximum(named["gap"], named["trend"])
+            likely = gap * np.minimum(1, 2 * named["scale"])  # a model whose steps are too long overrates it
+            if referee and not unwatched and (lost := referee(self._points, likely, going)).any():
+                going &= ~lost
+                self._active.copy_(to_device(going, start.device))
+            if turn >= patience and (h.mean(1) * edges[:, 0] > _STIFF * scalars[:, 0])[going.ravel()].any():
+                break
+        counts = named["iterations"], named["turn"]
+        return Minimum(self._points(), named["loss"], gap, named["trend"], *counts, named["unsure"], going)

@@ -6,9 +6,13 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tunnelprobe.errors import InputError
+from tunnelprobe.identity import added, identity
 from tunnelprobe.names import as_names, check_choice
 
 SOLVERS = ("logistic", "ridge", "knn", "adamw", "cuml")
+# Part of every probe's key, and of a study's. Raise one when its solver's results change, so that the kept
+# ones are fitted again.
+REVISIONS = {"logistic": 2, "ridge": 2, "knn": 2, "adamw": 2, "cuml": 2}
 DEFAULT_GRID = (1.0, 0.1, 0.01, 1e-3, 1e-4)
 # Every penalty that the default grid can grow to.
 WIDEST_GRID = (1000.0, 100.0, 10.0, *DEFAULT_GRID, 1e-5, 1e-6, 1e-7)
@@ -24,11 +28,14 @@ class LogisticOptions:
     grid: tuple[float, ...] | None = None  # strongest first; None is the default grid, which may grow
     max_iterations: int = 1000
     precision: str = "auto"  # of the products; the result is checked in float32 either way
+    inner_folds: int | None = added(None)  # None leaves it to the size of train
+    search: str = added("auto")  # "full" solves every penalty
 
     @property
     def settings(self) -> str:
-        limit = self.max_iterations != LogisticOptions.max_iterations
-        return _describe_grid(self.grid) + (f" max_iterations={self.max_iterations}" if limit else "")
+        names = ("max_iterations", "inner_folds", "search")
+        changed = [name for name in names if getattr(self, name) != getattr(LogisticOptions, name)]
+        return _describe_grid(self.grid) + "".join(f" {name}={getattr(self, name)}" for name in changed)
 
 
 @dataclass(frozen=True)
@@ -73,15 +80,23 @@ class AdamWOptions:
 SolverOptions = LogisticOptions | RidgeOptions | NeighborOptions | AdamWOptions
 
 PRESETS = {"cnn": AdamWOptions(), "vit": AdamWOptions("vit", 1e-2, 1e-4, 512)}
+_MOST_FOLDS = 100
 _NEIGHBORS = {"cosine": 20, "euclidean": 1}
 _USED_BY = {
     "l2": ("logistic", "ridge", "cuml"),
     "max_iterations": ("logistic", "cuml"),
+    "inner_folds": ("logistic", "cuml"),
+    "search": ("logistic", "cuml"),
     "precision": ("logistic",),
     "metric": ("knn",),
     "neighbors": ("knn",),
     **dict.fromkeys(("preset", "learning_rate", "weight_decay", "batch_size", "epochs"), ("adamw",)),
 }
+
+
+def solver_identity(options: SolverOptions) -> list[object]:
+    """All of a solver that decides its results."""
+    return [options.name, REVISIONS[options.name], identity(options)]
 
 
 def check_count(flag: str, value: object) -> None:
@@ -129,6 +144,8 @@ class SolverRequest:
     weight_decay: float | None = None
     batch_size: int | None = None
     epochs: int | None = None
+    inner_folds: int | None = None
+    search: str | None = None
 
     def __post_init__(self) -> None:
         for solver in self.solvers or ("''",):
@@ -142,8 +159,11 @@ class SolverRequest:
         check_choice("--precision", self.precision, ("auto", "float32", "bfloat16"))
         check_choice("--metric", self.metric, tuple(_NEIGHBORS))
         check_choice("--preset", self.preset, tuple(PRESETS))
-        for name in ("max_iterations", "neighbors", "batch_size", "epochs"):
+        check_choice("--search", self.search, ("auto", "full"))
+        for name in ("max_iterations", "neighbors", "batch_size", "epochs", "inner_folds"):
             check_count(f"--{name.replace('_', '-')}", getattr(self, name))
+        if (self.inner_folds or 1) > _MOST_FOLDS:
+            raise InputError(f"--inner-folds {self.inner_folds} is too many. Give {_MOST_FOLDS} or fewer.")
         if self.l2 is not None and not (self.l2 and all(1e-12 <= value <= 1e6 for value in self.l2)):
             raise InputError(f"--l2 {list(self.l2)}: give penalties from 1e-12 to 1e6, such as 1,0.1,0.01.")
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
@@ -154,15 +174,17 @@ class SolverRequest:
     def for_family(self, family: str | None, paper: bool = False) -> tuple[SolverOptions, ...]:
         """The options for a backbone of this family, which decides the AdamW preset."""
         grid = None if self.l2 is None else tuple(sorted(set(self.l2), reverse=True))
-        limit = self.max_iterations or LogisticOptions.max_iterations
+        limit = int(self.max_iterations or LogisticOptions.max_iterations)
+        selection = self.inner_folds and int(self.inner_folds), self.search or "auto"
         metric = self.metric or ("euclidean" if paper else "cosine")
         recipe = ("learning_rate", "weight_decay", "batch_size", "epochs")
-        changes = {name: getattr(self, name) for name in recipe if getattr(self, name) is not None}
+        given = {name: getattr(self, name) for name in recipe if getattr(self, name) is not None}
+        changes = {name: type(getattr(AdamWOptions, name))(value) for name, value in given.items()}
         options: dict[str, SolverOptions] = {
-            "logistic": LogisticOptions("logistic", grid, limit, self.precision or "auto"),
-            "cuml": LogisticOptions("cuml", grid, limit, "float32"),
+            "logistic": LogisticOptions("logistic", grid, limit, self.precision or "auto", *selection),
+            "cuml": LogisticOptions("cuml", grid, limit, "float32", *selection),
             "ridge": RidgeOptions(grid),
-            "knn": NeighborOptions(metric, self.neighbors or _NEIGHBORS[metric]),
+            "knn": NeighborOptions(metric, int(self.neighbors or _NEIGHBORS[metric])),
             "adamw": replace(PRESETS[self.preset or family or "cnn"], **changes),
         }
         return tuple(options[solver] for solver in dict.fromkeys(self.solvers))

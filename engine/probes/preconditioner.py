@@ -1,111 +1,96 @@
-"""A model of the objective's inverse Hessian: it starts every L-BFGS step, and it estimates the gap.
+"""A model of the objective's Hessian: it starts every L-BFGS step, and it estimates the gap.
 
 Class c's Hessian is about `h_c · covariance + l2`, where h_c is its mean p · (1 − p), so in the covariance's
-eigenbasis the inverse is a division. Gradients are rotated, never features. Once the probe fits, half of a
-class's curvature comes from its own rows, so each class is also centred halfway to its own mean.
+eigenbasis the inverse is a division. Gradients are rotated, never features. Once the probe fits, most of a
+class's curvature comes from its own rows and their like. So each class is centred part of the way to its own
+mean and, where passes are dear, has its own covariance in the leading directions.
+
+A problem's model uses the labels of its own rows alone: a descent that stops early would pass others on.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from tunnelprobe.devices import to_device
+from tunnelprobe.kernels.descent import BIAS, Curvature
 from tunnelprobe.kernels.products import multiply
-from tunnelprobe.probes.batch import Features
-from tunnelprobe.probes.objective import Evaluation, join, split
-from tunnelprobe.probes.spectrum import Spectrum, find_spectrum
+from tunnelprobe.probes.features import Features, RowWeights
+from tunnelprobe.probes.objective import n_lines
+from tunnelprobe.probes.sampling import Indices
+from tunnelprobe.probes.spectrum import Spectrum, symmetric_eigen
+
+_OWN_SHARE = 0.85  # of a class's curvature, that is taken to be like its own rows; a half for its mean alone
+_OWN_ROWS = 256  # at most, for a class's covariance
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """What the model needs to know of the data, measured once for all penalties."""
-
-    spectrum: Spectrum
-    offsets: Tensor  # (problems, classes, width): where each class's curvature is centred
-    shares: Tensor  # (problems, classes): of the rows
-
-    @cached_property
-    def entropy(self) -> Tensor:
-        """The loss of a probe that knows only the class shares."""
-        return -self.shares.xlogy(self.shares).sum(1)
-
-    def select(self, members: list[int]) -> "Geometry":
-        return Geometry(self.spectrum.select(members), self.offsets[members], self.shares[members])
+def _class_means(features: Features, rows: RowWeights) -> Tensor:
+    """(matrices, columns, classes, width)"""
+    shares = to_device(rows.shares.astype(np.float32), features.batch.device)
+    sums = shares.new_zeros((*shares.shape, features.width))
+    for block in rows:
+        weights = block.targets.weights.unsqueeze(2)
+        members = weights.new_zeros((*shares.shape, weights.shape[3]))
+        members.scatter_(2, block.targets.labels[:, None, None].expand_as(weights), weights)
+        features.layout.add_product(members.flatten(1, 2), features[block], sums.flatten(1, 2))
+    return sums / shares.clamp_min(1e-20).unsqueeze(3)
 
 
-def measure_geometry(features: Features, rank: int) -> Geometry:
-    batch, classes = features.batch, features.batch.n_classes
-    sums = torch.zeros((len(batch), classes, batch.width), device=batch.device)
-    counts = torch.zeros((len(batch), classes), device=batch.device)
-    for block in features.blocks("fit"):
-        labels = block.labels.unsqueeze(1)
-        members = block.features.new_zeros((len(batch), classes, labels.shape[2])).scatter_(1, labels, 1)
-        sums += multiply(members, block.features)
-        counts.scatter_add_(1, block.labels, counts.new_ones(block.labels.shape))
-    # The other half of the curvature lies with the other classes, whose mean points the opposite way.
-    pull = (classes - 2) / (classes - 1) / 2
-    return Geometry(
-        find_spectrum(features, rank), pull * sums / counts.unsqueeze(2), counts / batch.n_rows("fit")
-    )
+def _members(labels: Indices, used: Indices, n_classes: int, most: int) -> Indices:
+    """(classes, most): some places of each class, repeated where it has fewer."""
+    places = used[np.argsort(labels[used], kind="stable")]
+    counts = np.bincount(labels[used], minlength=n_classes)[:, None]
+    steps = np.arange(most) * counts // most
+    return np.asarray(places.take(np.cumsum(counts, 0) - counts + steps, mode="clip"))
 
 
-class Preconditioner:
-    """The model at one point."""
+def _class_moments(features: Features, rows: RowWeights, vectors: Tensor) -> Tensor:
+    """(matrices, columns, classes, rank, rank): each class's second moment along the vectors."""
+    batch, device = features.batch, vectors.device
+    projected = vectors.new_empty((len(vectors), batch.n_rows("train"), vectors.shape[1]))
+    matrices = torch.arange(len(vectors), device=device).unsqueeze(1)
+    for block in rows:
+        projected[matrices, to_device(block.places, device)] = features.layout.scores(
+            features[block], vectors
+        ).mT
+    most = min(_OWN_ROWS, batch.n_rows("train") // batch.n_classes + 1)
+    members = [
+        [_members(labels, np.flatnonzero(weights), batch.n_classes, most) for weights in columns]
+        for labels, columns in zip(rows.labels, rows.weights, strict=True)
+    ]
+    own = projected[matrices[..., None, None], to_device(np.array(members), device)]
+    return own.mT @ own / most
 
-    def __init__(self, geometry: Geometry, l2: Tensor, at: Evaluation) -> None:
-        self._geometry, self._spectrum, self._at = geometry, geometry.spectrum, at
-        self._n_classes = at.curvature.shape[1]
-        # A class that is confidently wrong has no curvature; its gradient keeps the step finite.
-        self._h = torch.maximum(at.curvature, split(at.gradient, self._n_classes)[1].abs()).clamp_min_(1e-10)
-        self._l2 = l2[:, None, None]
-        self._gain = self._inverse(self._spectrum.values)
 
-    def _inverse(self, eigenvalues: Tensor) -> Tensor:
-        return torch.addcmul(self._l2, self._h.unsqueeze(2), eigenvalues.unsqueeze(1)).reciprocal_()
+def model_curvature(features: Features, rows: RowWeights, spectrum: Spectrum) -> Curvature:
+    classes, (matrices, columns, _) = features.batch.n_classes, rows.weights.shape
+    shape, vectors = (matrices, columns, n_lines(classes)), spectrum.vectors
+    block = features.batch.memory.own_rank
+    values = spectrum.values[:, None, None].repeat(1, *shape[1:], 1)
+    turns, offsets = values.new_zeros((*shape, 2, block, block)), values.new_zeros((*shape, features.width))
+    if classes > 2:  # the rest of the curvature lies with the other classes, whose mean points the other way
+        offsets = _class_means(features, rows) * (
+            (_OWN_SHARE if block else 0.5) * (classes - 2) / (classes - 1)
+        )
+    inner = (offsets.flatten(1, 2) @ vectors.mT).view_as(values)
+    if block:
+        center = inner[..., None, :block]
+        moments = _OWN_SHARE * _class_moments(features, rows, vectors[:, :block]) - center.mT * center
+        moments.diagonal(dim1=3, dim2=4).add_(values[..., :block], alpha=1 - _OWN_SHARE)
+        own, turn = symmetric_eigen(moments)
+        values[..., :block] = own.maximum((1 - _OWN_SHARE) * values[..., block - 1 : block])
+        inner[..., :block], turns = (center @ turn).squeeze(3), torch.stack([turn, turn.mT], dim=3)
+    anchors = torch.cat([pad(inner, (0, BIAS)), offsets[..., : 0 if spectrum.complete else None]], dim=3)
+    # A step's parts cancel inside the basis, so their gains may differ only by what float32 resolves.
+    edge = (2 * spectrum.values[:, -1]).maximum(spectrum.rest).maximum(1e-5 * spectrum.values[:, 0])
+    edges = torch.stack([edge, spectrum.rest / 2], dim=1).unsqueeze(1).expand(-1, columns, -1)
+    return Curvature(*(part.flatten(0, 1).contiguous() for part in (values, anchors, turns, edges)))
 
-    @cached_property
-    def _outer_gain(self) -> Tensor:
-        """For the directions outside the basis."""
-        return self._inverse(self._spectrum.values[:, :1] / 2)
 
-    def _rotated(self, vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        weights, bias = split(vector, self._n_classes)
-        weights = torch.addcmul(weights, bias.unsqueeze(2), self._geometry.offsets, value=-1)
-        return weights, bias, multiply(weights, self._spectrum.vectors.mT)
-
-    def apply(self, vector: Tensor) -> Tensor:
-        weights, bias, inner = self._rotated(vector)
-        if self._spectrum.complete:
-            weights = multiply(inner.mul_(self._gain), self._spectrum.vectors)
-        else:
-            inner *= self._gain - self._outer_gain
-            weights.mul_(self._outer_gain).add_(multiply(inner, self._spectrum.vectors))
-        bias = bias / self._h - (weights * self._geometry.offsets).sum(2)
-        # Adding the same to every class changes no probability, so the optimum has none of it.
-        return join(weights.sub_(weights.mean(1, keepdim=True)), bias.sub_(bias.mean(1, keepdim=True)))
-
-    def norm(self, vector: Tensor, outer_gain: Tensor | None = None) -> Tensor:
-        """`vector · apply(vector)`, at half the cost."""
-        weights, bias, inner = self._rotated(vector)
-        total = (inner.square_() * self._gain).sum(2) + bias.square() / self._h
-        if not self._spectrum.complete:
-            outside = (weights.square_().sum(2) - inner.sum(2)).clamp_min_(0)
-            total += outside * (self._outer_gain if outer_gain is None else outer_gain).squeeze(2)
-        return total.sum(1)
-
-    def relative_gap(self) -> Tensor:
-        """The estimated distance from the optimal loss, as a share of the loss.
-
-        Under a strong penalty the logits are tiny and the loss barely leaves the entropy, so a small share
-        of it could still hide many changed predictions. There the measure is stricter.
-        """
-        cautious = None if self._spectrum.complete else self._inverse(self._spectrum.rest.unsqueeze(1) / 2)
-        loss, entropy = self._at.loss.float(), self._geometry.entropy
-        progress = (entropy - loss).clamp_min(0.03 * entropy)
-        return self.norm(self._at.gradient, cautious) / 2 / torch.minimum(loss, progress.square() / entropy)
-
-    def stiffness(self) -> Tensor:
-        """How far from the truth the model may be outside its basis, as a ratio; near 0, it is exact."""
-        edge = self._spectrum.values[:, 0] * (self._spectrum.rest > 0)
-        return self._h.mean(1) * edge / self._l2.flatten()
+def look_ahead(points: Tensor, gradient: Tensor, h: Tensor, spectrum: Spectrum, l2: float) -> Tensor:
+    """The model's step from the points towards the optimum under `l2`. `gradient` is the loss's own."""
+    weights = points[..., :-1].flatten(1, 2)
+    rotated = multiply(torch.add(gradient, weights, alpha=l2), spectrum.vectors.mT)
+    rotated /= h.unsqueeze(2) * spectrum.values.unsqueeze(1) + l2
+    return points - pad(multiply(rotated, spectrum.vectors), (0, 1)).view_as(points)

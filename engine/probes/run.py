@@ -16,8 +16,14 @@ from tunnelprobe.extras import require
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import as_names, check_choice, match_names
 from tunnelprobe.probes.columns import PROBE_SCHEMA
-from tunnelprobe.probes.options import SolverRequest, check_count, parse_penalties, parse_shots
-from tunnelprobe.probes.scheduling import Resources, run_jobs
+from tunnelprobe.probes.options import (
+    LogisticOptions,
+    SolverRequest,
+    check_count,
+    parse_penalties,
+    parse_shots,
+)
+from tunnelprobe.probes.scheduling import GPU_JOBS, Resources, run_jobs
 from tunnelprobe.probes.store import Record, Store, store_beside
 from tunnelprobe.probes.tasks import Task, group_jobs, list_tasks
 from tunnelprobe.progress import Progress, Tally
@@ -46,6 +52,8 @@ def fit(
     weight_decay: float | None = None,
     batch_size: int | None = None,
     epochs: int | None = None,
+    inner_folds: int | None = None,
+    search: str | None = None,
     memory: int | str | None = None,
     device: str = "auto",
     out: PathLike | None = None,
@@ -73,6 +81,8 @@ def fit(
         weight_decay=weight_decay,
         batch_size=batch_size,
         epochs=epochs,
+        inner_folds=inner_folds,
+        search=search,
     )
     shot_counts = parse_shots(shots)
     check_count("--seeds", seeds)
@@ -83,7 +93,7 @@ def fit(
         )
     budget = None if memory is None else parse_size(memory, "--memory")
     # A scheduler's workers may have devices that this machine lacks.
-    device_type = resolve_device(device).type if scheduler is None else "cuda" if "cuda" in device else "cpu"
+    device_type = resolve_device(device).type if scheduler is None else None
     if "cuml" in request.solvers and scheduler is None:
         require("cuml", "--solver cuml")
         if device_type != "cuda":
@@ -107,12 +117,13 @@ def fit(
         raise InputError("No cache has those layers and datasets together. See them with `tunnelprobe info`.")
 
     store = None if out is None else _open_store(Path(out).expanduser(), opened)
-    resources = Resources(str(device), budget, store, export)
-    results = _solve_missing(tasks, resources, device_type, workers, scheduler, progress)
+    resources = Resources(str(device), budget, export)
+    tasks = [replace(task, store=store) for task in tasks]
+    results = _solve_missing(tasks, resources, workers, scheduler, progress)
     table = _tabulate(tasks, results, opened, store)
     if out is not None:
         write_table(table, Path(out).expanduser())
-    _warn_of_doubts(table)
+    _warn_of_doubts(table, max_iterations or LogisticOptions.max_iterations)
     return table
 
 
@@ -161,7 +172,6 @@ def _open_store(out: Path, caches: Sequence[Cache]) -> Store:
 def _solve_missing(
     tasks: Sequence[Task],
     resources: Resources,
-    device_type: str,
     workers: int | None,
     scheduler: str | None,
     progress: Progress | None,
@@ -170,21 +180,28 @@ def _solve_missing(
     distinct = list({task.key: task for task in tasks}.values())
     for task in distinct:
         with_weights = resources.export and task.options.name != "knn"
-        if resources.store and (record := resources.store.finished(task.key, with_weights)):
+        if task.store and (record := task.store.finished(task.key, with_weights)):
             results[task.key] = record
     if results:
         _log.info(f"{len(results):,} of {len(distinct):,} probes were already fitted, and are reused.")
     tally = Tally(progress, "fit", len(distinct), "probes", done=len(results))
-    # Grouping comes first, so that a resumed run solves the same batches as an uninterrupted one.
-    jobs = [[task for task in job if task.key not in results] for job in group_jobs(distinct, device_type)]
-    if not (jobs := [job for job in jobs if job]):
+    if len(results) == len(distinct):
         return results
     with open_cluster(workers, scheduler, resources.device) as cluster:
+        # Grouping comes first, so that a resumed run solves the same batches as an uninterrupted one.
+        device_type = cluster.device_type(resources.device)
+        jobs = [
+            [task for task in job if task.key not in results] for job in group_jobs(distinct, device_type)
+        ]
+        jobs = [job for job in jobs if job]
         if cluster.in_process:
             return results | run_jobs(jobs, resources, tally.add)
         resources, errors = replace(resources, neighbors=workers or 1), []
+        # A GPU reads ahead only among the jobs that it gets at once.
+        step = 1 if device_type == "cpu" else max(1, min(2 * GPU_JOBS, len(jobs) // (4 * cluster.size)))
         remote = [
-            Job(str(n), run_jobs, {"jobs": [job], "resources": resources}) for n, job in enumerate(jobs)
+            Job(str(n), run_jobs, {"jobs": jobs[n : n + step], "resources": resources})
+            for n in range(0, len(jobs), step)
         ]
         for outcome in cluster.run(remote):
             if outcome.error is None:
@@ -194,7 +211,7 @@ def _solve_missing(
                 errors.append(outcome.error)
     if errors:
         _log.info(
-            f"{len(errors)} of {len(jobs)} jobs failed; the others finished. The first failure follows."
+            f"{len(errors)} of {len(remote)} jobs failed; the others finished. The first failure follows."
         )
         raise errors[0]
     return results
@@ -212,10 +229,13 @@ def _tabulate(
     return table.join(described, on="backbone", how="left", maintain_order="left")
 
 
-def _warn_of_doubts(table: pl.DataFrame) -> None:
+def _warn_of_doubts(table: pl.DataFrame, limit: int) -> None:
     selecting = pl.col("l2").is_not_null() & pl.col("settings").str.contains("auto|,")
+    unconverged, spent = ~pl.col("converged"), pl.col("iterations") >= limit
     doubts = {
-        "did not converge ({}). Raise --max-iterations, or use a stronger --l2.": ~pl.col("converged"),
+        "did not converge ({}). Raise --max-iterations, or use a stronger --l2.": unconverged & spent,
+        "did not converge ({}): float32 rounding ended their descent, so more iterations will not help. "
+        "Use a stronger --l2.": unconverged & ~spent,
         "chose a penalty at the edge of the grid ({}). A wider --l2 may do better.": pl.col("l2_at_edge")
         & ~pl.col("settings").str.contains("l2=auto"),
         "had no row to hold out ({}), and took the middle penalty of the grid.": selecting

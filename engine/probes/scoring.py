@@ -2,31 +2,35 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tunnelprobe.errors import InputError
+from tunnelprobe.devices import to_host
 from tunnelprobe.kernels.products import multiply
-from tunnelprobe.probes.batch import Features, PartName, Scaling
+from tunnelprobe.probes.batch import Batch, Scaling, Split
+
+Columns = dict[str, list[Any]]  # a value per probe, for some of the table's columns
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """Each is (problems, rows)."""
+    """Each is (probes, rows)."""
 
     predicted: Tensor
     correct: Tensor
     in_top5: Tensor
+    finite: Tensor
 
     @property
     def accuracy(self) -> list[float]:
-        return [count / self.correct.shape[1] for count in self.correct.sum(1).tolist()]
+        return [float(row.mean()) for row in to_host(self.correct)[0]]
 
 
 @dataclass(frozen=True)
 class Affine:
-    """Scores are `weights @ scaled features + bias`."""
+    """Scores are `weights @ scaled features + bias`, with the classes of a matrix's probes side by side."""
 
     weights: Tensor
     bias: Tensor
@@ -40,31 +44,36 @@ class Affine:
 
 @dataclass(frozen=True)
 class Solution:
-    """A solver's result for a batch. `columns` holds a value per problem for some of the table's columns."""
+    """A solver's result for a batch."""
 
     test: Predictions
-    columns: dict[str, list[float] | list[int] | list[bool]] = field(default_factory=dict)
+    columns: Columns = field(default_factory=dict)
     affine: Affine | None = None
 
 
 def predict(scored: Iterable[tuple[Tensor, Tensor]]) -> Predictions:
     """From blocks of scores and labels. Ties go to the lower class; a score of −∞ is never in the top 5."""
-    blocks, broken = [], []
+    blocks = []
     for scores, labels in scored:
         own = scores.gather(1, labels.unsqueeze(1))
         earlier = torch.arange(scores.shape[1], device=scores.device).unsqueeze(1) < labels.unsqueeze(1)
         ahead = torch.where(earlier, scores >= own, scores > own).sum(1)
         top, predicted = scores.max(1)
-        broken.append(~top.isfinite().all())
-        blocks.append((predicted, predicted == labels, (ahead < 5) & (own.squeeze(1) > -torch.inf)))
-    if torch.stack(broken).any():
-        raise InputError("A probe's scores overflowed. Rescale the features, or lower --learning-rate.")
+        in_top5 = (ahead < 5) & (own.squeeze(1) > -torch.inf)
+        blocks.append((predicted, predicted == labels, in_top5, top.isfinite()))
     return Predictions(*(torch.cat(parts, dim=1) for parts in zip(*blocks, strict=True)))
 
 
-def linear_scores(features: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
-    return multiply(weights.to(features.dtype), features.mT) + bias.unsqueeze(2)
-
-
-def predict_linear(features: Features, part: PartName, weights: Tensor, bias: Tensor) -> Predictions:
-    return predict((linear_scores(one.features, weights, bias), one.labels) for one in features.blocks(part))
+def predict_linear(batch: Batch, split: Split, affine: Affine) -> Predictions:
+    weights, bias, each = (
+        affine.weights.contiguous(),
+        affine.bias.unsqueeze(2),
+        len(batch) // len(batch.matrices),
+    )
+    return predict(
+        (
+            (multiply(weights, rows.mT) + bias).view(len(batch), batch.n_classes, -1),
+            labels.unsqueeze(1).expand(-1, each, -1).flatten(0, 1),
+        )
+        for rows, labels in batch.blocks(split, affine.scaling)
+    )

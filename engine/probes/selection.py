@@ -1,99 +1,37 @@
-"""Choosing the penalty on held-out rows, then fitting all of train. Test is read once, at the end."""
+"""Choosing each probe's penalty on held-out rows, along a warm-started path from the strongest down.
 
+Accuracy can be flat, or fall, and then rise: the signal may lie in directions so faint that only a weak
+penalty lets a probe use them. So a probe leaves the path only when it has stopped gaining, and either has
+learnt its own rows by heart, which leaves weaker penalties nothing to do, or finds nothing on looking ahead
+to each of them through the whole spectrum.
+
+Arrays are (matrices, probes). A probe's folds are neighbouring columns, whose hits are pooled.
+"""
+
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tunnelprobe.kernels.dispatch import passes_for
-from tunnelprobe.probes.batch import Features
-from tunnelprobe.probes.lbfgs import Minimum
-from tunnelprobe.probes.objective import split
-from tunnelprobe.probes.options import DEFAULT_GRID, WIDEST_GRID
-from tunnelprobe.probes.scoring import Affine, Solution, linear_scores, predict_linear
+from tunnelprobe.devices import to_device, to_host
+from tunnelprobe.probes.features import Features, RowWeights
+from tunnelprobe.probes.lbfgs import Mask, Minimum, Referee, Values
+from tunnelprobe.probes.objective import measure
+from tunnelprobe.probes.optimizer import Goal, Optimizer
+from tunnelprobe.probes.options import DEFAULT_GRID, WIDEST_GRID, LogisticOptions
+from tunnelprobe.probes.preconditioner import look_ahead
+from tunnelprobe.probes.sampling import FEWEST_HELD
 
-# The estimated relative gap under which a probe counts as converged, and the looser one for the fits that
-# only rank penalties.
-TOLERANCE = 3e-4
-SELECTION_TOLERANCE = 3e-3
-
-
-class Optimizer(Protocol):
-    """Minimises the objective for a batch: our L-BFGS, or an outside estimator."""
-
-    @property
-    def features(self) -> Features: ...
-
-    def select(self, members: list[int]) -> Self: ...
-
-    def advance(self, l2: float) -> Tensor:
-        """The point for the next penalty of a path, on the fit rows."""
-
-    def finish(self, l2: Tensor, start: Tensor | None) -> Minimum:
-        """The final probe on all of train, with its loss and gap measured in float32."""
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    l2: float
-    point: Tensor
-    correct: Tensor  # for each held row
-    hits: int
-    loss: float
-
-    def beats(self, other: "_Candidate") -> bool:
-        return (self.hits, -self.loss) > (other.hits, -other.loss)
-
-
-def _score(features: Features, l2: float, points: Tensor) -> list[_Candidate]:
-    weights, bias = split(points, features.batch.n_classes)
-    correct, loss = [], points.new_zeros(len(points))
-    for block in features.blocks("held"):
-        # float32, since bfloat16 logits would tie.
-        scores = linear_scores(block.features.float(), weights, bias)
-        correct.append(scores.max(1).indices == block.labels)
-        loss += passes_for(points.device).softmax_residual(scores, None, 0 * bias, block.labels, 0)[0].sum(1)
-    rows = torch.cat(correct, dim=1).cpu()
-    results = zip(points, rows, rows.sum(1).tolist(), loss.tolist(), strict=True)
-    return [_Candidate(l2, *result) for result in results]
-
-
-def _clearly_worse(candidate: _Candidate, best: _Candidate) -> bool:
-    """Fewer hits, and either a higher loss too, or two standard errors fewer in a paired comparison."""
-    lost = best.hits - candidate.hits
-    return lost > 0 and (
-        candidate.loss > best.loss or lost**2 > 4 * int((candidate.correct != best.correct).sum())
-    )
-
-
-def _choose(optimizer: Optimizer, grid: tuple[float, ...], extend: bool) -> list[_Candidate]:
-    best: dict[int, _Candidate] = {}
-
-    def walk(members: list[int], penalties: tuple[float, ...], sure: int) -> None:
-        """Past the first `sure` penalties, a problem goes on only while it gains hits."""
-        everyone = len(optimizer.features.batch)
-        walker = optimizer if len(members) == everyone else optimizer.select(members)
-        for number, l2 in enumerate(penalties, start=1):
-            going = []
-            points = walker.advance(l2)
-            for place, candidate in enumerate(_score(walker.features, l2, points)):
-                leader = best.get(members[place])
-                gained = leader is None or candidate.hits > leader.hits
-                if leader is None or candidate.beats(leader):
-                    best[members[place]] = candidate
-                if gained or (leader and number < sure and not _clearly_worse(candidate, leader)):
-                    going.append(place)
-            if not going or number == len(penalties):
-                return
-            if len(going) < len(members):
-                walker, members = walker.select(going), [members[place] for place in going]
-
-    weaker = tuple(l2 for l2 in WIDEST_GRID if extend and l2 < grid[-1])
-    walk(list(range(len(optimizer.features.batch))), grid + weaker, sure=len(grid))
-    if extend and (at_top := [member for member, chosen in best.items() if chosen.l2 == grid[0]]):
-        walk(at_top, tuple(l2 for l2 in reversed(WIDEST_GRID) if l2 > grid[0]), sure=0)
-    return [best[member] for member in sorted(best)]
+# Relative gaps. A fit that may win is solved to the first. At the second, one that has lost is given up.
+_CLOSE, _ROUGH = 2e-3, 4e-2
+_WEAK = 5e-5  # under this penalty the loss is so flat that predictions settle late
+_GAIN = 0.0025  # of accuracy: less is no reason to go on
+_WIDEST_TIE = 0.005
+_NEAR = 0.02  # the strongest penalty is this close to the best, or stronger ones are not tried
+_PASSES_A_PENALTY = 15
 
 
 def at_edge(l2: float, grid: tuple[float, ...] | None) -> bool:
@@ -107,26 +45,139 @@ def unselected_penalty(grid: tuple[float, ...] | None) -> float:
     return grid[len(grid) // 2]
 
 
-def select_and_fit(optimizer: Optimizer, grid: tuple[float, ...] | None) -> Solution:
-    batch, scaling = optimizer.features.batch, optimizer.features.scaling
-    columns: dict[str, list[float] | list[int] | list[bool]] = {}
-    if batch.n_rows("held"):
-        chosen = _choose(optimizer, grid or DEFAULT_GRID, extend=grid is None)
-        penalties, start = [one.l2 for one in chosen], torch.stack([one.point for one in chosen])
-        columns["val_accuracy"] = [one.hits / batch.n_rows("held") for one in chosen]
-        columns["l2_at_edge"] = [at_edge(l2, grid) for l2 in penalties]
-    else:
-        penalties, start = [unselected_penalty(grid)] * len(batch), None
-    final = optimizer.finish(torch.tensor(penalties, device=batch.device), start)
-    weights, bias = split(final.point, batch.n_classes)
-    if batch.n_classes == 2:  # the second row is then the binary model's W
-        weights, bias = weights - weights[:, :1], bias - bias[:, :1]
-    columns |= {
-        "l2": penalties,
-        "converged": (final.gap <= TOLERANCE).tolist(),
-        "iterations": final.iterations.tolist(),
-        "objective": final.loss.tolist(),
-        "gap": final.gap.tolist(),
-    }
-    test = predict_linear(Features(batch, scaling), "test", weights, bias)
-    return Solution(test, columns, Affine(weights, bias, scaling))
+class Path:
+    """Solves falling penalties, each from the last two points: the path is about straight in log l2."""
+
+    def __init__(self, optimizer: Optimizer, limit: int) -> None:
+        self._optimizer, self._limit = optimizer, limit
+        self._behind: list[tuple[float, Tensor]] = []
+
+    def start_for(self, l2: float, active: Mask) -> Tensor:
+        """A cold start at a weak penalty is slower than walking down to it."""
+        while (above := self._behind[-1][0] / 10 if self._behind else DEFAULT_GRID[0]) > 3 * l2:
+            self.advance(above, active, _ROUGH)
+        if len(self._behind) < 2:
+            return self._behind[0][1] if self._behind else self._optimizer.origin()
+        (earlier_l2, earlier), (last_l2, last) = self._behind
+        return torch.lerp(last, earlier, -min(1.0, math.log(last_l2 / l2) / math.log(earlier_l2 / last_l2)))
+
+    def advance(self, l2: float, active: Mask, tolerance: float, referee: Referee | None = None) -> Minimum:
+        goal = Goal(tolerance, self._limit, referee)
+        minimum = self._optimizer.approach(l2, self.start_for(l2, active), active, goal)
+        self._behind = [*self._behind[-1:], (l2, minimum.points)]
+        return minimum
+
+
+@dataclass
+class Choice:
+    l2: Values
+    accuracy: Values
+    loss: Values
+    points: Tensor  # of every fold
+
+
+class _Search:
+    def __init__(self, optimizer: Optimizer, held: RowWeights, options: LogisticOptions) -> None:
+        self._optimizer, self._held, self._limit = optimizer, held, options.max_iterations
+        self._shape = optimizer.batch.folds.shape[:2]
+        self._folds, self._n_held = held.weights.shape[1] // self._shape[1], self._pooled(held.weights.sum(2))
+        # On so few rows, chance alone moves accuracy by points from one penalty to the next.
+        self._full = options.search == "full" or self._n_held.max() < FEWEST_HELD
+        l2, accuracy, loss = np.full((3, *self._shape), -1.0)
+        self.best = Choice(l2, accuracy, loss, optimizer.origin())
+        # About one standard error of the difference between two neighbouring penalties' accuracies.
+        self._highest, self._tie = accuracy.copy(), np.minimum(_WIDEST_TIE, 0.25 / np.sqrt(self._n_held))
+        self.seen: dict[float, Values] = {}
+
+    def _pooled(self, values: Values | Mask) -> Values:
+        return np.asarray(values.reshape(*self._shape, -1).sum(2, dtype=np.float64))
+
+    def _columns(self, probes: Mask) -> Mask:
+        return probes.repeat(self._folds, axis=1)
+
+    def _score(
+        self, features: Features, candidates: Iterable[Tensor], probes: Mask
+    ) -> list[tuple[Values, Values]]:
+        """These probes' accuracy and loss, at each set of points."""
+        active = to_device(self._columns(probes).astype(np.int64), features.batch.device)
+        totals = to_host(
+            *(measure(features, self._held, points, active=active).totals for points in candidates)
+        )
+        return [
+            ((self._n_held - self._pooled(one[..., 1])) / self._n_held, self._pooled(one[..., 0]))
+            for one in totals
+        ]
+
+    def _beats(self, accuracy: Values, loss: Values, slack: float = 0) -> Mask:
+        """A tie goes to the lower loss, which is the steadier measure."""
+        tied = accuracy + slack >= self._highest - self._tie
+        return (accuracy > self.best.accuracy + self._tie) | (tied & (loss < self.best.loss))
+
+    def _referee(self, features: Features) -> Referee:
+        """It scores each probe once, when all its folds are roughly solved."""
+        waiting = self.best.accuracy > 0
+
+        def lost(points: Callable[[], Tensor], gap: Values, going: Mask) -> Mask:
+            due = waiting & (self._pooled(gap > _ROUGH) == 0) & (self._pooled(going) > 0)
+            if due.any():
+                waiting[due] = False
+                due &= ~self._beats(*self._score(features, [points()], due)[0], slack=_GAIN)
+            return self._columns(due)
+
+        return lost
+
+    def _try(self, path: Path, l2: float, walking: Mask) -> Minimum:
+        best, features = self.best, self._optimizer.features_for(l2)
+        referee = None if self._full else self._referee(features)
+        minimum = path.advance(l2, self._columns(walking), _CLOSE if l2 >= _WEAK else _CLOSE / 8, referee)
+        ((accuracy, loss),) = self._score(features, [minimum.points], walking)
+        better = walking & self._beats(accuracy, loss)
+        if better.any():
+            taken = to_device(self._columns(better), best.points.device)[..., None, None]
+            best.l2[better], best.accuracy[better], best.loss[better] = l2, accuracy[better], loss[better]
+            best.points = minimum.points.where(taken, best.points)
+        self.seen[l2], self._highest = accuracy, np.maximum(self._highest, accuracy * walking)
+        return minimum
+
+    def _promising(self, points: Tensor, accuracy: Values, weaker: tuple[float, ...], probes: Mask) -> Mask:
+        optimizer = self._optimizer
+        if optimizer.completion_cost > _PASSES_A_PENALTY * len(weaker):
+            return np.ones(self._shape, bool)
+        gradient = torch.zeros_like(points[..., :-1].flatten(1, 2), memory_format=torch.contiguous_format)
+        h = measure(optimizer.exact, optimizer.rows, points, gradient).classes[..., 1]
+        spectrum = optimizer.spectrum(optimizer.exact.width)
+        ahead = (look_ahead(points, gradient, h, spectrum, l2) for l2 in weaker)
+        highest: Values = np.max(
+            [scores[0] for scores in self._score(optimizer.exact, ahead, probes)], axis=0
+        )
+        return highest > accuracy + 2 * _GAIN
+
+    def walk_down(self, penalties: tuple[float, ...]) -> None:
+        path, walking = Path(self._optimizer, self._limit), np.ones(self._shape, bool)
+        for number, l2 in enumerate(penalties, start=1):
+            before = self._highest
+            minimum, weaker = self._try(path, l2, walking), penalties[number:]
+            if self._full or not weaker:
+                continue
+            accuracy = self.seen[l2]
+            stalled = walking & (accuracy <= before + _GAIN)
+            learnt = self._pooled(minimum.unsure) / self._folds <= np.maximum(1 - accuracy, 0.01) / 10
+            walking &= ~(stalled & learnt)
+            if (stalled & walking).any():
+                walking &= ~stalled | self._promising(minimum.points, accuracy, weaker, stalled & walking)
+            if not walking.any():
+                return
+
+    def walk_up(self, top: float, stronger: tuple[float, ...]) -> None:
+        """These are quick from a cold start."""
+        if (near := self._full | (self.seen[top] >= self.best.accuracy - _NEAR)).any():
+            for l2 in stronger:
+                self._try(Path(self._optimizer, self._limit), l2, near)
+
+
+def choose_penalty(optimizer: Optimizer, held: RowWeights, options: LogisticOptions) -> Choice:
+    search, top = _Search(optimizer, held, options), WIDEST_GRID.index(DEFAULT_GRID[0])
+    search.walk_down(options.grid or WIDEST_GRID[top:])
+    if options.grid is None:
+        search.walk_up(WIDEST_GRID[top], WIDEST_GRID[:top])
+    return search.best

@@ -40,14 +40,9 @@ class Shelf:
         self._descriptor: int | None = None
         self._end = 0
 
-    def select(self, members: list[int]) -> "Shelf":
-        """A full shelf with some problems' rows of the blocks in memory. A batch is not kept on disk."""
-        chosen = Shelf(0)
-        chosen._in_memory = {
-            key: block.index_select(0, torch.tensor(members, device=block.device))
-            for key, block in self._in_memory.items()
-        }
-        return chosen
+    def holds(self, key: Hashable) -> bool:
+        """Whether the block is in memory."""
+        return key in self._in_memory
 
     def get(self, key: Hashable) -> Tensor | None:
         if key not in self._on_disk:

@@ -2,18 +2,19 @@
 
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
 
 from tunnelprobe.probes.adamw import solve_adamw
-from tunnelprobe.probes.batch import Batch, Part, PartName, Problem
+from tunnelprobe.probes.batch import Batch, Matrix, Part, Split
 from tunnelprobe.probes.estimator import solve_cuml
 from tunnelprobe.probes.logistic import product_type, solve_logistic
-from tunnelprobe.probes.memory import MemoryPlan, batch_size, comfortable_bytes, plan_memory
+from tunnelprobe.probes.memory import MemoryPlan, comfortable_bytes, plan_memory
 from tunnelprobe.probes.neighbors import solve_neighbors
 from tunnelprobe.probes.options import (
     AdamWOptions,
@@ -23,24 +24,25 @@ from tunnelprobe.probes.options import (
     SolverOptions,
 )
 from tunnelprobe.probes.reader import LayerReader
+from tunnelprobe.probes.results import keep_results
 from tunnelprobe.probes.ridge import solve_ridge
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.scoring import Solution
-from tunnelprobe.probes.store import Record, Store
-from tunnelprobe.probes.tasks import Layer, Task
+from tunnelprobe.probes.store import Record
+from tunnelprobe.probes.tasks import BatchPlan, Layer, Task, plan_batches
 
 
 @dataclass(frozen=True)
 class Workspace:
-    """What one job may use, and where its results go."""
+    """What one job may use."""
 
     device: torch.device
     budget: int
     host_budget: int  # for a layer that does not fit on a GPU
     disk_budget: int
-    store: Store | None
     export: bool
     stop: threading.Event
+    turn: AbstractContextManager[object]  # to solve; meanwhile other jobs read
 
 
 def solve(batch: Batch, options: SolverOptions) -> Solution:
@@ -54,103 +56,47 @@ def solve(batch: Batch, options: SolverOptions) -> Solution:
     return solve_cuml(batch, options) if options.name == "cuml" else solve_logistic(batch, options)
 
 
-def _largest(tasks: Sequence[Task]) -> Task:
-    return max(tasks, key=lambda task: len(task.sample.train))
-
-
-def _batches(tasks: Sequence[Task], device: torch.device, most: int | None = None) -> list[list[Task]]:
-    alike: dict[tuple[object, ...], list[Task]] = defaultdict(list)
+def _wanted_rows(tasks: Sequence[Task]) -> dict[Layer, dict[str, Indices]]:
+    used: dict[Layer, Indices] = {}
     for task in tasks:
-        alike[task.batch_key].append(task)
-    batches = []
-    for group in alike.values():
-        size = min(batch_size(group[0].shape, device.type), most or len(group))
-        batches += [group[start : start + size] for start in range(0, len(group), size)]
-    return batches
+        used.setdefault(task.layer, np.zeros(task.layer.splits["train"].shape[0], np.int64))[
+            task.sample.train
+        ] = 1
+    return {
+        layer: {split: np.arange(features.shape[0]) for split, features in layer.splits.items()}
+        | {"train": np.flatnonzero(mask)}
+        for layer, mask in used.items()
+    }
+
+
+def _count(wanted: dict[Layer, dict[str, Indices]]) -> int:
+    return sum(len(rows) for splits in wanted.values() for rows in splits.values())
 
 
 def job_bytes(tasks: Sequence[Task], device: torch.device, most: int | None = None) -> int:
-    """The budget under which nothing of this job is streamed, with at most `most` problems in a batch."""
-    return max(
-        comfortable_bytes(batch[0].shape, batch[0].options, len(batch), device.type)
-        for batch in _batches(tasks, device, most)
+    """The budget under which nothing of this job is streamed, with at most `most` probes in a batch."""
+    plans, shape = plan_batches(tasks, device.type, most), tasks[0].shape
+    stored = _count(_wanted_rows(tasks)) * (shape.width * shape.stored_bytes + 64)
+    return stored + max(
+        comfortable_bytes(one.shape, one.options, len(one.matrices), device.type) for one in plans
     )
 
 
-def _wanted_rows(tasks: Sequence[Task]) -> dict[Layer, dict[str, Indices]]:
-    wanted = {}
-    for layer in dict.fromkeys(task.layer for task in tasks):
-        used = np.zeros(layer.splits["train"].shape[0], bool)
-        for task in tasks:
-            if task.layer is layer:
-                used[task.sample.train] = True
-        rows = {split: np.arange(features.shape[0]) for split, features in layer.splits.items()}
-        wanted[layer] = rows | {"train": np.flatnonzero(used)}
-    return wanted
+def _plan(batch: BatchPlan, stored_rows: int, space: Workspace) -> MemoryPlan:
+    shape, options = batch.shape, batch.options
+    precision = options.precision if isinstance(options, LogisticOptions) else "float32"
+    working = product_type(precision, shape.n_train, shape.width, space.device).itemsize
+    sizes = {"stored_rows": stored_rows, "working_bytes": working}
+    plan = plan_memory(shape, options, len(batch.matrices), space.device.type, space.budget, **sizes)
+    return replace(plan, host_bytes=space.host_budget, disk_bytes=space.disk_budget)
 
 
-def _plan(batches: list[list[Task]], stored_rows: int, space: Workspace) -> list[MemoryPlan]:
-    """A plan for each batch. They share the stored rows, which are kept only if every plan can afford it."""
-
-    def plan(batch: list[Task], rows: int) -> MemoryPlan:
-        shape, options = batch[0].shape, batch[0].options
-        precision = options.precision if isinstance(options, LogisticOptions) else "float32"
-        working = product_type(precision, shape.n_train, shape.width, space.device).itemsize
-        return plan_memory(
-            shape,
-            options,
-            len(batch),
-            space.device.type,
-            space.budget,
-            stored_rows=rows,
-            working_bytes=working,
-        )
-
-    return [plan(batch, stored_rows) for batch in batches]
-
-
-def _problem(task: Task, readers: dict[str, LayerReader]) -> Problem:
-    labels, sample = task.layer.labelling.labels, task.sample
-
-    def part(split: str, rows: Indices | None = None) -> Part:
-        rows = np.arange(len(labels[split])) if rows is None else rows
-        return Part(readers[split], rows, labels[split][rows])
-
-    parts: dict[PartName, Part] = {
-        "train": part("train", sample.train),
-        "fit": part("train", sample.fit),
-        "held": part("val") if "val" in readers else part("train", sample.held),
-        "test": part("test"),
-    }
-    return Problem(task.layer.name, parts, task.seed)
-
-
-def _keep(tasks: Sequence[Task], solution: Solution, seconds: float, space: Workspace) -> dict[str, Record]:
-    predicted, in_top5 = solution.test.predicted.cpu().numpy(), solution.test.in_top5.cpu().numpy()
-    exported = solution.affine.on_raw_features() if space.export and solution.affine else None
-    records = {}
-    for index, task in enumerate(tasks):
-        labelling = task.layer.labelling
-        labels = labelling.labels["test"]
-        correct, counts = predicted[index] == labels, np.bincount(labels)
-        few_votes = isinstance(task.options, NeighborOptions) and task.options.neighbors < 5
-        records[task.key] = record = {name: values[index] for name, values in solution.columns.items()} | {
-            "accuracy": float(correct.mean()),
-            "top5": float(in_top5[index].mean()) if len(labelling.classes) > 5 and not few_votes else None,
-            "balanced_accuracy": float(
-                np.mean(np.bincount(labels, correct)[counts > 0] / counts[counts > 0])
-            ),
-            "seconds": seconds,
-        }
-        if space.store is None:
-            continue
-        if exported is not None:
-            arrays = {"weight": exported[0][index].cpu().numpy(), "bias": exported[1][index].cpu().numpy()}
-            space.store.write("probes", task.key, arrays, {"classes": labelling.classes})
-        numbering = labelling.stored_labels.astype(np.int32)
-        arrays = {"predicted": numbering[predicted[index]], "labels": numbering[labels]}
-        space.store.write("results", task.key, arrays, record)
-    return records
+def _matrix(tasks: Sequence[Task], readers: dict[str, LayerReader]) -> Matrix:
+    layer, parts = tasks[0].layer, {}
+    for split, labels in layer.labelling.labels.items():
+        rows = tasks[0].sample.train if split == "train" else np.arange(len(labels))
+        parts[cast(Split, split)] = Part(readers[split], rows, labels[rows])
+    return Matrix(layer.name, parts, [task.sample for task in tasks], [task.seed for task in tasks])
 
 
 def solve_job(tasks: Sequence[Task], space: Workspace) -> Iterator[dict[str, Record]]:
@@ -165,12 +111,11 @@ def solve_job(tasks: Sequence[Task], space: Workspace) -> Iterator[dict[str, Rec
             return
         most //= 2
 
-    started, batches = time.perf_counter(), _batches(tasks, space.device, most)
-    stored_rows = sum(len(rows) for splits in wanted.values() for rows in splits.values())
-    plans, shape = _plan(batches, stored_rows, space), _largest(tasks).shape
-    if all(plan.keep_stored for plan in plans):
-        home: torch.device | None = space.device
-    else:
+    started, batches = time.perf_counter(), plan_batches(tasks, space.device.type, most)
+    stored_rows, shape = _count(wanted), tasks[0].shape
+    plans = [_plan(batch, stored_rows, space) for batch in batches]
+    home: torch.device | None = space.device
+    if not all(plan.keep_stored for plan in plans):  # the batches share the stored rows
         home = (
             torch.device("cpu")
             if stored_rows * shape.width * shape.stored_bytes <= space.host_budget
@@ -184,15 +129,13 @@ def solve_job(tasks: Sequence[Task], space: Workspace) -> Iterator[dict[str, Rec
         for layer, splits in wanted.items()
     }
     reading = (time.perf_counter() - started) / len(tasks)
-    for members, plan in zip(batches, plans, strict=True):
-        started = time.perf_counter()
-        problems = [_problem(task, readers[task.layer]) for task in members]
-        memory = replace(plan, host_bytes=space.host_budget, disk_bytes=space.disk_budget)
-        batch = Batch(problems, members[0].shape.n_classes, space.device, memory, space.stop)
-        with torch.inference_mode(), torch.autocast(space.device.type, enabled=False):
-            solution = solve(batch, members[0].options)
-            records = _keep(
-                members, solution, reading + (time.perf_counter() - started) / len(members), space
-            )
-        del solution
+    for planned, memory in zip(batches, plans, strict=True):
+        matrices = [_matrix(own, readers[own[0].layer]) for own in planned.matrices]
+        with space.turn, torch.inference_mode(), torch.autocast(space.device.type, enabled=False):
+            started = time.perf_counter()
+            batch = Batch(matrices, planned.shape.n_classes, space.device, memory, space.stop)
+            solution = solve(batch, planned.options)
+            seconds = reading + (time.perf_counter() - started) / len(batch)
+            records = keep_results(planned.tasks, solution, seconds, space.export)
+        del batch, solution
         yield records

@@ -1,19 +1,21 @@
-"""The leading eigenvectors of the features' covariance, which every penalty's preconditioner shares."""
+"""The leading eigenvectors of the features' covariance over train, which all of a matrix's problems share."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tunnelprobe.kernels.products import multiply
-from tunnelprobe.probes.batch import Features, Part
+from tunnelprobe.probes.features import Features, RowWeights
 
 
 @dataclass(frozen=True)
 class Spectrum:
-    values: Tensor  # (problems, rank), ascending
-    vectors: Tensor  # (problems, rank, width)
-    rest: Tensor  # (problems,): the mean of the eigenvalues left out
+    values: Tensor  # (matrices, rank), descending
+    vectors: Tensor  # (matrices, rank, padded width)
+    rest: Tensor  # (matrices,): the mean of the eigenvalues left out
 
     @property
     def rank(self) -> int:
@@ -23,58 +25,52 @@ class Spectrum:
     def complete(self) -> bool:
         return self.rank == self.vectors.shape[2]
 
-    def select(self, members: list[int]) -> "Spectrum":
-        return Spectrum(self.values[members], self.vectors[members], self.rest[members])
+
+def complete_spectrum(features: Features, everything: RowWeights) -> Spectrum:
+    """`everything` weighs rows evenly. Give float32 features: bfloat16 would bury small eigenvalues."""
+    blocks = ((features[block], block.targets.weights) for block in everything)
+    values, vectors = symmetric_eigen(
+        features.layout.gram(blocks, len(features.batch.matrices), features.width)
+    )
+    return Spectrum(values.flip(1), vectors.mT.flip(1).contiguous(), values.new_zeros(len(values)))
 
 
-def find_spectrum(features: Features, rank: int) -> Spectrum:
-    """Over the fit rows: exact if `rank` is the width, and else a one-pass Nyström sketch."""
-    return _exact(features) if rank >= features.batch.width else _sketched(features, rank)
-
-
-def _exact(features: Features) -> Spectrum:
-    batch = features.batch
-    gram = torch.zeros((len(batch), batch.width, batch.width), device=batch.device)
-    for block in features.blocks("fit"):
-        rows = block.features.float()  # a bfloat16 result would bury the small eigenvalues
-        gram.add_(multiply(rows.mT, rows), alpha=1 / batch.n_rows("fit"))
-    values, vectors = symmetric_eigen(gram)
-    return Spectrum(values, vectors.mT.contiguous(), values.new_zeros(len(batch)))
-
-
-def _sketched(features: Features, rank: int) -> Spectrum:
-    batch, n_rows = features.batch, features.batch.n_rows("fit")
+def sketch_spectrum(features: Features, everything: RowWeights, rank: int, trace: Tensor) -> Spectrum:
+    """A one-pass Nyström sketch."""
+    batch, layout, n_rows = features.batch, features.layout, features.batch.n_rows("train")
     # Rows of the data lean towards the leading eigenvectors, which is worth half a power iteration.
-    places = torch.linspace(0, n_rows - 1, min(rank, n_rows), dtype=torch.float64).long().numpy()
-    whole = [problem.parts["fit"] for problem in batch.problems]
-    picked = [Part(part.reader, part.rows[places], part.labels[places]) for part in whole]
-    probes = torch.linalg.qr(batch.gather(picked, features.scaling, torch.float32)[0].mT).Q.mT
-    image, core = torch.zeros_like(probes), probes.new_zeros((len(batch), len(places), len(places)))
-    probes = probes.to(features.dtype).contiguous()
-    for block in features.blocks("fit"):
-        projected = multiply(probes, block.features.mT)
-        image += multiply(projected, block.features)
-        projected = projected.float()
-        core += multiply(projected, projected.mT)
-    # covariance ≈ imageᵀ · core⁻¹ · image / n = rootᵀ · root
-    root = _whitened(image, *symmetric_eigen(core)) / n_rows**0.5
-    values, rotation = symmetric_eigen(root.double() @ root.double().mT)
-    vectors = _whitened(root.double(), values, rotation).float()
-    live = (features.scaling.factor > 0).sum(1)  # the trace, since live columns have unit variance
-    rest = (live - values.sum(1)).clamp_min(0) / (batch.width - len(places))
-    return Spectrum(values.float(), vectors, rest.float() * (len(places) < n_rows))
+    picked = batch.gather("train", np.linspace(0, n_rows - 1, rank).astype(np.int64), features.scaling)
+    probes = pad(picked, (0, features.width - batch.width)).double()
+    probes = _orthonormal(probes).float().contiguous()
+    image, core = torch.zeros_like(probes), probes.new_zeros((len(probes), rank, rank))
+    for block in everything:
+        rows = features[block]
+        projected = layout.scores(rows, probes)
+        weighted = projected * block.targets.weights
+        layout.add_product(weighted, rows, image)
+        core += multiply(weighted, projected.mT)
+    # covariance ≈ imageᵀ · core⁻¹ · image = rootᵀ · root
+    root = _orthonormal(image.double(), core.double(), 1e-6 if layout.dtype == torch.float32 else 1e-3)
+    values, rotation = (part.flip(-1) for part in symmetric_eigen(root @ root.mT))
+    scale = torch.where(values > 1e-9 * values[:, :1], values.rsqrt(), 0)  # the others are only rounding
+    rest = (trace - values.sum(1)).clamp_min(0) / (batch.width - rank)
+    return Spectrum(values.float(), ((rotation * scale.unsqueeze(1)).mT @ root).float(), rest.float())
 
 
-def _whitened(rows: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
-    """`values^(-1/2) · vectorsᵀ · rows`, with zeros for the directions that are only rounding."""
-    scale = torch.where(values > 1e-6 * values[:, -1:], values.rsqrt(), 0)
-    return (vectors * scale.unsqueeze(1)).mT @ rows
+def _orthonormal(rows: Tensor, gram: Tensor | None = None, noise: float = 1e-12) -> Tensor:
+    """`L⁻¹ · rows`, where L Lᵀ is their Gram matrix or another. What is under its `noise` is damped."""
+    gram = rows @ rows.mT if gram is None else gram
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    diagonal.add_(noise * diagonal.amax(1, keepdim=True) + 1e-30)
+    solved: Tensor = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, rows, upper=False)
+    return solved
 
 
 def symmetric_eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Eigenvalues, ascending and never negative, and eigenvectors as columns."""
+    """Of the lower triangle: eigenvalues, ascending and never negative, and eigenvectors as columns."""
     try:
         values, vectors = torch.linalg.eigh(matrix)
-    except RuntimeError:  # float32 can fail to converge on many repeated eigenvalues
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        # float32 can fail to converge on many repeated eigenvalues.
         values, vectors = (part.to(matrix.dtype) for part in torch.linalg.eigh(matrix.double()))
     return values.clamp_min(0), vectors

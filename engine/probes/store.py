@@ -9,6 +9,7 @@ A key covers the features, labels and options, so an entry is never stale. Files
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,13 @@ class Store:
         metadata = {"record": json.dumps(record), "checksum": _checksum(arrays, record)}
         with replacing(self.path(kind, key)) as temporary:
             temporary.write_bytes(save(arrays, metadata))
+
+    def adopt(self, other: "Store", keys: Iterable[str]) -> None:
+        """Move results here from another store."""
+        self.create()
+        (self.folder / "results").mkdir(exist_ok=True)
+        for key in keys:
+            other.path("results", key).replace(self.path("results", key))
 
     def finished(self, key: str, with_weights: bool) -> Record | None:
         entry = read_entry(self.path("results", key))

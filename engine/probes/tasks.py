@@ -2,19 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
 from tunnelprobe.cache.reading import Cache, StoredFeatures
 from tunnelprobe.errors import warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.memory import Shape, batch_size
-from tunnelprobe.probes.options import SolverOptions
+from tunnelprobe.probes.options import LogisticOptions, SolverOptions, solver_identity
 from tunnelprobe.probes.sampling import Labelling, Sample
-from tunnelprobe.probes.store import Record
-
-# Part of every key. Raise it when a solver's results change, so that kept ones are fitted again.
-SOLVER_REVISION = 1
+from tunnelprobe.probes.store import Record, Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,23 +34,63 @@ class Task:
     seed: int
     key: str
     row: Record
+    store: Store | None = None
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         splits = self.layer.splits
         return Shape(
             n_train=len(self.sample.train),
-            n_other=sum(features.shape[0] for name, features in splits.items() if name != "train"),
+            n_val=splits["val"].shape[0] if "val" in splits else 0,
+            n_test=splits["test"].shape[0],
             width=splits["train"].shape[1],
             n_classes=len(self.layer.labelling.classes),
             stored_bytes=max(features.dtype.itemsize for features in splits.values()),
             chunk_rows=splits["train"].block_rows,
+            columns=max(1, self.sample.n_folds) if isinstance(self.options, LogisticOptions) else 1,
         )
 
     @property
     def batch_key(self) -> tuple[object, ...]:
         """Tasks that agree in this can be solved together."""
-        return self.shape, len(self.sample.held), self.row["n_test"], self.options
+        return self.shape, self.sample.n_folds, self.sample.n_held, self.options
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """The tasks of each matrix of a batch."""
+
+    matrices: list[list[Task]]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for own in self.matrices for task in own]
+
+    @property
+    def options(self) -> SolverOptions:
+        return self.matrices[0][0].options
+
+    @property
+    def shape(self) -> Shape:
+        first = self.matrices[0][0].shape
+        return replace(first, columns=first.columns * len(self.matrices[0]))
+
+
+def plan_batches(tasks: Sequence[Task], device_type: str, most: int | None = None) -> list[BatchPlan]:
+    """Batches of at most `most` tasks. Logistic probes on all rows of a layer share one matrix."""
+    most, shared = most or len(tasks), defaultdict(list)
+    for task in tasks:
+        sharing = isinstance(task.options, LogisticOptions) and task.row["shots"] is None
+        shared[(task.layer, task.batch_key) if sharing else task].append(task)
+    alike = defaultdict(list)
+    for own in shared.values():
+        for start in range(0, len(own), most):
+            alike[own[0].batch_key, len(own[start : start + most])].append(own[start : start + most])
+    plans = []
+    for (_, each), matrices in alike.items():
+        size = min(batch_size(BatchPlan(matrices).shape, device_type), most // each)
+        plans += [BatchPlan(matrices[start : start + size]) for start in range(0, len(matrices), size)]
+    return plans
 
 
 def list_tasks(
@@ -78,9 +116,10 @@ def list_tasks(
         layer = Layer(f'The layer "{name}" of {dataset.path}', splits, labelling)
         content = {split: features.fingerprint for split, features in splits.items()}
         for options, number, seed in product(solvers, shots, range(seeds)):
-            sample = labelling.sample(number, seed)
+            folds = options.inner_folds if isinstance(options, LogisticOptions) else None
+            sample = labelling.sample(number, seed, folds)
             inputs = [content, labelling.classes, sample.fingerprint, seed]
-            key = fingerprint([SOLVER_REVISION, options.name, repr(options), inputs])
+            key = fingerprint([solver_identity(options), inputs])
             row = {
                 "backbone": cache.backbone,
                 "dataset": dataset_name,
@@ -112,9 +151,9 @@ def group_jobs(tasks: Sequence[Task], device_type: str) -> list[list[Task]]:
     for own in by_layer.values():
         alike[tuple(task.batch_key for task in own)].append(own)
     jobs = []
-    for keys, layers in alike.items():
-        largest = max(layers[0], key=lambda task: len(task.sample.train))
-        most = max(1, batch_size(largest.shape, device_type) // keys.count(largest.batch_key))
+    for layers in alike.values():
+        largest = max(plan_batches(layers[0], device_type), key=lambda plan: plan.shape.n_train)
+        most = max(1, batch_size(largest.shape, device_type) // len(largest.matrices))
         count = -(-len(layers) // most)
         for number in range(count):
             chosen = layers[number * len(layers) // count : (number + 1) * len(layers) // count]

@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from tunnelprobe.data.preprocessing import normalize
-from tunnelprobe.devices import exact_float32, has_bfloat16
+from tunnelprobe.devices import exact_float32, has_bfloat16, to_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import replacing
 from tunnelprobe.progress import Tally
-from tunnelprobe.study.feeding import Feed, Rows, to_device
+from tunnelprobe.study.feeding import Feed, Rows
 from tunnelprobe.study.recipe import LABEL_SMOOTHING, Recipe
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tunnelprobe.data.dataset import ImageSplit, Pixels
 from tunnelprobe.data.decoding import decode_pixels, resize_and_crop
 from tunnelprobe.data.preprocessing import Preprocessing
-from tunnelprobe.devices import free_memory
+from tunnelprobe.devices import free_memory, to_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.study.augmentation import DRAWS, crop_batch, crop_boxes, crop_image
@@ -92,12 +92,6 @@ class _Streamed:
                     yield to_device(torch.stack([crop.result() for crop in pending.popleft()]), self._device)
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-def to_device(values: torch.Tensor | Rows, device: torch.device) -> torch.Tensor:
-    """Copy through pinned memory, so that the host need not wait for the steps queued on a GPU."""
-    tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def open_feed(

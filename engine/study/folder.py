@@ -31,6 +31,9 @@ class StudyFolder:
     def probes(self, backbone: str, dataset: str) -> Path:
         return self.root / "probes" / backbone / f"{dataset}.parquet"
 
+    def pooled_probes(self, job: str) -> Path:
+        return self.root / "probes" / ".pooled" / f"{fingerprint(job)}.parquet"
+
     def compression(self, backbone: str) -> Path:
         return self.root / "compression" / f"{backbone}.parquet"
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -115,16 +116,17 @@ def extract_features(context: Context, dataset: Dataset) -> Table:
     return {}
 
 
-def fit_probes(context: Context, dataset: str, fits: list[Table]) -> Table:
+def fit_backbones(
+    context: Context, backbones: list[str], dataset: str, fits: list[Table], out: Path
+) -> pl.DataFrame:
     """Every kind of probe goes through one table's store, so adding a kind leaves the others as they are."""
-    out = context.folder.probes(context.backbone.name, dataset)
     defaults: Table = {}
     if context.neighbors > 1:
         host = free_memory(resolve_device("cpu")) // context.neighbors
         defaults["memory"] = min(host, free_memory(resolve_device(context.device))) // 2
     tables = [
         fit(
-            [context.folder.cache(context.backbone.name)],
+            [context.folder.cache(name) for name in backbones],
             datasets=[dataset],
             protocol=context.protocol,
             device=context.device,
@@ -134,7 +136,12 @@ def fit_probes(context: Context, dataset: str, fits: list[Table]) -> Table:
         )
         for options in fits
     ]
-    table = pl.concat(tables, how="diagonal_relaxed")
+    return pl.concat(tables, how="diagonal_relaxed")
+
+
+def fit_probes(context: Context, dataset: str, fits: list[Table]) -> Table:
+    out = context.folder.probes(context.backbone.name, dataset)
+    table = fit_backbones(context, [context.backbone.name], dataset, fits, out)
     write_table(table, out)
     return {"probes": table.height}
 

@@ -15,6 +15,7 @@ from tunnelprobe.backbones.trained import WEIGHTS, read_record
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.errors import TunnelprobeError
 from tunnelprobe.files import fingerprint
+from tunnelprobe.probes.options import REVISIONS
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.study import jobs
 from tunnelprobe.study.description import Study, StudyBackbone
@@ -136,7 +137,8 @@ class _Planner:
 
     def _fit(self, dataset: str, features: str) -> Step:
         fits = self._study.fits
-        key = fingerprint([features, [_without(fit, "memory") for fit in fits]])
+        revisions = {solver: REVISIONS[solver] for fit in fits for solver in fit["solver"]}
+        key = fingerprint([features, [_without(fit, "memory") for fit in fits], revisions])
         table = self._folder.probes(self._backbone.name, dataset)
         state = self._state("fit", dataset, key, present=table.exists() and store_beside(table).exists())
         if state == "done":

@@ -21,8 +21,8 @@ from tunnelprobe.study.keys import (
 MAX_RUNS = 10_000
 
 _SOLVER_OPTIONS = {
-    **dict.fromkeys(["max_iterations", "neighbors", "batch_size", "epochs"], COUNT),
-    **dict.fromkeys(["precision", "metric", "preset"], TEXT),
+    **dict.fromkeys(["max_iterations", "neighbors", "batch_size", "epochs", "inner_folds"], COUNT),
+    **dict.fromkeys(["precision", "metric", "preset", "search"], TEXT),
     **dict.fromkeys(["learning_rate", "weight_decay"], NUMBER),
 }
 FIT_KEYS = _SOLVER_OPTIONS | {

@@ -22,6 +22,7 @@ from tunnelprobe.study.jobs import Context, run_job
 from tunnelprobe.study.keys import Table
 from tunnelprobe.study.locking import locked
 from tunnelprobe.study.planning import Step, job_name, plan_study
+from tunnelprobe.study.pools import pool_fits
 from tunnelprobe.study.summary import disk_needed
 
 _log = logging.getLogger(__name__)
@@ -132,7 +133,11 @@ def _run_steps(
         arguments = {"action": step.action, "name": step.name, "context": context, **step.arguments}
         jobs.append(Job(step.name, run_job, arguments, step.after))
     by_name, tally = {step.name: step for step in steps}, Tally(progress, "study", len(steps), "jobs")
+    if "drop" not in {step.kind for step in steps} and cluster.device_type(shared.device) == "cuda":
+        jobs = pool_fits(steps, jobs, shared, cluster.size)
     for outcome in cluster.run(jobs):
+        if outcome.name not in by_name:  # what a pool fails to do, its backbones' own jobs try again
+            continue
         step = by_name[outcome.name]
         if outcome.error is None:
             folder.remember(step.name, step.key, outcome.value)

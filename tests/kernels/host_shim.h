@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+using std::fabs, std::fmax, std::fmin;
+
 #define __device__
 #define __global__
 #define __shared__ static

@@ -1,3 +1,4 @@
+import math
 import platform
 import re
 import shutil
@@ -5,12 +6,13 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
-from host_kernels import KERNEL_NAMES, build_host_passes
+from host_kernels import build_host_passes, kernel_names
 
 from tunnelprobe.kernels import twins
 from tunnelprobe.kernels.checks import cases, disagreements
 from tunnelprobe.kernels.dispatch import cpu_passes, cupy_passes
 from tunnelprobe.kernels.fused import cuda_source
+from tunnelprobe.kernels.layouts import Tiled
 from tunnelprobe.kernels.native import load_build, runnable_builds
 from tunnelprobe.kernels.products import multiply
 
@@ -24,33 +26,55 @@ def host_passes(request, tmp_path_factory):
     return cpu_passes(load_build(request.param))
 
 
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_softmax_twin_equals_autograd(smoothing):
-    torch.manual_seed(0)
-    product, bias, labels = 30 * torch.randn(2, 5, 40), torch.randn(2, 5), torch.randint(5, (2, 40))
-    logits = (product.double() + bias[..., None]).requires_grad_()
-    expected = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
-    expected.sum().backward()
-    loss, residual = twins.softmax_residual(product, None, bias, labels, smoothing)
-    assert torch.allclose(loss.double(), expected, atol=1e-4)
-    assert torch.allclose(residual.double(), logits.grad, atol=1e-5)
+def softmax(passes, product, bias, labels, weights, smoothing=0.0):
+    residual, (matrices, columns, _) = product.clone(), weights.shape
+    sums = twins.Sums.zeros(matrices, columns, product.shape[1] // columns, CPU)
+    targets = twins.Targets(labels, weights, smoothing)
+    passes.softmax_residual(residual, None, bias, targets, sums, torch.empty(2 * weights.numel()))
+    return residual, sums
 
 
-def test_class_sums_twin_gives_the_curvature_of_the_softmax():
+@pytest.mark.parametrize(("classes", "smoothing"), [(5, 0.0), (5, 0.1), (1, 0.0)])
+def test_softmax_twin_equals_autograd(classes, smoothing):
     torch.manual_seed(0)
-    p = torch.randn(2, 5, 40).softmax(1)
-    residual = p - F.one_hot(torch.randint(5, (2, 40)), 5).mT
-    assert torch.allclose(twins.class_sums(residual)[1], (p * (1 - p)).sum(2), atol=1e-5)
+    product, bias = 9 * torch.randn(2, 3 * classes, 40), torch.randn(2, 3 * classes)
+    labels, weights = torch.randint(max(2, classes), (2, 40)), torch.randint(3, (2, 3, 40)) / 2
+    given = (product.double() + bias[..., None]).requires_grad_()
+    logits = F.pad(given.view(6, classes, 40), (0, 0, int(classes == 1), 0))
+    each, row_weights = labels.repeat_interleave(3, 0), weights.view(6, 40)
+    losses = F.cross_entropy(logits, each, reduction="none", label_smoothing=smoothing)
+    (losses * row_weights).sum().backward()
+    residual, sums = softmax(twins, product, bias, labels, weights, smoothing)
+    assert torch.allclose(residual.double(), given.grad, atol=1e-5)
+    assert torch.allclose(sums.classes[..., 0].double(), given.grad.sum(2), atol=1e-4)
+    outcomes = torch.stack([losses, logits.argmax(1) != each, losses > twins.UNSURE], dim=1)
+    assert torch.allclose(sums.totals.view(6, 3), (outcomes * row_weights[:, None]).sum(2))
+    if not smoothing:
+        p = logits.softmax(1)[:, -classes:]
+        curvature = (p * (1 - p) * row_weights[:, None]).sum(2)
+        assert torch.allclose(sums.classes[..., 1].double(), curvature.view(2, -1), atol=1e-4)
+
+
+@pytest.mark.parametrize("classes", [1, 4])
+def test_a_certain_probe_keeps_its_tiny_loss_and_gradient(host_passes, classes):
+    product = torch.zeros(1, classes, 64)
+    product[0, -1] = 25
+    arguments = torch.zeros(1, classes), torch.full((1, 64), max(1, classes - 1)), torch.ones(1, 1, 64)
+    for passes in (twins, host_passes):
+        residual, sums = softmax(passes, product, *arguments)
+        expected = max(1, classes - 1) * math.exp(-25)
+        assert sums.totals[0, 0, 0] / 64 == pytest.approx(expected, rel=1e-5, abs=0)
+        assert -residual[0, -1, 0] == pytest.approx(expected, rel=1e-5, abs=0)
 
 
 def test_adamw_twin_equals_torchs_optimizer():
     torch.manual_seed(0)
     ours = torch.randn(50)
     theirs, first, second = ours.clone().requires_grad_(), torch.zeros(50), torch.zeros(50)
-    optimizer = torch.optim.AdamW([theirs], lr=0.01, weight_decay=0.3)
+    optimizer, rule = torch.optim.AdamW([theirs], lr=0.01, weight_decay=0.3), twins.AdamWRule(0.01, 0.3)
     for number in range(1, 20):
         theirs.grad = torch.randn(50) * torch.logspace(-9, 0, 50)
-        twins.adamw_update(ours, 4 * theirs.grad, first, second, twins.AdamWStep(number, 0.01, 0.3, 0.25))
+        twins.adamw_update(ours, theirs.grad.clone(), first, second, torch.tensor([number]), rule)
         optimizer.step()
     assert torch.allclose(ours, theirs, atol=1e-6)
 
@@ -77,31 +101,63 @@ def test_the_cpu_kernels_were_built():
     assert "avx2" in runnable_builds()
 
 
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("build", runnable_builds())
-def test_the_cpu_kernels_give_the_same_bits_on_any_number_of_threads(build):
-    passes, before, results = cpu_passes(load_build(build)), torch.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            results.append([tensor for _, case in cases(CPU, (2, 20, 1100)) for tensor in case(passes)])
-    finally:
-        torch.set_num_threads(before)
+def test_the_cpu_kernels_give_the_same_bits_with_a_thread_for_each_matrix(build, threads):
+    passes, results = cpu_passes(load_build(build)), []
+    for count in (1, 3):
+        threads(count)
+        results.append([tensor for _, case in cases(CPU, (3, 20, 1100)) for tensor in case(passes)])
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("build", runnable_builds())
+@pytest.mark.parametrize(
+    ("classes", "width", "count"), [(1, 64, 1), (7, 320, 3), (150, 512, 1), (900, 128, 2)]
+)
+def test_a_tiled_pass_equals_autograd_and_leaves_finished_problems_alone(
+    build, classes, width, count, threads
+):
+    torch.manual_seed(0)
+    threads(count)
+    layout, rows = Tiled(cpu_passes(load_build(build))), torch.randn(39 * 64, width)
+    block = rows.view(1, 39, 64, -1, 64).transpose(2, 3).contiguous()
+    weights, bias = torch.randn(1, 2 * classes, width) / 9, torch.randn(1, 2 * classes)
+    targets = twins.Targets(torch.randint(max(2, classes), (1, len(rows))), torch.rand(1, 2, len(rows)) / 999)
+    gradient, sums = torch.zeros_like(weights), twins.Sums.zeros(1, 2, classes, CPU)
+    layout.evaluate(block, weights, bias, targets, sums, gradient, active=torch.tensor([[0, 1]]))
+    own = weights[0, classes:].double().requires_grad_()
+    logits = F.pad(rows.double() @ own.T + bias[0, classes:], (int(classes == 1), 0))
+    loss = F.cross_entropy(logits, targets.labels[0], reduction="none") @ targets.weights[0, 1].double()
+    loss.backward()
+    assert torch.allclose(gradient[0, classes:].double(), own.grad, atol=1e-6)
+    assert sums.totals[0, :, 0].tolist() == [0, pytest.approx(loss.item())]
+    assert not gradient[0, :classes].any()
 
 
 def test_a_kernel_is_never_handed_float64(host_passes):
     with pytest.raises(ValueError, match="float64"):
-        host_passes.softmax_residual(
-            torch.ones(1, 2, 3), None, torch.ones(1, 2).double(), torch.zeros(1, 3).long(), 0
+        softmax(
+            host_passes,
+            torch.ones(1, 2, 3),
+            torch.ones(1, 2).double(),
+            torch.zeros(1, 3).long(),
+            torch.ones(1, 1, 3),
         )
 
 
 def test_a_nan_logit_is_not_hidden(host_passes):
-    product, labels = torch.zeros(1, 3, 40), torch.zeros(1, 40, dtype=torch.int64)
+    product, labels = torch.zeros(2, 3, 40), torch.zeros(2, 40, dtype=torch.int64)
     product[0, 1, 7] = torch.nan
-    loss, residual = host_passes.softmax_residual(product, None, torch.zeros(1, 3), labels, 0)
-    assert loss[0].isnan().nonzero().flatten().tolist() == [7]
-    assert residual[0, :, 7].isnan().all()
+    residual, sums = softmax(host_passes, product, torch.zeros(2, 3), labels, torch.ones(2, 1, 40))
+    assert sums.totals[:, 0, 0].isnan().tolist() == [True, False]
+    assert residual.isnan().nonzero().tolist() == [[0, 0, 7], [0, 1, 7], [0, 2, 7]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -117,8 +173,12 @@ def test_products_equal_float64s_whatever_the_strides(dtype, problems):
 
 
 def test_the_check_notices_a_wrong_kernel(tmp_path):
-    wrong = build_host_passes(tmp_path, cuda_source().replace("weights[i] * keep", "weights[i]"))
-    assert disagreements(wrong, CPU) == ["adamw_update"]
+    source = cuda_source().replace("weights[i] * keep", "weights[i]").replace("? 1.25 : 4", "? 1.3 : 4")
+    assert disagreements(build_host_passes(tmp_path, source), CPU) == [
+        "adamw_update",
+        "descent",
+        "descent (two classes)",
+    ]
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
@@ -131,7 +191,7 @@ def test_nvrtc_compiles_every_kernel_and_each_has_a_check(architecture):
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
     assembly = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
     nvrtc.nvrtcGetPTX(program, assembly)
-    assert sorted(re.findall(r"\.entry (\w+)", assembly.decode())) == KERNEL_NAMES
+    assert sorted(re.findall(r"\.entry (\w+)", assembly.decode())) == kernel_names()
 
 
 @pytest.mark.gpu

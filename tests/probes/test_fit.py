@@ -40,12 +40,13 @@ def results(table):
 
 def test_shots_are_nested_stratified_and_seeded():
     members = np.split(np.arange(100), [50, 80, 99])
-    two, five = (draw_sample(members, shots, 3, hold_out=True) for shots in (2, 5))
+    two, five = (draw_sample(members, np.arange(100), shots, 3, folds=1) for shots in (2, 5))
+    ((fitted, held),) = five.splits()
     assert set(two.train) < set(five.train)
     assert [np.isin(rows, five.train).sum() for rows in members] == [5, 5, 5, 1]
-    assert [np.isin(rows, five.held).sum() for rows in members] == [1, 1, 1, 0]
-    assert sorted([*five.fit, *five.held]) == list(five.train)
-    assert set(five.train) != set(draw_sample(members, 5, 4, hold_out=True).train)
+    assert [np.isin(rows, held).sum() for rows in members] == [1, 1, 1, 0]
+    assert sorted([*fitted, *held]) == list(five.train)
+    assert set(five.train) != set(draw_sample(members, np.arange(100), 5, 4, folds=1).train)
 
 
 def test_one_shot_and_short_classes_are_announced(cache):

@@ -87,10 +87,11 @@ def test_selection_picks_scikit_learns_best_penalty_on_the_held_rows(tmp_path):
     cache = data.write(tmp_path / "c.zarr")
     sample = Labelling(open_cache(cache).dataset("data")).sample(None, 0)
     rows, labels = data.standardized()[0], data.train_labels
+    ((fitted, held),) = sample.splits()
     scores = {
-        l2: LogisticRegression(C=1 / (l2 * len(sample.fit)), tol=1e-8, max_iter=5000)
-        .fit(rows[sample.fit], labels[sample.fit])
-        .score(rows[sample.held], labels[sample.held])
+        l2: LogisticRegression(C=1 / (l2 * len(fitted)), tol=1e-8, max_iter=5000)
+        .fit(rows[fitted], labels[fitted])
+        .score(rows[held], labels[held])
         for l2 in grid
     }
     row = fit(cache, l2=grid).row(0, named=True)

@@ -14,7 +14,7 @@ from probe_problems import Data, exported_objective, make_data, reference_logist
 from tunnelprobe import InputError, fit, load_probe
 from tunnelprobe.cache.reading import StoredFeatures, open_cache
 from tunnelprobe.kernels import twins
-from tunnelprobe.probes import adamw, lbfgs, objective, reader, scheduling, selection
+from tunnelprobe.probes import adamw, features, lbfgs, reader, scheduling
 from tunnelprobe.probes.memory import Shape, plan_memory
 from tunnelprobe.probes.options import AdamWOptions, LogisticOptions, NeighborOptions, RidgeOptions
 
@@ -51,7 +51,8 @@ def test_a_streamed_layer_gives_the_resident_result(tmp_path, tall, rows_read, s
     resident = fit(cache, out=tmp_path / "a.csv", **options)
     assert sum(rows_read) == 12_400
     streamed = fit(cache, out=tmp_path / "b.csv", memory=memory, **options)
-    assert sum(rows_read) > 2 * 12_400
+    waits_on_the_host = (device, store) == ("cuda", "uint8")
+    assert sum(rows_read) == 2 * 12_400 if waits_on_the_host else sum(rows_read) > 2 * 12_400
     assert streamed.select("l2", "converged").equals(resident.select("l2", "converged"))
     if solver == "logistic":
         assert streamed["objective"][0] == pytest.approx(resident["objective"][0], rel=1e-3)
@@ -118,12 +119,13 @@ def test_a_batch_gives_each_problem_its_own_result(tmp_path, solver):
 def test_polling_seldom_as_on_a_gpu_changes_nothing(tmp_path, monkeypatch):
     cache = write_layers(tmp_path / "c.zarr", 4)
     expected = fit(cache, device="cpu")
-    monkeypatch.setitem(lbfgs._POLL_EVERY, "cpu", 4)
-    assert fit(cache, device="cpu").drop("seconds").equals(expected.drop("seconds"))
+    monkeypatch.setitem(lbfgs._BETWEEN_LOOKS, "cpu", 10**12)
+    spent = "seconds", "passes"  # a penalty that has lost is not given up early
+    assert fit(cache, device="cpu").drop(spent).equals(expected.drop(spent))
 
 
 def use_passes(monkeypatch, passes):
-    for module in (adamw, objective, reader, selection):
+    for module in (adamw, features, lbfgs, reader):
         monkeypatch.setattr(module, "passes_for", lambda device: passes)
 
 
@@ -152,7 +154,7 @@ def test_the_solvers_run_on_the_cuda_source(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("options", [LogisticOptions(), RidgeOptions(), NeighborOptions(), AdamWOptions()])
 def test_imagenet_is_planned_within_eight_gigabytes_and_resident_on_a_large_gpu(options):
-    shape, rows = Shape(1_281_167, 50_000, 8192, 1000, 2, 512), 1_331_167
+    shape, rows = Shape(1_281_167, 0, 50_000, 8192, 1000, 2, 512), 1_331_167
     small = plan_memory(shape, options, 1, "cuda", 8 * 10**9, stored_rows=rows, working_bytes=2)
     assert not small.keep_stored
     assert small.logit_bytes < 4 * shape.n_train * shape.n_classes

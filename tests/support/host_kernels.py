@@ -13,13 +13,20 @@ from tunnelprobe.kernels.checks import cases
 from tunnelprobe.kernels.fused import FusedPasses, cuda_source, sized
 
 SHIM = Path(__file__).parents[1] / "kernels" / "host_shim.h"
-KERNEL_NAMES = sorted({name.split()[0] for name, _ in cases(torch.device("cpu"))})
+
+
+def kernel_names():
+    """Those that the checks launch."""
+    names = set()
+    for _, case in cases(torch.device("cpu")):
+        case(FusedPasses(lambda name, *_: names.add(name)))
+    return sorted(names)
 
 
 def build_host_passes(folder, source=None):
     if shutil.which("g++") is None:
         pytest.skip("needs g++")
-    exports = "".join(f"\nEXPORT({name})" for name in KERNEL_NAMES)
+    exports = "".join(f"\nEXPORT({name})" for name in kernel_names())
     (folder / "host.cpp").write_text(f'#include "{SHIM}"\n{source or cuda_source()}{exports}')
     command = ["g++", "-std=c++20", "-shared", "-fPIC", "-pthread", "host.cpp", "-o", "host.so"]
     subprocess.run(command, cwd=folder, check=True)

@@ -44,6 +44,23 @@ def make_data(counts=(60,) * 8, width=40, signal=0.8, seed=0, n_test=400):
     return Data(features[: len(train)], train, features[len(train) :], test)
 
 
+def drawn_problem(seed):
+    """Random sizes and spectrum, with loud factors that hold some of the classes' signal, or none."""
+    random = np.random.default_rng(seed)
+    classes, width = random.choice([2, 3, 10, 40]), round(2 ** random.uniform(4, 8.6))
+    n_train, n_loud = round(2 ** random.uniform(8.3, 12)), round(width * random.uniform(0, 0.7) ** 2)
+    scales = np.arange(1, width + 1) ** -random.uniform(0, 1.2)
+    scales[:n_loud] *= 10 ** random.uniform(0, 2)
+    signal = np.full(width, random.uniform(1, 4) / width**0.5)
+    signal[: n_loud + 1] *= random.choice([0, 1, 3])
+    centres = random.normal(size=(classes, width)) * signal
+    turn = np.linalg.qr(random.normal(size=(width, width)))[0]
+    train, test = np.arange(n_train) % classes, np.arange(3000) % classes
+    rows = (centres[np.r_[train, test]] + random.normal(size=(n_train + 3000, width))) * scales @ turn
+    rows = (np.maximum(rows, 0) if random.random() < 0.25 else rows).astype(np.float32)
+    return Data(rows[:n_train], train, rows[n_train:], test)
+
+
 def write_layers(path, n_layers, dataset="data", **options):
     layers = {f"layer{n}": make_data(signal=0.4 + 0.3 * n, seed=n, **options) for n in range(n_layers)}
     first = layers["layer0"]

@@ -1,0 +1,110 @@
+"""A batch's rows in blocks that are laid out for many passes, and the row weights that make them problems."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import entr
+from torch import Tensor
+
+from tunnelprobe.devices import to_device
+from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.kernels.layouts import aligned, best_layout
+from tunnelprobe.kernels.twins import Targets
+from tunnelprobe.probes.batch import Batch, Scaling, Split
+from tunnelprobe.probes.sampling import Indices
+from tunnelprobe.probes.shelf import Shelf
+
+
+def _cut(batch: Batch, split: Split) -> list[Indices]:
+    """Each block's places, (matrices, rows).
+
+    Held-out rows get blocks of their own, which a pass that gives them no weight leaves out. Both kinds are
+    cut at like places, so that a streamed pass reads each chunk once.
+    """
+    order = np.tile(np.arange(batch.n_rows(split)), (len(batch.matrices), 1))
+    kinds = [order]
+    if split == "train":
+        held = batch.folds[:, 0] >= 0
+        kinds = [order[mask].reshape(len(order), -1) for mask in (~held, held)]
+    count = -(-batch.n_rows(split) // batch.memory.block_rows)
+    steps = [aligned(-(-kind.shape[1] // count)) for kind in kinds]
+    blocks = (
+        kind[:, n * step : (n + 1) * step]
+        for n in range(count)
+        for kind, step in zip(kinds, steps, strict=True)
+    )
+    return [places for places in blocks if places.size]
+
+
+def padded(places: Indices) -> Indices:
+    """Padding repeats the last row, and gets no weight."""
+    return places[..., np.minimum(np.arange(aligned(places.shape[-1])), places.shape[-1] - 1)]
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A block's places, and what each problem wants of them."""
+
+    key: tuple[Split, int]
+    places: Indices
+    targets: Targets
+
+
+class RowWeights:
+    """Weights (matrices, columns, rows) for the rows of a split. Iterating gives the blocks that have any."""
+
+    def __init__(self, batch: Batch, split: Split, weights: NDArray[np.float32]) -> None:
+        self.weights, self.labels, self._blocks = weights, batch.labels(split), []
+        for number, cut in enumerate(_cut(batch, split)):
+            places = padded(cut)
+            own = np.take_along_axis(weights, places[:, None], 2)
+            own[..., cut.shape[1] :] = 0
+            if own.any():
+                arrays = np.take_along_axis(self.labels, places, 1), own
+                labels, row_weights = (to_device(np.ascontiguousarray(one), batch.device) for one in arrays)
+                self._blocks.append(Weighted((split, number), places, Targets(labels, row_weights)))
+
+    def __iter__(self) -> Iterator[Weighted]:
+        return iter(self._blocks)
+
+    @classmethod
+    def mean_over(cls, batch: Batch, chosen: NDArray[np.bool_]) -> "RowWeights":
+        """Weights for the mean over each column's `chosen` rows of train."""
+        return cls(batch, "train", (chosen / chosen.sum(2, keepdims=True)).astype(np.float32))
+
+    @cached_property
+    def shares(self) -> NDArray[np.float64]:
+        """(matrices, columns, classes): each class's share of the weight."""
+        count = self.labels.max() + 1
+        pairs = zip(self.labels, self.weights, strict=True)
+        return np.array([[np.bincount(labels, one, count) for one in columns] for labels, columns in pairs])
+
+    @cached_property
+    def entropy(self) -> NDArray[np.float64]:
+        """The loss of a probe that knows only the shares."""
+        return np.asarray(entr(self.shares).sum(2))
+
+
+class Features:
+    """Scaled rows in one number format. Blocks are kept while the shelf has room, and else made again."""
+
+    def __init__(self, batch: Batch, scaling: Scaling, dtype: torch.dtype, shelf: Shelf) -> None:
+        self.batch, self.scaling, self.shelf = batch, scaling, shelf
+        self.layout = best_layout(passes_for(batch.device), batch.device, dtype)
+        self.width = aligned(batch.width)
+
+    def __getitem__(self, block: Weighted) -> Tensor:
+        key = (*block.key, self.layout.dtype)
+        self.batch.check_running()
+        if (rows := self.shelf.get(key)) is None:
+            rows = self.layout.empty(len(block.places), block.places.shape[1], self.width)
+            self.shelf.put(key, self.batch.gather(block.key[0], block.places, self.scaling, rows))
+        return rows
+
+    def stay(self, weights: RowWeights) -> bool:
+        """Whether all these blocks are in memory, where they will remain."""
+        return all(self.shelf.holds((*block.key, self.layout.dtype)) for block in weights)
