@@ -56,7 +56,12 @@ def bench_cache(
         for store in _STORES:
             copy = Path(scratch) / f"{store}.zarr"
             write_seconds = _write(source, opened.layers, copy, store)
-            size_mb = sum(path.stat().st_size for path in copy.rglob("*") if path.is_file()) / 1e6
+            files = [path for path in copy.rglob("*") if path.is_file()]
+            # Digests are 16 bytes a row in any store.
+            size_mb = (
+                sum(path.stat().st_size for path in files if "digests" not in path.relative_to(copy).parts)
+                / 1e6
+            )
             accuracies[store] = fit([copy], solver=solver).sort("layer_index")["accuracy"].to_numpy()
             change = 100 * (accuracies[store] - accuracies["float32"])
             rows.append(

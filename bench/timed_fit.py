@@ -36,8 +36,9 @@ def _answer(job: dict[str, Any], folder: Path) -> dict[str, Any]:
     torch.set_num_threads(job["threads"])
     warnings.simplefilter("ignore", TunnelprobeWarning)
     try:
-        if device != "cpu":  # starts CUDA, imports CuPy and compiles the kernels
-            fit(job["warm_up"], out=folder / "warm-up.parquet", **options)
+        # As the peers do. It checks the kernels; on a GPU it also starts CUDA and compiles them.
+        fit(job["warm_up"], out=folder / "warm-up.parquet", **options)
+        if device != "cpu":
             torch.cuda.synchronize(device)
             torch.cuda.reset_peak_memory_stats(device)
         before, started = psutil.Process().memory_info().rss, time.perf_counter()

@@ -84,12 +84,12 @@ def _descent(draws: _Draws, problems: int, classes: int, width: int, rank: int, 
     model = Curvature(values, anchors, torch.stack([turn, turn.mT], dim=2), edges)
     target, stiffness = draws.normal(*lines, width + 1), 0.1 + draws.normal(problems, 1, width + 1).square()
     target -= (classes > 1) * target.mean(1, keepdim=True)
-    settings = torch.tensor([0.1, 0, 99, 9, 0.5]).repeat(problems, 1).to(draws.device)
+    settings = torch.tensor([0.1, 0, 99, 9, 0.5, 0.1]).repeat(problems, 1).to(draws.device)
     settings[1, 4] = 5
 
     def case(passes: "Passes") -> tuple[Tensor, ...]:
         state = DescentState.zeros(model, width)
-        state.states[:, :5], state.active[1:] = settings, 1
+        state.states[:, :6], state.active[1:] = settings, 1
         for _ in range(9):
             error = torch.cat([state.trial_weights, state.trial_bias.unsqueeze(2)], dim=2) - target
             slope = stiffness * error

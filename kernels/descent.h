@@ -9,8 +9,8 @@
 #define BIAS 16  // places that the bias takes in a line
 
 struct State {
-    double l2, tolerance, limit, entropy, scale, trend, iterations;
-    double turn, loss, gap, unsure, idle, length, accepted;
+    double l2, tolerance, limit, entropy, scale, doubt, trend, iterations;
+    double turn, loss, gap, unsure, idle, length, witness_loss, witness_gap, accepted;
     double usable[HISTORY], alpha[HISTORY], beta[HISTORY], products[HISTORY][HISTORY], lows[LOWS];
 };
 
@@ -118,8 +118,10 @@ __device__ inline bool judge(State& state, double* dot, const double* totals) {
         state.length = 1;
     }
     if (accepted) {
-        const double progress = fmax(state.entropy - loss, 1e-3 * state.entropy);
-        state.gap = dot[GAP] / 2 / fmin(loss, progress * progress / state.entropy);
+        const double progress = fmax(state.entropy - loss, 1e-3 * state.entropy), gap = dot[GAP] / 2 + 1e-300;
+        if (turn) state.doubt = fmin(fmax(state.doubt, (state.witness_loss - 1.00001 * loss) / state.witness_gap), 1e3);
+        if (!turn || gap < state.witness_gap / 2) state.witness_loss = loss, state.witness_gap = gap;
+        state.gap = state.doubt * gap / fmin(loss, progress * progress / state.entropy);
         state.loss = loss;
         state.unsure = totals[2];
     } else {

@@ -26,8 +26,8 @@ DOTS = 3 * HISTORY + HISTORY * (HISTORY + 1) // 2 + 3
 
 # The first columns of `states`. The caller sets those before `turn`, and zeroes the rest.
 SCALARS = (
-    *("l2", "tolerance", "limit", "entropy", "scale", "trend", "iterations"),
-    *("turn", "loss", "gap", "unsure", "idle", "length", "accepted"),
+    *("l2", "tolerance", "limit", "entropy", "scale", "doubt", "trend", "iterations"),
+    *("turn", "loss", "gap", "unsure", "idle", "length", "witness_loss", "witness_gap", "accepted"),
 )
 STATE_SIZE = len(SCALARS) + 3 * HISTORY + HISTORY**2 + _LOWS
 
@@ -157,6 +157,9 @@ def advance_descent(descent: DescentState) -> None:
 
     Under a strong penalty the logits are tiny and the loss barely leaves the entropy, so a small share of it
     could still hide many changed predictions. There the gap is a share of something smaller.
+
+    The loss's fall since an earlier point, the witness, is the least that its gap can have been. `doubt` is
+    the most by which that has exceeded the model's estimate, and multiplies all later ones.
     """
     _, _, _, rank, outer, _ = descent.sizes
     old: dict[str, Any] = dict(zip(SCALARS, descent.states.clone().unbind(1), strict=False))
@@ -185,11 +188,18 @@ def advance_descent(descent: DescentState) -> None:
     usable = later & (curve > 1e-3 * fall.abs()) & (stretch > 0)
     ring.index_copy_(1, slot, usable.double().unsqueeze(1))
     progress = (old["entropy"] - loss).maximum(1e-3 * old["entropy"])
-    gap = norm / 2 / loss.minimum(progress.square() / old["entropy"])
-    new = {
-        name: value.where(accepted, old[name])
-        for name, value in {"loss": loss, "gap": gap, "unsure": descent.totals[:, 2]}.items()
+    estimate = norm / 2 + 1e-300
+    exposed = ((old["witness_loss"] - 1.00001 * loss) / old["witness_gap"]).where(later, 0)
+    doubt, closer = old["doubt"].maximum(exposed).clamp_max(1e3), ~later | (estimate < old["witness_gap"] / 2)
+    measured = {
+        "loss": loss,
+        "gap": doubt * estimate / loss.minimum(progress.square() / old["entropy"]),
+        "unsure": descent.totals[:, 2],
+        "doubt": doubt,
+        "witness_loss": loss.where(closer, old["witness_loss"]),
+        "witness_gap": estimate.where(closer, old["witness_gap"]),
     }
+    new = {name: value.where(accepted, old[name]) for name, value in measured.items()}
     new |= _watch(old, new["loss"], ring[:, -_LOWS:], turn) | {
         "scale": torch.where(usable, curve / stretch, old["scale"]),
         "length": torch.where(

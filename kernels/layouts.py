@@ -59,15 +59,17 @@ class Layout(Protocol):
 
 
 class _Scratch:
-    """Buffers that grow to the largest size asked for, and then stay where they are."""
+    """Buffers that grow to the largest size asked for."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+        self._outgrown: list[Tensor] = []  # a CUDA graph may still write to these
 
     def __call__(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
         buffer = self._buffers.get((name, dtype))
         if buffer is None or len(buffer) < prod(shape):
+            self._outgrown += [buffer] if buffer is not None and buffer.is_cuda else []
             buffer = self._buffers[name, dtype] = torch.empty(prod(shape), dtype=dtype, device=self._device)
         return buffer[: prod(shape)].view(shape)
 

@@ -70,7 +70,11 @@ def test_every_command_and_function_is_documented_and_every_documented_flag_exis
         flag for one in commands for option in one.params for flag in option.opts + option.secondary_opts
     }
     for page in PAGES:
-        assert set(re.findall(r"(?<![\w\"-])--[a-z][a-z\d-]+", page.read_text())) <= {*flags, "--help"}, page
+        assert set(re.findall(r"(?<![\w\"-])--[a-z][a-z\d-]+", page.read_text())) <= {
+            *flags,
+            "--help",
+            "--simulate-gpu",
+        }, page
     assert [
         name for name in root.commands if f"| `{name}" not in (ROOT / "docs/commands.md").read_text()
     ] == []

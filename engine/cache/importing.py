@@ -17,6 +17,7 @@ from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import Grid, check_name, write_group
 from tunnelprobe.cache.records import ShardRecord, find_damage, read_records, write_record
 from tunnelprobe.cache.stores import blurs, check_store, overflows
+from tunnelprobe.data.dataset import DIGEST_BYTES, digest
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike, fingerprint
 from tunnelprobe.progress import Progress, Tally
@@ -238,6 +239,9 @@ def _write_split(
     ]
     if todo:
         writing.begin_split(split, grid)
+    # A repair keeps to what the other shards have: the first release's imports have no digests.
+    digested = all("digests" in record.arrays for shard, record in records.items() if shard not in todo)
+    digests = [b""] * len(labels)
     for shard in todo:
         rows = grid.rows_of(shard)
         ids = np.array([str(row) for row in rows], object)
@@ -247,10 +251,15 @@ def _write_split(
     for layer, dtype in dtypes.items():
         if todo:
             values = source.features(layer)
+            digests = [digest(before + row.tobytes()) for before, row in zip(digests, values, strict=True)]
         for shard in todo:
             part = values[shard * grid.shard_rows : (shard + 1) * grid.shard_rows]
             records[shard].arrays.update(writing.write_features(split, grid, shard, layer, part, dtype))
         tally.add()
     for shard in todo:
+        if digested:
+            own = np.frombuffer(b"".join(digests[row] for row in grid.rows_of(shard)), np.uint8)
+            own = own.reshape(-1, DIGEST_BYTES)
+            records[shard].arrays.update(writing.write_rows(split, grid, shard, "digests", own))
         write_record(split, shard, records[shard])
     writing.finish_split(split, grid, records[0], {})

@@ -13,7 +13,7 @@ def _row_hashes(features: StoredFeatures) -> NDArray[np.int64]:
 
 
 def first_copies(split: CachedSplit) -> NDArray[np.int64]:
-    """For each row, the first that is the same. A cache without digests has its features compared."""
+    """For each row, the first that is the same. An import with no digests has its features compared."""
     if "digests" in split.records[0].arrays:
         digests = split.read("digests", 0, split.n_rows)
         return _first_equal(digests.view(f"V{digests.shape[1]}").ravel())

@@ -49,7 +49,7 @@ class EstimatorOptimizer(Optimizer):
             for matrix, column in np.argwhere(pending).tolist():
                 place = matrix, column
                 iterations[place] = self._fit(estimator, matrix, column, float(l2[place]), points[place])
-            result = self._current_descent().run(features, points, active, {"l2": l2, "limit": 0})
+            result = self._current_descent().run(features, points, active, {"l2": l2, "limit": 0, "doubt": 1})
             if not (pending := active & (result.gap > goal.tolerance)).any():
                 break
         self.passes += iterations * self._share

@@ -43,6 +43,7 @@ class Minimum:
     loss: Values
     gap: Values
     trend: Values  # the part of `gap` that the recent fall of the loss vouches for
+    doubt: Values  # by which the model has been seen to underrate the gap
     iterations: Values
     passes: Values
     unsure: Values  # the share of the rows that are not yet learnt
@@ -157,5 +158,5 @@ class Descent:
                 self._active.copy_(to_device(going, start.device))
             if turn >= patience and (h.mean(1) * edges[:, 0] > _STIFF * scalars[:, 0])[going.ravel()].any():
                 break
-        counts = named["iterations"], named["turn"]
+        counts = named["doubt"], named["iterations"], named["turn"]
         return Minimum(self._points(), named["loss"], gap, named["trend"], *counts, named["unsure"], going)

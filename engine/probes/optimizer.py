@@ -17,7 +17,9 @@ from tunnelprobe.probes.preconditioner import model_curvature
 from tunnelprobe.probes.shelf import Shelf
 from tunnelprobe.probes.spectrum import Spectrum, complete_spectrum, sketch_spectrum
 
-_BFLOAT16_DOWN_TO = 5e-5  # under a weaker penalty, a probe can use differences that rounding would erase
+# Under this penalty a probe can use differences that bfloat16 would erase. The loss is also so flat that
+# predictions settle late, so a descent aims closer, and goes on at least until its trend is known.
+_WEAK = 5e-5
 _PATIENCE = 12  # passes that any descent may take
 
 
@@ -49,8 +51,9 @@ class Optimizer:
         self._rank = self._rank or self._first_rank()
         model = self._model
         if model is None or like is None:
-            self._model = None
+            self._model, self._doubt = None, np.ones_like(self.passes)
         else:
+            self._doubt = self._doubt.ravel()[like].reshape(self.passes.shape)
             self._model = Curvature(*(getattr(model, one.name)[like].contiguous() for one in fields(model)))
 
     def basis_cost(self, rank: int) -> float:
@@ -83,7 +86,7 @@ class Optimizer:
         return self.basis_cost(self.exact.width) if self.exact.width <= self.batch.memory.max_rank else np.inf
 
     def features_for(self, l2: float) -> Features:
-        return self.fast if l2 >= _BFLOAT16_DOWN_TO else self.exact
+        return self.fast if l2 >= _WEAK else self.exact
 
     def origin(self) -> Tensor:
         """The points that know only the classes' shares."""
@@ -98,7 +101,7 @@ class Optimizer:
 
     def finish(self, l2: Values, start: Tensor, goal: Goal) -> Minimum:
         """Descend to points whose loss and gap are measured in float32."""
-        rough, everyone = l2 >= _BFLOAT16_DOWN_TO, np.ones(l2.shape, bool)
+        rough, everyone = l2 >= _WEAK, np.ones(l2.shape, bool)
         if self.fast is self.exact or not rough.any():
             return self._descend(self.exact, start, everyone, l2, goal)
         # A margin, so that the check seldom has to go on.
@@ -124,15 +127,17 @@ class Optimizer:
     ) -> Minimum:
         """Minimise, and widen a stiff problem's basis once as many passes are spent as that would cost."""
         spent, trend = (earlier.iterations, earlier.trend) if earlier else (0 * l2, 0 * l2)
+        trend, tolerance = np.where(l2 < _WEAK, 1, trend), goal.tolerance / np.where(l2 < _WEAK, 8, 1)
         result = None
         while True:
             wider, cost = self._wider_basis()
             settings: dict[str, Values | float] = {"l2": l2, "iterations": spent, "trend": trend}
-            settings |= {"tolerance": goal.tolerance, "limit": goal.limit}
+            settings |= {"tolerance": tolerance, "limit": goal.limit, "doubt": self._doubt}
             latest = self._current_descent().run(
                 features, start, active, settings, _PATIENCE + cost, goal.referee
             )
             self.passes += latest.passes * self._share
+            self._doubt = latest.doubt  # the next descent may be too short to tell
             result = latest if result is None else _merged(result, latest, active)
             if not (active := latest.stiff).any():
                 return result
@@ -142,7 +147,7 @@ class Optimizer:
 
     def _wider_basis(self) -> tuple[int, float]:
         """Its rank, and its cost in passes."""
-        width, wider = self.exact.width, min(4 * self._rank, self.batch.memory.max_rank)
+        width, wider = self.exact.width, min(4 * self._rank, self.batch.memory.max_rank, self.exact.width)
         if self._rank < width and (
             self.completion_cost == 0 or (2 * wider >= width and self.completion_cost < np.inf)
         ):

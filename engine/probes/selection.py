@@ -1,9 +1,9 @@
 """Choosing each probe's penalty on held-out rows, along a warm-started path from the strongest down.
 
 Accuracy can be flat, or fall, and then rise: the signal may lie in directions so faint that only a weak
-penalty lets a probe use them. So a probe leaves the path only when it has stopped gaining, and either has
-learnt its own rows by heart, which leaves weaker penalties nothing to do, or finds nothing on looking ahead
-to each of them through the whole spectrum.
+penalty lets a probe use them. So a probe that has stopped gaining looks ahead to each weaker penalty, through
+the whole spectrum, before it leaves the path. One that has learnt its own rows by heart can only widen its
+margins, which is slow and steady, and it leaves once a step of that gains nothing.
 
 Arrays are (matrices, probes). A probe's folds are neighbouring columns, whose hits are pooled.
 """
@@ -27,7 +27,6 @@ from tunnelprobe.probes.sampling import FEWEST_HELD
 
 # Relative gaps. A fit that may win is solved to the first. At the second, one that has lost is given up.
 _CLOSE, _ROUGH = 2e-3, 4e-2
-_WEAK = 5e-5  # under this penalty the loss is so flat that predictions settle late
 _GAIN = 0.0025  # of accuracy: less is no reason to go on
 _WIDEST_TIE = 0.005
 _NEAR = 0.02  # the strongest penalty is this close to the best, or stronger ones are not tried
@@ -129,7 +128,7 @@ class _Search:
     def _try(self, path: Path, l2: float, walking: Mask) -> Minimum:
         best, features = self.best, self._optimizer.features_for(l2)
         referee = None if self._full else self._referee(features)
-        minimum = path.advance(l2, self._columns(walking), _CLOSE if l2 >= _WEAK else _CLOSE / 8, referee)
+        minimum = path.advance(l2, self._columns(walking), _CLOSE, referee)
         ((accuracy, loss),) = self._score(features, [minimum.points], walking)
         better = walking & self._beats(accuracy, loss)
         if better.any():
@@ -154,17 +153,18 @@ class _Search:
 
     def walk_down(self, penalties: tuple[float, ...]) -> None:
         path, walking = Path(self._optimizer, self._limit), np.ones(self._shape, bool)
+        by_heart = np.full(self._shape, -1.0)  # the last penalty's accuracy, if it had learnt its rows
         for number, l2 in enumerate(penalties, start=1):
             before = self._highest
             minimum, weaker = self._try(path, l2, walking), penalties[number:]
             if self._full or not weaker:
                 continue
             accuracy = self.seen[l2]
-            stalled = walking & (accuracy <= before + _GAIN)
             learnt = self._pooled(minimum.unsure) / self._folds <= np.maximum(1 - accuracy, 0.01) / 10
-            walking &= ~(stalled & learnt)
-            if (stalled & walking).any():
-                walking &= ~stalled | self._promising(minimum.points, accuracy, weaker, stalled & walking)
+            walking &= accuracy > by_heart + _GAIN
+            by_heart = np.where(learnt, accuracy, -1)
+            if (stalled := walking & ~learnt & (accuracy <= before + _GAIN)).any():
+                walking &= ~stalled | self._promising(minimum.points, accuracy, weaker, stalled)
             if not walking.any():
                 return
 

@@ -146,7 +146,7 @@ def test_fingerprints_follow_content_and_not_place(cache, tmp_path):
 def test_reading_changes_nothing(cache):
     before = write_times(cache)
     cache_info(cache, verify=True)
-    assert len(plain_arrays(cache)) == 8
+    assert len(plain_arrays(cache)) == 10
     assert write_times(cache) == before
 
 

@@ -110,10 +110,10 @@ def threads():
 
 @pytest.mark.parametrize("build", runnable_builds())
 def test_the_cpu_kernels_give_the_same_bits_with_a_thread_for_each_matrix(build, threads):
-    passes, results = cpu_passes(load_build(build)), []
+    passes, calls, results = cpu_passes(load_build(build)), list(cases(CPU, (3, 20, 1100))), []
     for count in (1, 3):
         threads(count)
-        results.append([tensor for _, case in cases(CPU, (3, 20, 1100)) for tensor in case(passes)])
+        results.append([tensor for _, case in calls for tensor in case(passes)])
     assert all(map(torch.equal, *results))
 
 

@@ -10,7 +10,10 @@ from studies import STUDY, results
 
 import tunnelprobe
 from tunnelprobe.backbones.paper import build_paper_model
+from tunnelprobe.cluster import Cluster
 from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.probes import solving
+from tunnelprobe.probes.options import REVISIONS
 from tunnelprobe.study.run import run_study
 from tunnelprobe.study.summary import disk_needed
 
@@ -238,3 +241,29 @@ def test_the_digits_study_runs(cli, tmp_path):
     result = cli("study", EXAMPLES / "digits-study.toml", "--out", tmp_path)
     assert result.status == 0 and "8 backbones, 312 probes" in result.out
     assert pl.read_csv(tmp_path / "compare.csv")["n_pairs"].to_list() == [8, 8, 8]
+
+
+def test_a_raised_solver_revision_fits_again(finished, monkeypatch):
+    monkeypatch.setitem(REVISIONS, "knn", 99)
+    assert not having(run(finished, dry_run=True), "changed")
+    monkeypatch.setitem(REVISIONS, "ridge", 99)
+    assert set(run(finished, dry_run=True).filter(status="changed")["kind"]) == {"fit"}
+
+
+@pytest.mark.parametrize("failing", [False, True])
+def test_on_a_gpu_backbones_are_fitted_together(original, finished, no_report, monkeypatch, failing):
+    batches, solve = [], solving.solve
+
+    def recording(batch, options):
+        batches.append({name for name in (PLAIN, AUGMENTED) for one in batch.matrices if name in one.name})
+        if failing and len(batches[-1]) > 1:
+            raise InputError("One backbone's features are at fault.")
+        return solve(batch, options)
+
+    monkeypatch.setattr(solving, "solve", recording)
+    monkeypatch.setattr(Cluster, "device_type", lambda self, device: "cuda")
+    shutil.rmtree(finished / "out/probes")
+    assert set(run(finished)["status"]) == {"done", "ran"}
+    assert {len(names) for names in batches} == ({1, 2} if failing else {2})
+    assert results(finished / "out") == results(original / "out")
+    assert failing or not list((finished / "out/probes/.pooled").iterdir())

@@ -47,7 +47,7 @@ def make_data(counts=(60,) * 8, width=40, signal=0.8, seed=0, n_test=400):
 def drawn_problem(seed):
     """Random sizes and spectrum, with loud factors that hold some of the classes' signal, or none."""
     random = np.random.default_rng(seed)
-    classes, width = random.choice([2, 3, 10, 40]), round(2 ** random.uniform(4, 8.6))
+    classes, width = random.choice([2, 3, 10, 40, 150]), round(2 ** random.uniform(4, 8.6))
     n_train, n_loud = round(2 ** random.uniform(8.3, 12)), round(width * random.uniform(0, 0.7) ** 2)
     scales = np.arange(1, width + 1) ** -random.uniform(0, 1.2)
     scales[:n_loud] *= 10 ** random.uniform(0, 2)
