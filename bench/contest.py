@@ -22,7 +22,7 @@ class Contest:
     device: torch.device
     repeats: int  # of a short run
     scratch: Path
-    warm_up: Path  # a small cache, fitted off the clock by every peer, and by us on a GPU
+    warm_up: Path  # a small cache, fitted off the clock by every method
 
 
 @dataclass(frozen=True)

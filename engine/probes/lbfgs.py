@@ -118,9 +118,8 @@ class Descent:
         state.totals.zero_()
 
     def _points(self) -> Tensor:
-        return torch.cat([self._state.weights, self._state.bias.unsqueeze(2)], dim=2).unflatten(
-            0, self._shape
-        )
+        weights, bias = self._state.weights, self._state.bias
+        return torch.cat([weights, bias.unsqueeze(2)], dim=2).view(*self._shape, bias.shape[1], -1)
 
     def run(
         self,

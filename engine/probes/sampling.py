@@ -123,7 +123,9 @@ class Labelling:
             return rows
         first = first_copies(self._train)
         if count := int((first != rows).sum()):
-            _log.info(f"{self._train.path}: {count:,} rows are copies. Each is held out with its original.")
+            _log.info(
+                f"{self._train.path}: copies among the rows: {count:,}. Each is held out with its original."
+            )
         return first
 
     def sample(self, shots: int | None, seed: int, folds: int | None = None) -> Sample:

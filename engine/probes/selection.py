@@ -26,7 +26,7 @@ from tunnelprobe.probes.preconditioner import look_ahead
 from tunnelprobe.probes.sampling import FEWEST_HELD
 
 # Relative gaps. A fit that may win is solved to the first. At the second, one that has lost is given up.
-_CLOSE, _ROUGH = 2e-3, 4e-2
+_CLOSE, _ROUGH = 3e-3, 4e-2
 _GAIN = 0.0025  # of accuracy: less is no reason to go on
 _WIDEST_TIE = 0.005
 _NEAR = 0.02  # the strongest penalty is this close to the best, or stronger ones are not tried
@@ -87,6 +87,7 @@ class _Search:
         # About one standard error of the difference between two neighbouring penalties' accuracies.
         self._highest, self._tie = accuracy.copy(), np.minimum(_WIDEST_TIE, 0.25 / np.sqrt(self._n_held))
         self.seen: dict[float, Values] = {}
+        self._scouted: Values | None = None  # the strongest penalty's accuracy, if it was solved only roughly
 
     def _pooled(self, values: Values | Mask) -> Values:
         return np.asarray(values.reshape(*self._shape, -1).sum(2, dtype=np.float64))
@@ -110,7 +111,8 @@ class _Search:
     def _beats(self, accuracy: Values, loss: Values, slack: float = 0) -> Mask:
         """A tie goes to the lower loss, which is the steadier measure."""
         tied = accuracy + slack >= self._highest - self._tie
-        return (accuracy > self.best.accuracy + self._tie) | (tied & (loss < self.best.loss))
+        ahead: Mask = accuracy > self.best.accuracy + self._tie
+        return ahead | (tied & (loss < self.best.loss))
 
     def _referee(self, features: Features) -> Referee:
         """It scores each probe once, when all its folds are roughly solved."""
@@ -153,6 +155,10 @@ class _Search:
 
     def walk_down(self, penalties: tuple[float, ...]) -> None:
         path, walking = Path(self._optimizer, self._limit), np.ones(self._shape, bool)
+        if not self._full and len(penalties) > 2:  # the strongest seldom wins, so `walk_up` finishes it
+            top, penalties = penalties[0], penalties[1:]
+            points = path.advance(top, self._columns(walking), _ROUGH).points
+            self._scouted = self._score(self._optimizer.features_for(top), [points], walking)[0][0]
         by_heart = np.full(self._shape, -1.0)  # the last penalty's accuracy, if it had learnt its rows
         for number, l2 in enumerate(penalties, start=1):
             before = self._highest
@@ -170,14 +176,15 @@ class _Search:
 
     def walk_up(self, top: float, stronger: tuple[float, ...]) -> None:
         """These are quick from a cold start."""
-        if (near := self._full | (self.seen[top] >= self.best.accuracy - _NEAR)).any():
-            for l2 in stronger:
+        accuracy = self.seen[top] if self._scouted is None else self._scouted
+        if (near := self._full | (accuracy >= self.best.accuracy - _NEAR)).any():
+            for l2 in stronger if self._scouted is None else (top, *stronger):
                 self._try(Path(self._optimizer, self._limit), l2, near)
 
 
 def choose_penalty(optimizer: Optimizer, held: RowWeights, options: LogisticOptions) -> Choice:
     search, top = _Search(optimizer, held, options), WIDEST_GRID.index(DEFAULT_GRID[0])
-    search.walk_down(options.grid or WIDEST_GRID[top:])
-    if options.grid is None:
-        search.walk_up(WIDEST_GRID[top], WIDEST_GRID[:top])
+    down, up = (options.grid, ()) if options.grid else (WIDEST_GRID[top:], WIDEST_GRID[:top])
+    search.walk_down(down)
+    search.walk_up(down[0], up)
     return search.best

@@ -151,7 +151,7 @@ def test_copies_of_a_row_stay_together(tmp_path, caplog, solver, count):
         clean = row_of(data.write(tmp_path / "a.zarr"), **options)
         assert "copies" not in caplog.text
         row = row_of(doubled.write(tmp_path / "b.zarr"), **options)
-    assert f"{len(data.train):,} rows are copies" in caplog.text
+    assert f"copies among the rows: {len(data.train):,}." in caplog.text
     assert row["accuracy"] > clean["accuracy"] - 0.02
     assert row["val_accuracy"] == pytest.approx(clean["val_accuracy"], abs=0.07)
 
