@@ -67,6 +67,7 @@ DESCENT_KERNEL(measure) {
         turn_line(inner + line * rank, turns + line * 2 * block * block, change, block, rank);
         EACH_MEMBER(j, BIAS) change[rank + j] = j ? 0 : bias_slope;
         SYNC;
+        const index_t filled = state.turn;  // slots of the ring
         real sums[DOTS] = {};
         EACH_LANE(j, size) {
             const real raw = j < head ? at(change + j) : at(gradient + line * width + j - head);
@@ -76,6 +77,7 @@ DESCENT_KERNEL(measure) {
             if (j < rank || j >= head) sums[OUTSIDE] += j < rank ? -g * g : g * g;
             real past[HISTORY];
             UNROLL for (int i = 0; i < HISTORY; ++i) {
+                if (i >= filled) break;
                 const real step = at(s + i * size + j), scaled = (past[i] = at(y + i * size + j)) * gain;
                 sums[S_G + i] += step * g;
                 sums[S_Y + i] += step * fresh;
@@ -198,6 +200,7 @@ DESCENT_KERNEL(combine) {
             real reduced = at(slope + line * size + j) = keep * at(slope + line * size + j) + take * at(change + j);
             real result = spread(0);
             UNROLL for (int i = 0; i < HISTORY; ++i) {
+                if (i >= turn) break;
                 reduced -= alpha[i] * at(y + i * size + j);
                 result += beta[i] * at(s + i * size + j);
             }

@@ -60,6 +60,16 @@ static void transpose_tile(const float* tile, float* out) {
         }
 }
 
+// Almost half of the tiles are, where the features are coordinates in the span of the rows.
+static inline bool is_blank(const float* tile) {
+    for (index_t row = TILE - 1; row >= 0; --row) {
+        real size = {};
+        EACH_LANE(j, TILE) size += magnitude(at(tile + row * TILE + j));
+        if (across(size) != 0) return false;
+    }
+    return true;
+}
+
 // Some consecutive rows of tiles of one matrix.
 struct Band {
     const float* tiles;
@@ -75,6 +85,7 @@ struct Band {
         std::fill_n(scores, down * lines * TILE, 0.0f);
         for (index_t column = 0; column < along; ++column)
             for (index_t row = 0; row < down; ++row) {
+                if (is_blank(tile(row, column))) continue;
                 transpose_tile(tile(row, column), turned);
                 multiply_tile(weights + column * lines * TILE, turned, scores + row * lines * TILE, lines,
                               after(row, column, tiles));
@@ -84,9 +95,11 @@ struct Band {
     // A single row of tiles is still in the cache, so the next band is fetched in its place.
     void gather(const float* residuals, float* sums) const {
         for (index_t column = 0; column < along; ++column)
-            for (index_t row = 0; row < down; ++row)
+            for (index_t row = 0; row < down; ++row) {
+                if (is_blank(tile(row, column))) continue;
                 multiply_tile(residuals + row * lines * TILE, tile(row, column), sums + column * lines * TILE, lines,
                               down == 1 ? tile(1, column) : after(row, column, tile(down, 0)));
+            }
     }
 };
 

@@ -19,7 +19,7 @@ from tunnelprobe.probes.spectrum import Spectrum, complete_spectrum, sketch_spec
 
 # Under this penalty a probe can use differences that bfloat16 would erase. The loss is also so flat that
 # predictions settle late, so a descent aims closer, and goes on at least until its trend is known.
-_WEAK = 5e-5
+WEAK = 5e-5
 _PATIENCE = 12  # passes that any descent may take
 
 
@@ -86,7 +86,7 @@ class Optimizer:
         return self.basis_cost(self.exact.width) if self.exact.width <= self.batch.memory.max_rank else np.inf
 
     def features_for(self, l2: float) -> Features:
-        return self.fast if l2 >= _WEAK else self.exact
+        return self.fast if l2 >= WEAK else self.exact
 
     def origin(self) -> Tensor:
         """The points that know only the classes' shares."""
@@ -101,7 +101,7 @@ class Optimizer:
 
     def finish(self, l2: Values, start: Tensor, goal: Goal) -> Minimum:
         """Descend to points whose loss and gap are measured in float32."""
-        rough, everyone = l2 >= _WEAK, np.ones(l2.shape, bool)
+        rough, everyone = l2 >= WEAK, np.ones(l2.shape, bool)
         if self.fast is self.exact or not rough.any():
             return self._descend(self.exact, start, everyone, l2, goal)
         # A margin, so that the check seldom has to go on.
@@ -127,7 +127,7 @@ class Optimizer:
     ) -> Minimum:
         """Minimise, and widen a stiff problem's basis once as many passes are spent as that would cost."""
         spent, trend = (earlier.iterations, earlier.trend) if earlier else (0 * l2, 0 * l2)
-        trend, tolerance = np.where(l2 < _WEAK, 1, trend), goal.tolerance / np.where(l2 < _WEAK, 8, 1)
+        trend, tolerance = np.where(l2 < WEAK, 1, trend), goal.tolerance / np.where(l2 < WEAK, 8, 1)
         result = None
         while True:
             wider, cost = self._wider_basis()

@@ -20,7 +20,7 @@ from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.probes.features import Features, RowWeights
 from tunnelprobe.probes.lbfgs import Mask, Minimum, Referee, Values
 from tunnelprobe.probes.objective import measure
-from tunnelprobe.probes.optimizer import Goal, Optimizer
+from tunnelprobe.probes.optimizer import WEAK, Goal, Optimizer
 from tunnelprobe.probes.options import DEFAULT_GRID, WIDEST_GRID, LogisticOptions
 from tunnelprobe.probes.preconditioner import look_ahead
 from tunnelprobe.probes.sampling import FEWEST_HELD
@@ -114,22 +114,22 @@ class _Search:
         ahead: Mask = accuracy > self.best.accuracy + self._tie
         return ahead | (tied & (loss < self.best.loss))
 
-    def _referee(self, features: Features) -> Referee:
-        """It scores each probe once, when all its folds are roughly solved."""
-        waiting = self.best.accuracy > 0
+    def _referee(self, l2: float) -> Referee:
+        """It scores each probe once, when all its folds are roughly solved, and ends those that are close."""
+        features, waiting = self._optimizer.features_for(l2), self.best.accuracy > 0
 
         def lost(points: Callable[[], Tensor], gap: Values, going: Mask) -> Mask:
             due = waiting & (self._pooled(gap > _ROUGH) == 0) & (self._pooled(going) > 0)
             if due.any():
                 waiting[due] = False
                 due &= ~self._beats(*self._score(features, [points()], due)[0], slack=_GAIN)
-            return self._columns(due)
+            return going & (self._columns(due) | ((gap <= _CLOSE) & (l2 >= WEAK)))
 
         return lost
 
     def _try(self, path: Path, l2: float, walking: Mask) -> Minimum:
         best, features = self.best, self._optimizer.features_for(l2)
-        referee = None if self._full else self._referee(features)
+        referee = None if self._full else self._referee(l2)
         minimum = path.advance(l2, self._columns(walking), _CLOSE, referee)
         ((accuracy, loss),) = self._score(features, [minimum.points], walking)
         better = walking & self._beats(accuracy, loss)
@@ -155,7 +155,8 @@ class _Search:
 
     def walk_down(self, penalties: tuple[float, ...]) -> None:
         path, walking = Path(self._optimizer, self._limit), np.ones(self._shape, bool)
-        if not self._full and len(penalties) > 2:  # the strongest seldom wins, so `walk_up` finishes it
+        # With rows enough for a hold-out the strongest seldom wins, so it is left to `walk_up` to finish.
+        if not self._full and len(penalties) > 2 and self._optimizer.batch.n_folds == 1:
             top, penalties = penalties[0], penalties[1:]
             points = path.advance(top, self._columns(walking), _ROUGH).points
             self._scouted = self._score(self._optimizer.features_for(top), [points], walking)[0][0]

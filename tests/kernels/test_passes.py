@@ -127,6 +127,7 @@ def test_a_tiled_pass_equals_autograd_and_leaves_finished_problems_alone(
     torch.manual_seed(0)
     threads(count)
     layout, rows = Tiled(cpu_passes(load_build(build))), torch.randn(39 * 64, width)
+    rows[:200, :64], rows[70, 5] = 0, 1  # blank tiles, and one that almost is
     block = rows.view(1, 39, 64, -1, 64).transpose(2, 3).contiguous()
     weights, bias = torch.randn(1, 2 * classes, width) / 9, torch.randn(1, 2 * classes)
     targets = twins.Targets(torch.randint(max(2, classes), (1, len(rows))), torch.rand(1, 2, len(rows)) / 999)
