@@ -161,7 +161,7 @@ def test_imagenet_is_planned_within_eight_gigabytes_and_resident_on_a_large_gpu(
     assert small.logit_bytes < 4 * shape.n_train * shape.n_classes
     assert small.spare_bytes + small.logit_bytes + 4 * small.block_rows * 8192 < 8 * 10**9
     large = plan_memory(shape, options, 1, "cuda", 56 * 10**9, stored_rows=rows, working_bytes=4)
-    assert large.keep_stored or large.spare_bytes > 4 * rows * 8192
+    assert large.keep_stored or large.spare_bytes > 4 * shape.n_train * 8192
 
 
 def test_too_small_a_budget_names_one_that_works(tmp_path):
