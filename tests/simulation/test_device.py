@@ -90,14 +90,15 @@ def test_a_generator_must_be_of_its_tensors_device():
 def test_a_kernel_takes_only_its_own_devices_pointers(call, simulated_gpu):
     if kernels_for(CUDA) is None:
         pytest.skip("needs the CPU kernels")
-    residual = ones(1, 2, 5)
+    stored, rows, center, out = ones(2, 3), torch.arange(2, device=CUDA), -ones(3), ones(2, 3)
     simulated_gpu.reset()
-    assert call(kernels_for(CUDA).class_sums, residual)[0].tolist() == [[5, 5]]
-    assert simulated_gpu.launches == {"class_sums_float32": 1}
+    call(kernels_for(CUDA).standardize, stored, rows, None, center, center, out)
+    assert simulated_gpu.launches == {"standardize_float32_float32": 1}
+    assert out.tolist() == [[-2] * 3] * 2
     with pytest.raises(RuntimeError, match="host pointer"):
-        call(kernels_for(CUDA).class_sums, residual.cpu())
+        call(kernels_for(CUDA).standardize, stored.cpu(), rows, None, center, center, out)
     with pytest.raises(RuntimeError, match="device pointer"):
-        call(kernels_for(CPU).class_sums, residual)
+        call(kernels_for(CPU).standardize, stored, rows, None, center, center, out)
 
 
 def test_launches_are_the_kernels_of_the_device_and_not_views_or_host_work(call, simulated_gpu):

@@ -44,12 +44,14 @@ def test_work_happens_only_on_replay_with_frozen_values_and_addresses(mode):
 def test_kernels_are_captured_between_operators():
     if (passes := kernels_for(CUDA)) is None:
         pytest.skip("needs CuPy")
-    residual, total = torch.ones(1, 2, 5, device=CUDA), torch.zeros(1, 2, device=CUDA)
-    passes.class_sums(residual)  # compiles
+    stored, out, total = (torch.full((1, 2), value, device=CUDA) for value in (1.0, 0.0, 0.0))
+    rest = torch.arange(1, device=CUDA), None, torch.zeros(2, device=CUDA), torch.full((2,), 5.0, device=CUDA)
+    passes.standardize(stored, *rest, out)  # compiles
     with capturing() as graph:
-        total += passes.class_sums(residual * 2)[0]
+        passes.standardize(stored * 2, *rest, out)
+        total += out
     graph.replay()
-    residual.fill_(3)
+    stored.fill_(3)
     graph.replay()
     assert total.tolist() == [[40, 40]]
 
