@@ -73,7 +73,8 @@ def test_every_command_and_function_is_documented_and_every_documented_flag_exis
         assert set(re.findall(r"(?<![\w\"-])--[a-z][a-z\d-]+", page.read_text())) <= {
             *flags,
             "--help",
-            "--simulate-gpu",
+            "--simulate-gpu",  # pytest's
+            "--no-deps",  # pip's
         }, page
     assert [
         name for name in root.commands if f"| `{name}" not in (ROOT / "docs/commands.md").read_text()

@@ -110,9 +110,9 @@ class _Search:
 
     def _beats(self, accuracy: Values, loss: Values, slack: float = 0) -> Mask:
         """A tie goes to the lower loss, which is the steadier measure."""
-        tied = accuracy + slack >= self._highest - self._tie
+        tied: Mask = accuracy + slack >= self._highest - self._tie
         ahead: Mask = accuracy > self.best.accuracy + self._tie
-        return ahead | (tied & (loss < self.best.loss))
+        return np.logical_or(ahead, tied & (loss < self.best.loss))
 
     def _referee(self, l2: float) -> Referee:
         """It scores each probe once, when all its folds are roughly solved, and ends those that are close."""
