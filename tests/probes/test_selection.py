@@ -51,18 +51,21 @@ def held_out_accuracy(data, sample, l2):
     return np.mean(hits)
 
 
-@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 160), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds", [range(16), *(pytest.param(range(n, n + 72), marks=pytest.mark.slow) for n in (16, 88))]
+)
 def test_the_default_search_is_within_a_point_of_a_full_one(tmp_path, seeds):
     """Held-out and test rows are both samples, so a penalty is a point better only if both say so."""
-    behind = []
+    behind, work = [], []
     for seed in seeds:
         cache = drawn_problem(seed).write(tmp_path / f"{seed}.zarr")
         default, full = row_of(cache), row_of(cache, search="full")
         assert default["converged"]
-        assert default["passes"] < full["passes"]
+        work.append(default["passes"] / full["passes"])
         behind.append([full[name] - default[name] for name in ("val_accuracy", "accuracy")])
     assert np.min(behind, axis=1).max() <= 0.01
     assert np.mean(behind, axis=0).max() < 0.002
+    assert np.mean(work) < 0.9
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
