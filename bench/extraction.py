@@ -28,7 +28,7 @@ from tunnelprobe.data.folders import is_image_name, walk
 from tunnelprobe.data.synthetic import photo_like_jpeg
 from tunnelprobe.devices import exact_float32, has_bfloat16, resolve_device, usable_cores
 from tunnelprobe.errors import InputError
-from tunnelprobe.extraction.options import default_batch_size
+from tunnelprobe.extraction.pipeline import default_batch_size
 from tunnelprobe.extraction.run import extract
 from tunnelprobe.extras import is_installed
 from tunnelprobe.files import PathLike

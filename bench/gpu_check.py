@@ -22,7 +22,7 @@ from tunnelprobe.devices import resolve_device, usable_cores
 from tunnelprobe.errors import InputError, TunnelprobeError
 from tunnelprobe.extras import Extra, install_line, is_installed
 from tunnelprobe.files import write_json
-from tunnelprobe.names import check_choice
+from tunnelprobe.kinds import choice
 
 _TUNNELPROBE = (sys.executable, "-c", "from tunnelprobe.cli.main import main; main()")
 _PACKAGES = re.compile(
@@ -92,7 +92,7 @@ def _choose(device: str, parts: Sequence[str], scratch: Path, tiny: bool) -> tup
     chosen = resolve_device(device)
     listed = list_parts(chosen, scratch, tiny)
     for name in parts:
-        check_choice("--part", name, [part.name for part in listed])
+        choice(*(part.name for part in listed)).check("part", name)
     return chosen, [part for part in listed if not parts or part.name in parts]
 
 

@@ -22,7 +22,7 @@ from tunnelprobe.bench.timing import Timing, median, needs_repeat, time_calls
 from tunnelprobe.bench.workloads import Search
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.devices import exact_float32, usable_cores
-from tunnelprobe.probes.options import PRESETS
+from tunnelprobe.probes.settings import PRESETS
 
 _NAMES = {"lbfgs": "scikit-learn lbfgs", "newton-cg": "scikit-learn newton-cg", "torch": "torch LBFGS"}
 LOOPS = {"adamw": "DataLoader loop", "adamw-tensors": "tensor loop"}

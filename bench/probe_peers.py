@@ -21,8 +21,8 @@ from tunnelprobe.bench.workloads import Search
 from tunnelprobe.cache.reading import CachedDataset, open_cache
 from tunnelprobe.errors import InputError
 from tunnelprobe.probes.adamw import Draws
-from tunnelprobe.probes.options import AdamWOptions
 from tunnelprobe.probes.sampling import Labelling
+from tunnelprobe.probes.settings import AdamWOptions
 
 Indices = NDArray[np.int64]
 Record = dict[str, Any]

@@ -20,8 +20,9 @@ from tunnelprobe.devices import has_bfloat16, resolve_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.extras import is_installed
 from tunnelprobe.files import PathLike
-from tunnelprobe.names import as_names, check_choice
-from tunnelprobe.probes.options import check_count, parse_penalties
+from tunnelprobe.kinds import COUNT, choice
+from tunnelprobe.names import as_names
+from tunnelprobe.probes.options import PENALTIES, PRECISION
 from tunnelprobe.progress import Progress, Tally
 
 PEERS = (*best_peer.NAMES, *LOOPS, "cuml")
@@ -43,7 +44,7 @@ def _peer_names(peers: str | Sequence[str] | None, workload: str, device: torch.
     names = [name for name in as_names(peers) if name != "none"]
     for name in names:
         if ":" not in name:
-            check_choice("--peers", name, PEERS)
+            choice(*PEERS).check("peers", name)
     return names
 
 
@@ -114,10 +115,12 @@ def bench_probes(
 
     `baseline` is a folder that holds another version's `tunnelprobe` package, to be timed beside this one.
     """
-    check_choice("--workload", workload, tuple(WORKLOADS))
-    check_choice("--precision", precision, ("auto", "float32", "bfloat16"))
-    for flag, count in (("--probes", probes), ("--rows", rows), ("--repeats", repeats)):
-        check_count(flag, count)
+    for name, kind, value in (
+        *(("workload", choice(*WORKLOADS), workload), ("precision", PRECISION, precision)),
+        *(("probes", COUNT, probes), ("rows", COUNT, rows), ("repeats", COUNT, repeats)),
+    ):
+        if value is not None:
+            kind.check(name, value)
     if caches and (workload not in _FOR_ANY_CACHE or probes or rows):
         raise InputError(
             "--probes, --rows and every --workload but folds and few-shot make up their own features. "
@@ -126,7 +129,7 @@ def bench_probes(
     workload, chosen = workload or "resnet", resolve_device(device)
     search = WORKLOADS[workload].search
     if l2 is not None:
-        search = replace(search, grid=tuple(sorted(set(parse_penalties(l2)), reverse=True)))
+        search = replace(search, grid=tuple(sorted(PENALTIES.check("l2", l2), reverse=True)))
     names = _peer_names(peers, workload, chosen)
     others = [name for name in names if name in (*LOOPS, "cuml")]
     entries = best_peer.list_entries([name for name in names if name not in others], chosen)

@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from tunnelprobe.names import check_choice
+from tunnelprobe.errors import InputError, suggest
 
 _MODULES = {
     "probes": "probes",
@@ -21,7 +21,8 @@ def benchmark(name: str = "probes", **options: Any) -> pl.DataFrame:
 
     The probe benchmark starts processes, so a script must call it under `if __name__ == "__main__":`.
     """
-    check_choice("bench", name, tuple(_MODULES))
+    if name not in _MODULES:
+        raise InputError(f"There is no benchmark {name}. {suggest(name, _MODULES)}")
     table: pl.DataFrame = getattr(import_module(f"tunnelprobe.bench.{_MODULES[name]}"), f"bench_{name}")(
         **options
     )

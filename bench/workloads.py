@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunnelprobe.cache.importing import import_features
-from tunnelprobe.probes.options import DEFAULT_GRID
+from tunnelprobe.probes.settings import DEFAULT_GRID
 
 _LAYERS_A_CACHE = 50
 _BLOCK_ROWS = 8192

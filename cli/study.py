@@ -1,12 +1,15 @@
 """The commands `demo`, `train` and `study`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
+import tunnelprobe
 from tunnelprobe.cli.console import print_table, progress_bars
+from tunnelprobe.cli.declared import command
+from tunnelprobe.training.options import TrainOptions
 
 if TYPE_CHECKING:
     import polars as pl
@@ -45,64 +48,11 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo-
     print(f"Open {out / 'report.html'}. Beside it are cache.zarr, probes.csv and metrics.csv.")
 
 
-@app.command()
-def train(
-    model: Annotated[str, Option(help="paper:NAME, such as paper:vggm-11, paper:resnet-18 or paper:vit-t.")],
-    data: Annotated[str, Option(help="The ID dataset: any SOURCE that `extract` reads.")],
-    out: Annotated[Path, Option(help="The backbone's folder. `extract --model` takes it.")],
-    size: Annotated[int, Option(help="The resolution, in pixels.")] = 32,
-    crop_pct: Annotated[float | None, Option(help="Share of the side that the centre crop keeps.")] = None,
-    augment: Annotated[bool, Option(help="Random resized crops and horizontal flips.")] = False,
-    classes: Annotated[str | None, Option(help="Keep this many classes, or those named: A,B,...")] = None,
-    per_class: Annotated[int | None, Option(help="Keep this many training images a class.")] = None,
-    width: Annotated[float | None, Option(help="Multiplies the channels.")] = None,
-    depth: Annotated[int | None, Option(help="Convolutions plus one, or transformer blocks.")] = None,
-    stem: Annotated[int | None, Option(help="The first kernel's size, or the patch size.")] = None,
-    spatial_reduction: Annotated[float | None, Option(help="The stem's: 1, 0.5 or 0.25.")] = None,
-    epochs: Annotated[int | None, Option(help="Default: the paper's for this model.")] = None,
-    lr: Annotated[float | None, Option(help="The peak learning rate. Default: the paper's.")] = None,
-    batch_size: Annotated[int | None, Option(help="Default: the paper's, 512 or 96 for a ViT.")] = None,
-    weight_decay: Annotated[float, Option(help="AdamW's, on all parameters.")] = 0.05,
-    warmup_epochs: Annotated[float | None, Option(help="Default: 5, or a fifth of a shorter run.")] = None,
-    keep: Annotated[str, Option(help="The epoch to keep: best (on val, else on test) or last.")] = "best",
-    precision: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
-    seed: Annotated[int, Option(help="For the weights, the order and the crops.")] = 0,
-    data_seed: Annotated[int, Option(help="For splits and subsets, like `extract --seed`.")] = 0,
-    protocol: Annotated[str | None, Option(help="paper: a CNN gets CIFAR's own preprocessing.")] = None,
-    device: _Device = "auto",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a different training in --out.")] = False,
-) -> None:
+@command(app, TrainOptions)
+def train(**given: Any) -> None:
     """Train one of the paper's backbones. The same command again resumes it."""
-    from tunnelprobe.study.training import train
-
     with progress_bars() as progress:
-        history = train(
-            model,
-            data,
-            out,
-            size=size,
-            crop_pct=crop_pct,
-            augment=augment,
-            classes=classes,
-            per_class=per_class,
-            width=width,
-            depth=depth,
-            stem=stem,
-            spatial_reduction=spatial_reduction,
-            epochs=epochs,
-            lr=lr,
-            batch_size=batch_size,
-            weight_decay=weight_decay,
-            warmup_epochs=warmup_epochs,
-            keep=keep,
-            precision=precision,
-            seed=seed,
-            data_seed=data_seed,
-            protocol=protocol,
-            device=device,
-            overwrite=overwrite,
-            progress=progress,
-        )
+        history = tunnelprobe.train(**given, progress=progress)
     print_table(history)
 
 

@@ -37,7 +37,7 @@ _HOMES = {
     "run_study": "study.run",
     "shap_slope": "analysis.slopes",
     "summarize": "analysis.summary",
-    "train": "study.training",
+    "train": "training.run",
     "write_report": "report.page",
 }
 
@@ -88,7 +88,7 @@ if TYPE_CHECKING:
     from tunnelprobe.report.page import write_report
     from tunnelprobe.study.demo import run_demo
     from tunnelprobe.study.run import run_study
-    from tunnelprobe.study.training import train
+    from tunnelprobe.training.run import train
 else:
 
     def __getattr__(name: str) -> Any:

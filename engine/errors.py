@@ -2,12 +2,38 @@
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 
+@dataclass(frozen=True)
+class Flag:
+    """An option, named by its keyword, as a part of a message."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
 class TunnelprobeError(Exception):
-    """A problem that the user can fix. The command line prints it and exits with status 2."""
+    """A problem that the user can fix. The command line prints it and exits with status 2.
+
+    The message is its `parts`, joined. Those that are a `Flag` can be spelled another way, as a study does.
+    """
+
+    def __init__(self, *parts: object) -> None:
+        self.parts = parts
+        super().__init__(self.spelled(str))
+
+    @property
+    def option(self) -> str | None:
+        """The keyword of the option at fault, if the message begins with one."""
+        return self.parts[0].name if self.parts and isinstance(self.parts[0], Flag) else None
+
+    def spelled(self, spell: Callable[[Flag], str]) -> str:
+        return "".join(spell(part) if isinstance(part, Flag) else str(part) for part in self.parts)
 
 
 class InputError(TunnelprobeError):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tunnelprobe.errors import MissingExtraError
 
-Extra = Literal["dali", "cupy", "cuml", "hf", "dask"]
+Extra = Literal["dali", "cupy", "cuml", "hf", "dask", "tiff"]
 
 _MODULES = {
     "dali": "nvidia.dali",
@@ -15,6 +15,7 @@ _MODULES = {
     "cuml": "cuml",
     "hf": "transformers",
     "dask": "distributed",
+    "tiff": "tifffile",
 }
 
 

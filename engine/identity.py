@@ -1,11 +1,14 @@
 """What a set of options contributes to a hash or a stored record.
 
 A field that is declared with `added` counts only once it is changed. So a new option whose default keeps the
-old behaviour leaves every cache, backbone and probe that was made without it valid.
+old behaviour leaves every cache, backbone and probe that was made without it valid. The same holds for a
+field that is declared as an `Option`, and one that is marked `speed` never counts.
 """
 
 from dataclasses import Field, field, fields, is_dataclass
 from typing import Any, TypeVar
+
+from tunnelprobe.options import declaration
 
 T = TypeVar("T")
 
@@ -24,7 +27,9 @@ def identity(options: Any) -> dict[str, Any]:
 
 
 def _counts(declared: Field[Any], value: object) -> bool:
-    return _ADDED not in declared.metadata or value != _plain(declared.default)
+    if (option := declaration(declared)) is None and _ADDED not in declared.metadata:
+        return True
+    return value != _plain(declared.default) and not (option and option.speed)
 
 
 def _plain(value: object) -> Any:

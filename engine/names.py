@@ -1,4 +1,4 @@
-"""Names as users give them: lists with commas, globs, and choices."""
+"""Names as users give them: lists with commas, and globs."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -24,8 +24,3 @@ def match_names(patterns: Names | None, names: Sequence[str], kind: str, where: 
             raise InputError(f'There is no {kind} "{pattern}" in {where}. {hint}')
         chosen.update(found)
     return [name for name in dict.fromkeys(names) if name in chosen]
-
-
-def check_choice(flag: str, value: object, choices: Sequence[str]) -> None:
-    if value is not None and value not in choices:
-        raise InputError(f"{flag} {value} is unknown. {suggest(str(value), choices)}")

@@ -1,6 +1,8 @@
 """Progress reporting. The library prints nothing: it calls back."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 
@@ -28,3 +30,15 @@ class Tally:
         self._done += units
         if self._progress is not None:
             self._progress(ProgressEvent(self._task, self._done, self._total, self._unit))
+
+
+@contextmanager
+def without_notes(name: str = "tunnelprobe") -> Iterator[None]:
+    """Silence a logger's notes, for work that is repeated."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -2,14 +2,12 @@
 
 import re
 
-from tunnelprobe.errors import InputError
 
-
-def parse_size(size: int | str, flag: str) -> int:
+def parse_size(size: int | str) -> int:
     """Bytes in `512MB` or `1.5GiB`. A bare `K`, `M`, `G` or `T` is binary, as in Slurm and Docker."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(IB|B|I)?|B)?", str(size).strip().upper())
     if match is None or float(match[1]) == 0:
-        raise InputError(f"{flag} {size} is not a size. Write it like 512MB or 4GiB.")
+        raise ValueError(size)
     base = 1000 if match[3] == "B" else 1024
     return int(float(match[1]) * base ** " KMGT".index(match[2] or " "))
 

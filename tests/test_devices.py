@@ -46,5 +46,5 @@ def test_a_device_that_is_not_there_is_named(name):
     ("text", "n_bytes"), [("512MB", 512 * 10**6), ("1.5 GiB", 3 * 2**29), ("4g", 2**32), (1000, 1000)]
 )
 def test_sizes(text, n_bytes):
-    assert parse_size(text, "--memory") == n_bytes
-    assert parse_size(format_size(n_bytes), "--memory") == pytest.approx(n_bytes, rel=0.005)
+    assert parse_size(text) == n_bytes
+    assert parse_size(format_size(n_bytes)) == pytest.approx(n_bytes, rel=0.005)

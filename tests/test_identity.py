@@ -20,8 +20,8 @@ from tunnelprobe.backbones.paper import Architecture
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
 from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import added, identity
-from tunnelprobe.study import training
-from tunnelprobe.study.recipe import Recipe, make_recipe
+from tunnelprobe.training import run as training
+from tunnelprobe.training.recipe import Recipe, make_recipe
 
 STUDY = Path(__file__).parent / "fixtures" / "study-v1.tar.gz"
 TRAINING = {"size": 8, "width": 0.02, "depth": 6, "epochs": 2, "batch_size": 8, "per_class": 8}

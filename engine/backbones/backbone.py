@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tunnelprobe.data.preprocessing import Preprocessing
+from tunnelprobe.files import PathLike
 
 _MAIN_KEYS = ("last_hidden_state", "out", "features")
 
@@ -31,6 +32,9 @@ class Backbone:
 
     def __call__(self, images: Tensor) -> object:
         return self.module(images, **self.call_options)
+
+
+Model = PathLike | nn.Module | Backbone
 
 
 @contextmanager

@@ -16,8 +16,6 @@ from tunnelprobe.backbones.pooling import pool
 from tunnelprobe.devices import exact_float32
 from tunnelprobe.errors import InputError
 
-PRECISIONS = ("float32", "bfloat16")
-
 Run = Callable[[Tensor], dict[str, Tensor]]
 
 
@@ -165,8 +163,6 @@ def tapped(
     compile: bool = False,
 ) -> Iterator[Run]:
     """Yield a function from normalised images on the device to each layer's float32 rows."""
-    if precision not in PRECISIONS:
-        raise InputError(f"--precision {precision} is not supported. Use {' or '.join(PRECISIONS)}.")
     with ExitStack() as stack:
         stack.enter_context(borrowed(backbone.module, device, channels_last=True))
         kernels = [stack.enter_context(folded(backbone.module, *pair)) for pair in plan.folds]

@@ -3,19 +3,21 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from math import isqrt
+from typing import Any
 
 from tunnelprobe.backbones.axes import LAYOUTS, TRIAL_IMAGES, fits
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.folding import foldable
+from tunnelprobe.backbones.options import LayerOptions
 from tunnelprobe.backbones.paper import paper_taps
-from tunnelprobe.backbones.pooling import check_pooling, pooled_width
+from tunnelprobe.backbones.pooling import pooled_width
 from tunnelprobe.backbones.structure import Structure
 from tunnelprobe.backbones.tracing import Call, Port, Trace, trace
 from tunnelprobe.errors import InputError, suggest, warn
+from tunnelprobe.names import as_names
 
 _INPUT = "@input"
 
@@ -52,23 +54,18 @@ class LayerPlan:
     family: str  # "vit" with tokens or attention, else "cnn"
 
 
-def plan_layers(
-    backbone: Backbone,
-    *,
-    layers: str | Sequence[str] = "auto",
-    pool: str = "auto",
-    layout: str | None = None,
-    protocol: str | None = None,
-) -> LayerPlan:
-    """Choose the layers and their pooling from a trial forward pass."""
-    check_pooling(pool)
-    selectors = [s.strip() for s in (layers.split(",") if isinstance(layers, str) else layers) if s.strip()]
+def plan_layers(backbone: Backbone, **given: Any) -> LayerPlan:
+    """Choose the layers and their pooling from a trial pass. The keywords are those of `LayerOptions`."""
+    options = LayerOptions(**given)
+    selectors, layout = as_names(options.layers), options.layout
     if not selectors:
         raise InputError("--layers is empty. Give auto, convs, or layer names and globs.")
     layouts = [part.strip().upper() for part in layout.split(",")] if layout else []
     if not set(layouts) <= set(LAYOUTS):
         raise InputError(f"--layout {layout} is not a layout. Choose from {', '.join(LAYOUTS)}.")
-    planner = _Planner(backbone, trace(backbone), pool, layouts, paper=protocol == "paper")
+    planner = _Planner(
+        backbone, trace(backbone), options.pool, layouts, paper=options.conventions.authors_taps
+    )
     return planner.plan(selectors)
 
 

@@ -9,62 +9,47 @@ import textwrap
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from tunnelprobe.backbones.backbone import Backbone
+from tunnelprobe.backbones.backbone import Backbone, Model
 from tunnelprobe.backbones.building import Built, Request, seeded
 from tunnelprobe.backbones.checkpoints import load_weights, read_checkpoint
 from tunnelprobe.backbones.factories import adopt, build_from_factory
 from tunnelprobe.backbones.hubs import build_timm, build_torchvision
 from tunnelprobe.backbones.huggingface import build_huggingface, call_options
+from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.backbones.paper import adapt_state, build_paper_model, head_classes
 from tunnelprobe.backbones.trained import load_trained
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
 from tunnelprobe.errors import InputError, warn
-from tunnelprobe.files import PathLike
-from tunnelprobe.names import check_choice
 
 __all__ = ["Backbone", "Model", "load_backbone"]
-
-Model = PathLike | nn.Module | Backbone
 
 DEFAULT_SIZE = 224
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "tunnelprobe")
 
 
-def load_backbone(
-    model: Model,
-    *,
-    weights: PathLike | None = None,
-    random_init: bool = False,
-    seed: int = 0,
-    size: int | None = None,
-    crop_pct: float | None = None,
-    protocol: str | None = None,
-) -> Backbone:
-    """Build a model and load its weights. Random ones are used only with `random_init`, drawn from `seed`."""
-    if weights is not None and random_init:
-        raise InputError("--weights and --random-init contradict each other. Give one of them.")
-    check_choice("--protocol", protocol, ("paper",))
-    paper_preprocessing(DEFAULT_SIZE).resized(size=size, crop_pct=crop_pct)  # checked before a download
+def load_backbone(model: Model, **given: Any) -> Backbone:
+    """Build a model and load its weights. The keywords are those of `ModelOptions`."""
+    options = ModelOptions(model, **given)
     if isinstance(model, Backbone):
-        if weights is not None or random_init:
+        if options.weights is not None or options.random_init:
             raise InputError(
                 f"{model.spec} is already loaded. Give its spec with --weights or --random-init."
             )
-        preprocessing = _preprocessing(model.preprocessing, size, crop_pct, protocol)
+        preprocessing = _preprocessing(model.preprocessing, options)
         return replace(
             model, preprocessing=preprocessing, call_options=call_options(model.module, preprocessing.size)
         )
     spec = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
-    request = Request(spec, None if weights is None else Path(weights), random_init, seed, size)
-    with seeded(seed):
+    weights = None if options.weights is None else Path(options.weights)
+    request = Request(spec, weights, options.random_init, options.init_seed or 0, options.size)
+    with seeded(request.seed):
         built = adopt(model, request) if isinstance(model, nn.Module) else _build(request)
-    if crop_pct is None and protocol is None:
-        crop_pct = built.crop_pct
-    preprocessing = _preprocessing(built.preprocessing, size, crop_pct, protocol)
+    preprocessing = _preprocessing(built.preprocessing, options, built.crop_pct)
     if built.preprocessing is None:
         _warn_of_other_statistics(built.module, spec, preprocessing)
     return Backbone(
@@ -129,11 +114,12 @@ def _build_paper(request: Request) -> Built:
 
 
 def _preprocessing(
-    own: Preprocessing | None, size: int | None, crop_pct: float | None, protocol: str | None
+    own: Preprocessing | None, options: ModelOptions, own_crop_pct: float | None = None
 ) -> Preprocessing:
-    if own is None or protocol == "paper":
-        own, size = paper_preprocessing(size or (own.size if own else DEFAULT_SIZE)), None
-    return own.resized(size=size, crop_pct=crop_pct)
+    if own is None or not options.conventions.own_transforms:
+        paper = paper_preprocessing(options.size or (own.size if own else DEFAULT_SIZE))
+        return paper.resized(crop_pct=options.crop_pct)
+    return own.resized(size=options.size, crop_pct=options.crop_pct or own_crop_pct)
 
 
 def _warn_of_other_statistics(module: nn.Module, spec: str, used: Preprocessing) -> None:

@@ -1,21 +1,12 @@
 """From a layer's maps or tokens to one float32 row for each image."""
 
-import re
 from math import isqrt
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tunnelprobe.errors import InputError
-
-POOLINGS = ("auto", "grid:N", "mean", "max", "cls", "patch-mean", "both")
 _BLOCK_VALUES = 1 << 18  # a megabyte of float32
-
-
-def check_pooling(pool: str) -> None:
-    if pool == "grid:N" or not (pool in POOLINGS or re.fullmatch(r"grid:[1-9]\d{0,3}", pool)):
-        raise InputError(f"--pool {pool} is not a pooling. Use {', '.join(POOLINGS)}, with N as in grid:2.")
 
 
 def pooled_width(pooling: str, channels: int) -> int:

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import Grid, check_name, write_group
+from tunnelprobe.cache.options import STORE
 from tunnelprobe.cache.records import ShardRecord, find_damage, read_records, write_record
-from tunnelprobe.cache.stores import blurs, check_store, overflows
+from tunnelprobe.cache.stores import blurs, overflows
 from tunnelprobe.data.dataset import DIGEST_BYTES, digest
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike, fingerprint
@@ -51,7 +52,7 @@ def import_features(
     path = Path(cache).expanduser()
     check_name(dataset, "dataset")
     if store is not None:
-        check_store(store)
+        STORE.check("store", store)
     writing.check_variables(variables or {})
     writing.check_target(path)
     with ExitStack() as files:

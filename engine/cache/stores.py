@@ -7,17 +7,10 @@ from numpy.typing import NDArray
 
 from tunnelprobe.errors import InputError
 
-STORES = ("float16", "float32", "uint8")
-
 _ROUNDING_SHARE = 0.1  # rounding may add 1% to a column's variance
 _DEAD_SHARE = 1e-6  # probes leave out a column whose deviation is under this share of the typical one
 _ROWS_TO_JUDGE = 1024
 _LARGEST_RANGE = 1e38
-
-
-def check_store(store: str) -> None:
-    if store not in STORES:
-        raise InputError(f"--store {store} is not a store. Choose from {', '.join(STORES)}.")
 
 
 def overflows(values: NDArray[Any], dtype: str) -> bool:

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from tunnelprobe.data.input_options import MAX_SIZE
 from tunnelprobe.errors import InputError
 from tunnelprobe.identity import identity
+from tunnelprobe.protocols import Conventions
 
 if TYPE_CHECKING:
     import torch
@@ -16,7 +18,11 @@ if TYPE_CHECKING:
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "lanczos", "box", "hamming")
-MAX_SIZE = 8192
+_CIFAR_STATISTICS = {
+    "cifar10": ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2615)),
+    "cifar100": ((0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)),
+}
+_CIFAR_SIDE = 32
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,17 @@ class Preprocessing:
 def paper_preprocessing(size: int) -> Preprocessing:
     """The paper's transform: bicubic, a 224/256 centre crop, ImageNet's statistics."""
     return Preprocessing(size, size * 256 // 224, "bicubic", IMAGENET_MEAN, IMAGENET_STD)
+
+
+def dataset_preprocessing(
+    base: Preprocessing, kind: str, conventions: Conventions, family: str | None
+) -> Preprocessing:
+    """The paper's CNN code gives CIFAR its own statistics and, at 32 px, neither resizes nor crops it."""
+    statistics = _CIFAR_STATISTICS.get(kind)
+    if not conventions.cifar_statistics or family != "cnn" or statistics is None:
+        return base
+    resize = base.size if base.size == _CIFAR_SIDE else base.resize
+    return replace(base, resize=resize, mean=statistics[0], std=statistics[1])
 
 
 def normalize(pixels: torch.Tensor, preprocessing: Preprocessing) -> torch.Tensor:

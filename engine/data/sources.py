@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -19,6 +19,7 @@ from tunnelprobe.data.dataset import ImageDataset, Listing, Part
 from tunnelprobe.data.folders import is_image_name, list_folder, walk
 from tunnelprobe.data.layouts import find_layout
 from tunnelprobe.data.manifest import list_manifest
+from tunnelprobe.data.options import DataOptions
 from tunnelprobe.data.parquet import image_column, list_parquet
 from tunnelprobe.data.splitting import SPLIT_WORDS, assemble, split_named_in
 from tunnelprobe.data.stores import ArrayStore
@@ -31,27 +32,17 @@ Source = Any  # a path, "digits", a torch Dataset, or a mapping from each split 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 
 
-def open_dataset(
-    source: Source,
-    *,
-    per_class: int | None = None,
-    classes: int | str | Sequence[str] | None = None,
-    seed: int = 0,
-    protocol: str | None = None,
-) -> ImageDataset:
-    """List a source's images and labels. `classes` is a number of classes to draw, or their names."""
-    if per_class is not None and per_class < 1:
-        raise InputError(f"--per-class {per_class} would keep no images. Give 1 or more.")
-    if isinstance(classes, str):
-        classes = int(classes) if classes.isdecimal() else [name.strip() for name in classes.split(",")]
+def open_dataset(source: Source, **given: Any) -> ImageDataset:
+    """List a source's images and labels. The keywords are those of `DataOptions`."""
+    options = DataOptions(**given)
     where = os.fspath(source) if isinstance(source, str | os.PathLike) else "The dataset"
     try:
         listing = _list_splits(source) if isinstance(source, Mapping) else _list(source, "train")
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or where}: {error.strerror or error}.") from error
-    if protocol == "paper" and listing.kind == "flowers102":  # the paper tests on its validation split
+    if listing.kind in options.conventions.tested_on_val:
         listing = replace(listing, parts={split: listing.parts[split] for split in ("train", "val")})
-    return assemble(listing, where, per_class=per_class, classes=classes, seed=seed)
+    return assemble(listing, where, per_class=options.per_class, classes=options.classes, seed=options.seed)
 
 
 def _list(source: Source, split: str) -> Listing:

@@ -1,22 +1,25 @@
 """Sharing the rows of a dataset among workers. Each loads the backbone and lists the images for itself."""
 
-import logging
 import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.cluster import Cluster, Job
 from tunnelprobe.data.loading import choose_loader
+from tunnelprobe.data.options import DataOptions
+from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning
-from tunnelprobe.extraction.options import DataOptions, ModelOptions, RunOptions
+from tunnelprobe.extraction.listing import load_planned
+from tunnelprobe.extraction.options import ExtractOptions
 from tunnelprobe.extraction.pipeline import Pipeline
 from tunnelprobe.extraction.resuming import SplitState
 from tunnelprobe.extraction.shard_writer import Skipped, Stretch
-from tunnelprobe.progress import Tally
+from tunnelprobe.progress import Tally, without_notes
 
 _JOBS_A_WORKER = 4
 _MAX_JOB_ROWS = 16384
@@ -28,31 +31,31 @@ _loaded: dict[str, tuple[str, Any]] = {}  # in a worker: its latest backbone and
 @dataclass(frozen=True)
 class Workers:
     cluster: Cluster
-    model: ModelOptions
+    options: ExtractOptions
     expected: list[Any]  # the backbone's fingerprint and its layers' names
-    data: Mapping[str, DataOptions]
-    options: RunOptions
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def automatic_loader(self) -> str:
         """A worker chooses, since this machine may have no GPU."""
-        job = Job("choose a loader", _choose_loader, {"options": self.options})
+        job = Job(
+            "choose a loader", _choose_loader, {"loader": self.options.loader, "device": self.options.device}
+        )
         return str(next(self.cluster.run([job])).result())
 
     def run(self, states: Sequence[SplitState], tallies: Mapping[str, Tally]) -> None:
         """Do each state's missing shards. A failed job does not stop the others, whose shards are kept."""
         jobs, owners = [], {}
         for state in states:
+            dataset = state.folder.parent.name
+            own = replace(self.options, data={dataset: self.options.data[dataset]})  # a source can be large
             share = len(state.todo()) // (_JOBS_A_WORKER * self.cluster.size)
             for stretch in state.stretches(max(1, min(share, _MAX_JOB_ROWS // state.grid.shard_rows))):
                 name = f"{state.label}, rows {stretch.rows.start} to {stretch.rows.stop - 1}"
                 arguments = {
                     "token": self.token,
-                    "model": self.model,
+                    "options": own,
                     "expected": self.expected,
-                    "data": self.data[state.folder.parent.name],
                     "listing": state.images.listing_fingerprint,
-                    "options": self.options,
                     "stretch": stretch,
                 }
                 jobs.append(Job(name, _run_stretch, arguments))
@@ -72,45 +75,35 @@ class Workers:
             state.leave_out(skipped[state.label])
 
 
-def _choose_loader(options: RunOptions) -> str:
-    return choose_loader(options.loader, resolve_device(options.device))
+def _choose_loader(loader: str, device: str) -> str:
+    return choose_loader(loader, resolve_device(device))
 
 
 def _keep(slot: str, key: str, load: Callable[[], T]) -> T:
     if _loaded.get(slot, ("", None))[0] != key:
         _loaded.pop(slot, None)
-        logger = logging.getLogger("tunnelprobe")
-        level = logger.level
-        with warnings.catch_warnings():  # the caller has already given these notes and warnings
-            warnings.simplefilter("ignore", TunnelprobeWarning)
-            logger.setLevel(logging.WARNING)
-            try:
-                _loaded[slot] = key, load()
-            finally:
-                logger.setLevel(level)
+        # The caller has already given these notes and warnings.
+        with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning), without_notes():
+            _loaded[slot] = key, load()
     value: T = _loaded[slot][1]
     return value
 
 
 def _run_stretch(
-    token: str,
-    model: ModelOptions,
-    expected: list[Any],
-    data: DataOptions,
-    listing: str,
-    options: RunOptions,
-    stretch: Stretch,
+    token: str, options: ExtractOptions, expected: list[Any], listing: str, stretch: Stretch
 ) -> Skipped:
     if not stretch.folder.is_dir():
         raise CacheError(f"A worker cannot see {stretch.folder}. Put the cache on the shared file system.")
-    backbone, plan = _keep("backbone", token, model.load)
+    backbone, plan = _keep("backbone", token, partial(load_planned, options))
     widths = {layer.name: layer.width for layer in plan.layers}
     if [backbone.fingerprint, list(widths)] != expected:
         raise InputError(
             f"A worker made another backbone from {backbone.spec} than this process did. "
             "Give every machine the same weights and library versions."
         )
-    images = _keep("dataset", f"{token}/{stretch.folder.parent.name}", data.open).splits[stretch.folder.name]
+    ((name, source),) = options.data.items()
+    opening = partial(open_dataset, source, **options.values(DataOptions))
+    images = _keep("dataset", f"{token}/{name}", opening).splits[stretch.folder.name]
     if images.listing_fingerprint != listing:
         raise InputError(
             f"A worker found other images for {stretch.folder} than this process did. "

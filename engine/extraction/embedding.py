@@ -18,7 +18,7 @@ from tunnelprobe.data.preprocessing import Preprocessing, normalize
 from tunnelprobe.data.stores import FileStore
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, suggest
-from tunnelprobe.extraction.options import default_batch_size
+from tunnelprobe.extraction.pipeline import default_batch_size
 from tunnelprobe.files import PathLike
 
 

@@ -1,41 +1,33 @@
 """The layers that `extract` would store, before any image is read."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
-from tunnelprobe.backbones.layers import plan_layers
-from tunnelprobe.backbones.loading import Model, is_built_by_name, load_backbone
-from tunnelprobe.cache.stores import check_store
-from tunnelprobe.errors import InputError
-from tunnelprobe.files import PathLike
+from tunnelprobe.backbones.backbone import Backbone
+from tunnelprobe.backbones.layers import LayerPlan, plan_layers
+from tunnelprobe.backbones.loading import is_built_by_name, load_backbone
+from tunnelprobe.backbones.options import LayerOptions, ModelOptions
+from tunnelprobe.extraction.options import BackboneOptions, ListingOptions
+from tunnelprobe.options import takes
 
 
-def list_layers(
-    model: Model,
-    *,
-    weights: PathLike | None = None,
-    size: int | None = None,
-    layers: str | Sequence[str] = "auto",
-    pool: str = "auto",
-    layout: str | None = None,
-    protocol: str | None = None,
-    store: str = "float16",
-    images: int = 10_000,
-) -> pl.DataFrame:
+def load_planned(options: BackboneOptions) -> tuple[Backbone, LayerPlan]:
+    backbone = load_backbone(**options.values(ModelOptions))
+    return backbone, plan_layers(backbone, **options.values(LayerOptions))
+
+
+@takes(ListingOptions)
+def list_layers(options: ListingOptions) -> pl.DataFrame:
     """One row for each layer, in the order they run. No weights are needed, and none are downloaded.
 
     The columns are `layer_index` (from 1), `layer`, `shape` and `layout` (of one image's tensor), `pooling`,
     `n_features`, `is_last` (the layer that metrics take as the backbone's last), and `cache_bytes`: what
     that many `images` take as `store` values, before compression.
     """
-    check_store(store)
-    if images < 1:
-        raise InputError(f"--images {images} is not a number of images. Give 1 or more.")
-    random_init = weights is None and is_built_by_name(model)
-    backbone = load_backbone(model, weights=weights, random_init=random_init, size=size, protocol=protocol)
-    plan = plan_layers(backbone, layers=layers, pool=pool, layout=layout, protocol=protocol)
+    random_init = options.weights is None and is_built_by_name(options.model)
+    _, plan = load_planned(replace(options, random_init=random_init))
     return pl.DataFrame(
         {
             "layer_index": index,
@@ -45,7 +37,7 @@ def list_layers(
             "pooling": layer.pooling,
             "n_features": layer.width,
             "is_last": layer.name == plan.last_layer,
-            "cache_bytes": images * layer.width * np.dtype(store).itemsize,
+            "cache_bytes": options.images * layer.width * np.dtype(options.store).itemsize,
         }
         for index, layer in enumerate(plan.layers, start=1)
     )

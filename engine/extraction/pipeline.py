@@ -18,10 +18,19 @@ from tunnelprobe.data.loading import Batch, load_batches
 from tunnelprobe.data.preprocessing import normalize
 from tunnelprobe.devices import has_bfloat16
 from tunnelprobe.errors import InputError, warn
-from tunnelprobe.extraction.options import RunOptions, default_batch_size
+from tunnelprobe.extraction.options import RunOptions
 from tunnelprobe.extraction.shard_writer import Shard, ShardWriter, Skipped, Stretch
 
 Forward = Callable[[torch.Tensor], Mapping[str, torch.Tensor]]
+
+_BATCH_PIXELS = {"cpu": 16 * 224**2, "cuda": 256 * 224**2}
+_MAX_BATCH = {"cpu": 128, "cuda": 1024}
+
+
+def default_batch_size(size: int, device: torch.device) -> int:
+    """A power of two, so that batches tile shards. A CPU is fastest when activations stay in its caches."""
+    images = max(1, min(_MAX_BATCH[device.type], _BATCH_PIXELS[device.type] // size**2))
+    return 1 << (images.bit_length() - 1)
 
 
 class Pipeline:

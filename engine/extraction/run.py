@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
 
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan
-from tunnelprobe.backbones.loading import Backbone, Model
+from tunnelprobe.backbones.loading import Backbone
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import SPLITS, Attributes, check_name, write_group
@@ -19,14 +19,18 @@ from tunnelprobe.cache.reading import CachedDataset, open_cache
 from tunnelprobe.cluster import open_cluster
 from tunnelprobe.data.dataset import DIGEST_BYTES, ImageDataset, named
 from tunnelprobe.data.loading import choose_loader
-from tunnelprobe.data.sources import Source
+from tunnelprobe.data.options import DataOptions
+from tunnelprobe.data.preprocessing import dataset_preprocessing
+from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import CacheError, InputError, warn
+from tunnelprobe.errors import CacheError, warn
 from tunnelprobe.extraction.distributing import Workers
-from tunnelprobe.extraction.options import DataOptions, ModelOptions, RunOptions, dataset_preprocessing
+from tunnelprobe.extraction.listing import load_planned
+from tunnelprobe.extraction.options import ExtractOptions, RunOptions
 from tunnelprobe.extraction.pipeline import Pipeline
 from tunnelprobe.extraction.resuming import SplitState
-from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.files import fingerprint
+from tunnelprobe.options import takes
 from tunnelprobe.progress import Progress, Tally
 
 _log = logging.getLogger(__name__)
@@ -34,59 +38,24 @@ _log = logging.getLogger(__name__)
 _Pass = Callable[[Sequence[SplitState], Mapping[str, Tally]], None]
 
 
-def extract(
-    model: Model,
-    data: Mapping[str, Source],
-    cache: PathLike,
-    *,
-    weights: PathLike | None = None,
-    random_init: bool = False,
-    name: str | None = None,
-    id: str | None = None,
-    size: int | None = None,
-    crop_pct: float | None = None,
-    layers: str | Sequence[str] = "auto",
-    pool: str = "auto",
-    layout: str | None = None,
-    protocol: str | None = None,
-    per_class: int | None = None,
-    classes: int | str | Sequence[str] | None = None,
-    seed: int = 0,
-    batch_size: int | None = None,
-    loader: str = "auto",
-    device: str = "auto",
-    precision: str = "float32",
-    compile: bool = False,
-    store: str = "float16",
-    on_error: str = "stop",
-    overwrite: bool = False,
-    variables: Mapping[str, Any] | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    progress: Progress | None = None,
-) -> pl.DataFrame:
+@takes(ExtractOptions)
+def extract(options: ExtractOptions) -> pl.DataFrame:
     """Store a backbone's layers for each dataset of `data`, and return one row for each split.
 
     Only rows that are missing or damaged are computed; `n_computed` counts them. Other weights, settings or
     images than the cache was made with are a `CacheError`, unless `overwrite` is set.
     """
-    path = Path(cache).expanduser()
-    options = RunOptions(batch_size, loader, str(device), precision, compile, store, on_error)
-    if not isinstance(data, Mapping) or not data:
-        raise InputError(
-            "There is no dataset to extract. Give --data NAME=SOURCE, or {name: source} in Python."
-        )
-    for dataset in data:
+    path, store, overwrite, progress = Path(options.cache), options.store, options.overwrite, options.progress
+    for dataset in options.data:
         check_name(dataset, "dataset")
-    writing.check_variables(variables or {})
+    writing.check_variables(options.variables or {})
     writing.check_target(path)
-    in_process = workers is None and scheduler is None
-    automatic: str = choose_loader(loader, resolve_device(device)) if in_process else loader
-    sources = {key: DataOptions(source, per_class, classes, seed, protocol) for key, source in data.items()}
-    datasets = {key: source.open() for key, source in sources.items()}
-    recipe = ModelOptions(model, weights, random_init, seed, size, crop_pct, layers, pool, layout, protocol)
-    backbone, plan = recipe.load()
-    header = _header(backbone, plan, precision, protocol, name, id, variables or {})
+    in_process = options.workers is None and options.scheduler is None
+    loader = options.loader
+    automatic: str = choose_loader(loader, resolve_device(options.device)) if in_process else loader
+    datasets = {key: open_dataset(one, **options.values(DataOptions)) for key, one in options.data.items()}
+    backbone, plan = load_planned(options)
+    header = cache_header(backbone, plan, options)
     widths = {layer.name: layer.width for layer in plan.layers}
 
     with ExitStack() as stack:
@@ -94,15 +63,15 @@ def extract(
         if in_process:
             run_pass = _local_pass(backbone, plan, options)
         else:
-            cluster = stack.enter_context(open_cluster(workers, scheduler, options.device))
-            team = Workers(cluster, recipe, [backbone.fingerprint, list(widths)], sources, options)
+            cluster = stack.enter_context(open_cluster(options.workers, options.scheduler, options.device))
+            team = Workers(cluster, replace(options, progress=None), [backbone.fingerprint, list(widths)])
             automatic, run_pass = team.automatic_loader(), team.run
         writing.claim_cache(path, header, overwrite=overwrite)
         for key in sorted(datasets):  # one order for all writers, so that none waits in a circle
             stack.enter_context(writing.dataset_lock(path, key, header.backbone_id))
         states, attributes = [], {}
         for key, images in datasets.items():
-            attributes[key], splits = _prepare(path / key, images, backbone, header, widths, store, overwrite)
+            attributes[key], splits = _prepare(path / key, images, backbone, header, widths, options)
             states += splits
         for state in states:
             state.survey(overwrite=overwrite, progress=progress)
@@ -119,23 +88,15 @@ def extract(
         for key in datasets:
             _warn_about_rows(opened.dataset(key))
         table = describe_splits(path, list(datasets))
-    if id is not None and id not in opened.datasets:
-        _log.info("%s does not hold the ID dataset %s yet. Some metrics need it.", path, id)
+    if options.id is not None and options.id not in opened.datasets:
+        _log.info("%s does not hold the ID dataset %s yet. Some metrics need it.", path, options.id)
     computed = [state.rows_computed() for state in states]
     if not any(computed):
         _log.info("%s is up to date.", path)
     return table.with_columns(n_computed=pl.Series(computed, dtype=pl.Int64))
 
 
-def _header(
-    backbone: Backbone,
-    plan: LayerPlan,
-    precision: str,
-    protocol: str | None,
-    name: str | None,
-    id_dataset: str | None,
-    variables: Mapping[str, Any],
-) -> writing.Header:
+def cache_header(backbone: Backbone, plan: LayerPlan, options: ExtractOptions) -> writing.Header:
     settings = {
         "origin": "extract",
         "weights": backbone.fingerprint,
@@ -143,8 +104,8 @@ def _header(
         "pooling": {layer.name: layer.pooling for layer in plan.layers},
         "widths": {layer.name: layer.width for layer in plan.layers},
         "layouts": {layer.name: layer.layout for layer in plan.layers},
-        "precision": precision,
-        "protocol": protocol,
+        "precision": options.precision,
+        "protocol": options.protocol,
     }
     layers = [layer.name for layer in plan.layers]
     return writing.Header(
@@ -154,9 +115,9 @@ def _header(
         settings=settings,
         model=backbone.spec,
         family=plan.family,
-        name=name,
-        id_dataset=id_dataset,
-        variables={**backbone.variables, **variables},
+        name=options.name,
+        id_dataset=options.id,
+        variables={**backbone.variables, **(options.variables or {})},
     )
 
 
@@ -166,21 +127,16 @@ def _prepare(
     backbone: Backbone,
     header: writing.Header,
     widths: Mapping[str, int],
-    store: str,
-    overwrite: bool,
+    options: ExtractOptions,
 ) -> tuple[Attributes, list[SplitState]]:
-    preprocessing = dataset_preprocessing(
-        backbone.preprocessing,
-        named(dataset, folder.name).kind,
-        protocol=header.settings["protocol"],
-        family=header.family,
-    )
+    kind = named(dataset, folder.name).kind
+    preprocessing = dataset_preprocessing(backbone.preprocessing, kind, options.conventions, header.family)
     if preprocessing != backbone.preprocessing:
         _log.info("%s gets CIFAR's own preprocessing, as in the paper.", folder.name)
     splits = [split for split in SPLITS if split in dataset.splits]
-    settings = {"store": store, "preprocessing": preprocessing.to_json(), "selection": dataset.recipe}
+    settings = {"store": options.store, "preprocessing": preprocessing.to_json(), "selection": dataset.recipe}
     attributes = writing.describe_dataset(header.backbone_id, dataset.classes, splits, settings)
-    writing.check_dataset(folder, attributes, overwrite=overwrite)
+    writing.check_dataset(folder, attributes, overwrite=options.overwrite)
     width = sum(widths.values())
     return attributes, [
         SplitState(folder / split, dataset.splits[split], attributes["fingerprint"], preprocessing, width)

@@ -16,10 +16,10 @@ from tunnelprobe.kernels.twins import AdamWRule, Sums, Targets
 from tunnelprobe.probes.batch import Batch, Part
 from tunnelprobe.probes.features import Features, RowWeights
 from tunnelprobe.probes.objective import measure
-from tunnelprobe.probes.options import AdamWOptions
 from tunnelprobe.probes.reader import LayerReader
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.scoring import Affine, Solution, predict_linear
+from tunnelprobe.probes.settings import AdamWOptions
 from tunnelprobe.probes.shelf import Shelf
 
 

@@ -20,8 +20,8 @@ from tunnelprobe.probes.features import Features
 from tunnelprobe.probes.lbfgs import Mask, Minimum, Values
 from tunnelprobe.probes.logistic import solve_logistic
 from tunnelprobe.probes.optimizer import Goal, Optimizer
-from tunnelprobe.probes.options import LogisticOptions
 from tunnelprobe.probes.scoring import Solution
+from tunnelprobe.probes.settings import LogisticOptions
 
 _MOST_VALUES = 2**31 - 1  # cuML's matrix length is a 32-bit integer
 _GRADIENT_TOLERANCES = (1e-4, 1e-7)  # the estimator's default, and a second try if that falls short

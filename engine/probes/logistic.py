@@ -13,9 +13,9 @@ from tunnelprobe.probes.batch import Batch
 from tunnelprobe.probes.features import RowWeights
 from tunnelprobe.probes.objective import split
 from tunnelprobe.probes.optimizer import Goal, Optimizer
-from tunnelprobe.probes.options import LogisticOptions
 from tunnelprobe.probes.scoring import Affine, Columns, Solution, predict_linear
 from tunnelprobe.probes.selection import Path, at_edge, choose_penalty, unselected_penalty
+from tunnelprobe.probes.settings import LogisticOptions
 from tunnelprobe.probes.span import find_span
 
 TOLERANCE = 3e-4  # the estimated relative gap under which a probe counts as converged

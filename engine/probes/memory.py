@@ -7,7 +7,7 @@ from math import isqrt
 from tunnelprobe.errors import InputError
 from tunnelprobe.kernels.descent import BIAS, HISTORY
 from tunnelprobe.kernels.layouts import ALIGN, aligned
-from tunnelprobe.probes.options import (
+from tunnelprobe.probes.settings import (
     AdamWOptions,
     LogisticOptions,
     NeighborOptions,

@@ -9,9 +9,9 @@ from torch.nn.functional import normalize
 
 from tunnelprobe.devices import to_device
 from tunnelprobe.probes.batch import Batch, Scaling, Split
-from tunnelprobe.probes.options import NeighborOptions
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.scoring import Predictions, Solution, predict
+from tunnelprobe.probes.settings import NeighborOptions
 from tunnelprobe.probes.shelf import Shelf
 
 TEMPERATURE = 0.07  # a cosine neighbour's vote is exp(similarity / TEMPERATURE), as in DINO's evaluation

@@ -6,8 +6,8 @@ import numpy as np
 
 from tunnelprobe.devices import to_host
 from tunnelprobe.errors import InputError
-from tunnelprobe.probes.options import NeighborOptions
 from tunnelprobe.probes.scoring import Solution
+from tunnelprobe.probes.settings import NeighborOptions
 from tunnelprobe.probes.store import Record
 from tunnelprobe.probes.tasks import Task
 

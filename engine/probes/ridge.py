@@ -14,10 +14,10 @@ from torch import Tensor
 
 from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.probes.batch import Batch, Split
-from tunnelprobe.probes.options import WIDEST_GRID, RidgeOptions
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.scoring import Affine, Columns, Solution, predict_linear
 from tunnelprobe.probes.selection import at_edge, unselected_penalty
+from tunnelprobe.probes.settings import WIDEST_GRID, RidgeOptions
 from tunnelprobe.probes.spectrum import symmetric_eigen
 
 

@@ -1,7 +1,8 @@
 """`fit`: from caches to a table of probes."""
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike as OsPathLike
 from pathlib import Path
@@ -14,116 +15,72 @@ from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.extras import require
 from tunnelprobe.files import PathLike
-from tunnelprobe.names import as_names, check_choice, match_names
+from tunnelprobe.names import match_names
+from tunnelprobe.options import takes
 from tunnelprobe.probes.columns import PROBE_SCHEMA
-from tunnelprobe.probes.options import (
-    LogisticOptions,
-    SolverRequest,
-    check_count,
-    parse_penalties,
-    parse_shots,
-)
+from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.scheduling import GPU_JOBS, Resources, run_jobs
+from tunnelprobe.probes.settings import (
+    DEFAULT_GRID,
+    LogisticOptions,
+    RidgeOptions,
+    SolverOptions,
+    solver_options,
+)
 from tunnelprobe.probes.store import Record, Store, store_beside
 from tunnelprobe.probes.tasks import Task, group_jobs, list_tasks
 from tunnelprobe.progress import Progress, Tally
-from tunnelprobe.sizes import parse_size
 from tunnelprobe.tables import check_table_path, read_table, write_table
 
 _log = logging.getLogger(__name__)
 
 
-def fit(
-    caches: PathLike | Sequence[PathLike],
-    *,
-    layers: str | Sequence[str] | None = None,
-    datasets: str | Sequence[str] | None = None,
-    solver: str | Sequence[str] | None = None,
-    l2: float | str | Sequence[float] | None = None,
-    shots: int | str | Sequence[int | None] | None = None,
-    seeds: int = 1,
-    protocol: str | None = None,
-    max_iterations: int | None = None,
-    precision: str | None = None,
-    metric: str | None = None,
-    neighbors: int | None = None,
-    preset: str | None = None,
-    learning_rate: float | None = None,
-    weight_decay: float | None = None,
-    batch_size: int | None = None,
-    epochs: int | None = None,
-    inner_folds: int | None = None,
-    search: str | None = None,
-    memory: int | str | None = None,
-    device: str = "auto",
-    out: PathLike | None = None,
-    export: bool = False,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    progress: Progress | None = None,
-) -> pl.DataFrame:
+@takes(FitOptions)
+def fit(options: FitOptions) -> pl.DataFrame:
     """Fit a probe for each cache, dataset, layer, solver, number of shots and seed; return a row for each.
 
     `layers` and `datasets` are names or globs; None means all. The solver is `logistic`, or `adamw` under
     `protocol="paper"`. With `out`, the table is written there and each probe is kept beside it as it
     finishes, so that a later call computes only what is missing. `export` keeps weights for `load_probe`.
     """
-    check_choice("--protocol", protocol, ("paper",))
-    request = SolverRequest(
-        solvers=tuple(as_names(solver) or ["adamw" if protocol else "logistic"]),
-        l2=None if l2 is None else parse_penalties(l2),
-        max_iterations=max_iterations,
-        precision=precision,
-        metric=metric,
-        neighbors=neighbors,
-        preset=preset,
-        learning_rate=learning_rate,
-        weight_decay=weight_decay,
-        batch_size=batch_size,
-        epochs=epochs,
-        inner_folds=inner_folds,
-        search=search,
-    )
-    shot_counts = parse_shots(shots)
-    check_count("--seeds", seeds)
-    if seeds > 1 and None in shot_counts and set(request.solvers) != {"adamw"}:
+    caches, out, scheduler = options.caches, options.out, options.scheduler
+    if options.seeds > 1 and None in options.shot_counts and options.solvers != ["adamw"]:
         warn(
             "With all rows, a seed changes at most the choice of penalty, except for adamw. Such seeds are "
             "not independent repeats, so do not pair by them. For repeats, use --shots."
         )
-    budget = None if memory is None else parse_size(memory, "--memory")
     # A scheduler's workers may have devices that this machine lacks.
-    device_type = resolve_device(device).type if scheduler is None else None
-    if "cuml" in request.solvers and scheduler is None:
+    device_type = resolve_device(options.device).type if scheduler is None else None
+    if "cuml" in options.solvers and scheduler is None:
         require("cuml", "--solver cuml")
         if device_type != "cuda":
             raise InputError("--solver cuml needs a CUDA device. On a CPU, use --solver logistic.")
-    if export and (out is None or request.solvers == ("knn",)):
+    if options.export and (out is None or options.solvers == ["knn"]):
         raise InputError(
             "--export needs --out, beside which the probes are kept, and a solver other than knn."
         )
 
     opened = _open_caches([caches] if isinstance(caches, str | OsPathLike) else caches)
     where = opened[0].path if len(opened) == 1 else "any of the caches"
-    layer_names = match_names(layers, [name for one in opened for name in one.layers], "layer", where)
-    dataset_names = match_names(datasets, [name for one in opened for name in one.datasets], "dataset", where)
+    layers = match_names(options.layers, [name for one in opened for name in one.layers], "layer", where)
+    datasets = match_names(options.datasets, [n for one in opened for n in one.datasets], "dataset", where)
     tasks: list[Task] = []
     for cache in opened:
-        solvers = request.for_family(cache.family, paper=protocol is not None)
+        solvers = [solver_options(options, solver, cache.family) for solver in options.solvers]
         for name in cache.datasets:
-            if name in dataset_names:
-                tasks += list_tasks(cache, name, layer_names, solvers, shot_counts, seeds)
+            if name in datasets:
+                tasks += list_tasks(cache, name, layers, solvers, options.shot_counts, options.seeds)
     if not tasks:
         raise InputError("No cache has those layers and datasets together. See them with `tunnelprobe info`.")
 
-    store = None if out is None else _open_store(Path(out).expanduser(), opened)
-    resources = Resources(str(device), budget, export)
+    store = None if out is None else _open_store(Path(out), opened)
+    resources = Resources(options.device, int(options.memory or 0) or None, options.export)
     tasks = [replace(task, store=store) for task in tasks]
-    results = _solve_missing(tasks, resources, workers, scheduler, progress)
+    results = _solve_missing(tasks, resources, options.workers, scheduler, options.progress)
     table = _tabulate(tasks, results, opened, store)
     if out is not None:
-        write_table(table, Path(out).expanduser())
-    _warn_of_doubts(table, max_iterations or LogisticOptions.max_iterations)
+        write_table(table, out)
+    _warn_of_doubts(tasks, results)
     return table
 
 
@@ -229,23 +186,27 @@ def _tabulate(
     return table.join(described, on="backbone", how="left", maintain_order="left")
 
 
-def _warn_of_doubts(table: pl.DataFrame, limit: int) -> None:
-    selecting = pl.col("l2").is_not_null() & pl.col("settings").str.contains("auto|,")
-    unconverged, spent = ~pl.col("converged"), pl.col("iterations") >= limit
-    doubts = {
-        "did not converge ({}). Raise --max-iterations, or use a stronger --l2.": unconverged & spent,
-        "did not converge ({}): float32 rounding ended their descent, so more iterations will not help. "
-        "Use a stronger --l2.": unconverged & ~spent,
-        "chose a penalty at the edge of the grid ({}). A wider --l2 may do better.": pl.col("l2_at_edge")
-        & ~pl.col("settings").str.contains("l2=auto"),
-        "had no row to hold out ({}), and took the middle penalty of the grid.": selecting
-        & pl.col("val_accuracy").is_null(),
-    }
-    for text, condition in doubts.items():
-        if (rows := table.filter(condition)).height:
-            names = [
-                f"{dataset} {layer}" for dataset, layer in rows.select("dataset", "layer").head(3).rows()
-            ]
-            where = ", ".join(dict.fromkeys(names)) + (", ..." if rows.height > 3 else "")
-            message = f"{rows.height} of {table.height} probes {text.format(where)}"
-            warn(message)
+def _doubts(options: SolverOptions, record: Record) -> Iterator[str]:
+    if not isinstance(options, LogisticOptions | RidgeOptions):
+        return
+    if isinstance(options, LogisticOptions) and not record["converged"]:
+        yield (
+            "did not converge ({}). Raise --max-iterations, or use a stronger --l2."
+            if record["iterations"] >= options.max_iterations
+            else "did not converge ({}): float32 rounding ended their descent, so more iterations will not "
+            "help. Use a stronger --l2."
+        )
+    if options.grid is not None and record.get("l2_at_edge"):
+        yield "chose a penalty at the edge of the grid ({}). A wider --l2 may do better."
+    if len(options.grid or DEFAULT_GRID) > 1 and record.get("val_accuracy") is None:
+        yield "had no row to hold out ({}), and took the middle penalty of the grid."
+
+
+def _warn_of_doubts(tasks: Sequence[Task], results: dict[str, Record]) -> None:
+    places = defaultdict(list)
+    for task in tasks:
+        for text in _doubts(task.options, results[task.key]):
+            places[text].append(f"{task.row['dataset']} {task.row['layer']}")
+    for text, names in places.items():
+        where = ", ".join(dict.fromkeys(names[:3])) + (", ..." if len(names) > 3 else "")
+        warn(f"{len(names)} of {len(tasks)} probes {text.format(where)}")

@@ -21,9 +21,9 @@ from tunnelprobe.probes.features import Features, RowWeights
 from tunnelprobe.probes.lbfgs import Mask, Minimum, Referee, Values
 from tunnelprobe.probes.objective import measure
 from tunnelprobe.probes.optimizer import WEAK, Goal, Optimizer
-from tunnelprobe.probes.options import DEFAULT_GRID, WIDEST_GRID, LogisticOptions
 from tunnelprobe.probes.preconditioner import look_ahead
 from tunnelprobe.probes.sampling import FEWEST_HELD
+from tunnelprobe.probes.settings import DEFAULT_GRID, WIDEST_GRID, LogisticOptions
 
 # Relative gaps. A fit that may win is solved to the first. At the second, one that has lost is given up.
 _CLOSE, _ROUGH = 3e-3, 4e-2

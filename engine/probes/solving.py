@@ -16,18 +16,18 @@ from tunnelprobe.probes.estimator import solve_cuml
 from tunnelprobe.probes.logistic import product_type, solve_logistic
 from tunnelprobe.probes.memory import MemoryPlan, comfortable_bytes, plan_memory
 from tunnelprobe.probes.neighbors import solve_neighbors
-from tunnelprobe.probes.options import (
+from tunnelprobe.probes.reader import LayerReader
+from tunnelprobe.probes.results import keep_results
+from tunnelprobe.probes.ridge import solve_ridge
+from tunnelprobe.probes.sampling import Indices
+from tunnelprobe.probes.scoring import Solution
+from tunnelprobe.probes.settings import (
     AdamWOptions,
     LogisticOptions,
     NeighborOptions,
     RidgeOptions,
     SolverOptions,
 )
-from tunnelprobe.probes.reader import LayerReader
-from tunnelprobe.probes.results import keep_results
-from tunnelprobe.probes.ridge import solve_ridge
-from tunnelprobe.probes.sampling import Indices
-from tunnelprobe.probes.scoring import Solution
 from tunnelprobe.probes.store import Record
 from tunnelprobe.probes.tasks import BatchPlan, Layer, Task, plan_batches
 

@@ -10,8 +10,8 @@ from tunnelprobe.cache.reading import Cache, StoredFeatures
 from tunnelprobe.errors import warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.memory import Shape, batch_size
-from tunnelprobe.probes.options import LogisticOptions, SolverOptions, solver_identity
 from tunnelprobe.probes.sampling import Labelling, Sample
+from tunnelprobe.probes.settings import LogisticOptions, SolverOptions, describe, solver_identity
 from tunnelprobe.probes.store import Record, Store
 
 
@@ -132,7 +132,7 @@ def list_tasks(
                 "solver": options.name,
                 "shots": number,
                 "seed": seed,
-                "settings": options.settings,
+                "settings": describe(options),
                 "id_dataset": cache.id_dataset,
                 "last_layer": cache.last_layer,
                 "n_layers": len(cache.layers),

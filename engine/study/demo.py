@@ -11,7 +11,7 @@ from tunnelprobe.files import PathLike
 from tunnelprobe.probes.run import fit
 from tunnelprobe.progress import Progress
 from tunnelprobe.report.page import write_report
-from tunnelprobe.study.training import train
+from tunnelprobe.training.run import train
 
 _ID, _OOD = "digits-0-3", "digits-4-9"
 _DATA = {_ID: "digits:0-3", _OOD: "digits:4-9"}

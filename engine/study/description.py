@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from tunnelprobe.cache.layout import check_name
-from tunnelprobe.cache.stores import STORES
 from tunnelprobe.errors import InputError, suggest
 from tunnelprobe.files import PathLike
 from tunnelprobe.study import keys
@@ -33,7 +32,7 @@ from tunnelprobe.study.keys import (
     one_of,
 )
 from tunnelprobe.study.probing import read_fits
-from tunnelprobe.study.recipe import make_recipe
+from tunnelprobe.training.recipe import make_recipe
 
 MAX_BACKBONES = 10_000
 MAX_PAIRS = 100_000  # of a backbone and a dataset
@@ -75,7 +74,7 @@ _EXTRACT = {
     "pool": axis(TEXT),
     "layout": TEXT,
     "precision": axis(one_of("float32", "bfloat16")),
-    "store": axis(one_of(*STORES)),
+    "store": axis(one_of("float16", "float32", "uint8")),
     "loader": one_of("auto", "dali", "torch"),
     "on_error": one_of("stop", "skip"),
     "batch_size": COUNT,

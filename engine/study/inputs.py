@@ -15,8 +15,8 @@ from tunnelprobe.identity import identity
 from tunnelprobe.study.description import HUBS, Dataset, Study, StudyBackbone
 from tunnelprobe.study.jobs import open_images
 from tunnelprobe.study.keys import Table, at_key
-from tunnelprobe.study.recipe import make_recipe
-from tunnelprobe.study.training import dataset_stamp, paper_variables
+from tunnelprobe.training.recipe import make_recipe
+from tunnelprobe.training.run import dataset_stamp, paper_variables
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,18 @@ from typing import Any
 import polars as pl
 
 from tunnelprobe.analysis.compression import compression
-from tunnelprobe.backbones.loading import load_backbone
 from tunnelprobe.backbones.trained import read_record
 from tunnelprobe.data.dataset import ImageDataset, named
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import free_memory, resolve_device
 from tunnelprobe.extraction.run import extract
 from tunnelprobe.probes.run import fit
-from tunnelprobe.progress import Progress, ProgressEvent
+from tunnelprobe.progress import Progress, ProgressEvent, without_notes
 from tunnelprobe.study.description import Dataset, StudyBackbone
 from tunnelprobe.study.folder import StudyFolder
 from tunnelprobe.study.keys import Table
-from tunnelprobe.study.training import OtherTrainingError, train
 from tunnelprobe.tables import write_table
+from tunnelprobe.training.run import OtherTrainingError, train
 
 _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 5
@@ -49,23 +48,11 @@ def run_job(action: Callable[..., Table], name: str, context: Context, **argumen
             task = name if event.task == name else f"{name}: {event.task}"
             progress(replace(event, task=task))
 
-    with _without_data_notes():
+    with without_notes("tunnelprobe.data"):  # how each dataset is split was announced when it was checked
         result = action(replace(context, progress=relay), **arguments)
     if context.backbone.train is not None:  # the same options need not give the same weights twice
         result["weights"] = read_record(context.folder.backbone(context.backbone.name))["weights_sha256"]
     return result | {"seconds": time.monotonic() - start}
-
-
-@contextmanager
-def _without_data_notes() -> Iterator[None]:
-    """How each dataset is split was announced once, when the study was checked."""
-    logger = logging.getLogger("tunnelprobe.data")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def open_images(dataset: Dataset, protocol: str | None) -> ImageDataset:
@@ -92,18 +79,13 @@ def train_backbone(context: Context, dataset: Dataset) -> Table:
 def extract_features(context: Context, dataset: Dataset) -> Table:
     backbone = context.backbone
     model = backbone.model if backbone.train is None else context.folder.backbone(backbone.name)
-    # Loaded apart, since `extract` would draw random weights from the dataset's seed.
-    loaded = load_backbone(
-        model,
-        weights=backbone.weights,
-        random_init=backbone.random_init,
-        seed=backbone.seed,
-        size=backbone.extract.get("size"),
-    )
     extract(
-        loaded,
+        model,
         {dataset.name: dataset.source},
         context.folder.cache(backbone.name),
+        weights=backbone.weights,
+        random_init=backbone.random_init,
+        init_seed=backbone.seed,
         name=backbone.name,
         id=backbone.id if dataset.name == backbone.id else None,
         protocol=context.protocol,

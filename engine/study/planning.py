@@ -15,7 +15,7 @@ from tunnelprobe.backbones.trained import WEIGHTS, read_record
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.errors import TunnelprobeError
 from tunnelprobe.files import fingerprint
-from tunnelprobe.probes.options import REVISIONS
+from tunnelprobe.probes.settings import REVISIONS
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.study import jobs
 from tunnelprobe.study.description import Study, StudyBackbone

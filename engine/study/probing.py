@@ -3,8 +3,8 @@
 from typing import Any
 
 from tunnelprobe.errors import InputError
-from tunnelprobe.probes.options import SolverRequest
-from tunnelprobe.sizes import parse_size
+from tunnelprobe.probes.options import FitOptions
+from tunnelprobe.probes.settings import describe, solver_options
 from tunnelprobe.study.keys import (
     COUNT,
     NUMBER,
@@ -44,19 +44,14 @@ def read_fits(tables: Any, protocol: str | None) -> tuple[list[Table], list[Tabl
         shots = [None if count == "all" else count for count in as_list(options.get("shots", "all"))]
         seeds = options.get("seeds", 1)
         with at_key(key):
-            parse_size(options.get("memory", 1), "--memory")
-            request = SolverRequest(
-                tuple(solvers),
-                tuple(as_list(options["l2"])) if "l2" in options else None,
-                **{name: value for name, value in options.items() if name in _SOLVER_OPTIONS},
-            )
+            request = FitOptions((), protocol=protocol, **options)
         if len(runs) + len(solvers) * len(shots) * seeds > MAX_RUNS:
             raise InputError(
                 f"{key} passes the limit of {MAX_RUNS:,} probes a layer. Use fewer shots or seeds."
             )
-        for solver in request.for_family(None, paper=protocol is not None):
+        for solver in (solver_options(request, name, None) for name in request.solvers):
             for run in (
-                (solver.name, solver.settings, count, seed) for count in shots for seed in range(seeds)
+                (solver.name, describe(solver), count, seed) for count in shots for seed in range(seeds)
             ):
                 if runs.setdefault(run, key) != key:
                     raise InputError(f"{key} repeats {solver.name} probes of {runs[run]}. Remove the repeat.")

@@ -20,10 +20,10 @@ from tunnelprobe.study.folder import OUTPUTS, StudyFolder
 from tunnelprobe.study.inputs import Inputs
 from tunnelprobe.study.jobs import Context, run_job
 from tunnelprobe.study.keys import Table
-from tunnelprobe.study.locking import locked
 from tunnelprobe.study.planning import Step, job_name, plan_study
 from tunnelprobe.study.pools import pool_fits
 from tunnelprobe.study.summary import disk_needed
+from tunnelprobe.training.locking import locked
 
 _log = logging.getLogger(__name__)
 _ANALYSIS = "analysis"

@@ -49,7 +49,8 @@ def nets(tmp_path):
     path = tmp_path / "my_nets.py"
     path.write_text(FACTORY)
     torch.save(
-        load_backbone(f"{path}:Net", random_init=True, seed=9).module.state_dict(), tmp_path / "weights.pt"
+        load_backbone(f"{path}:Net", random_init=True, init_seed=9).module.state_dict(),
+        tmp_path / "weights.pt",
     )
     return path
 
@@ -114,7 +115,9 @@ def test_data_parallel_is_unwrapped():
 
 def test_random_weights_follow_the_seed(nets):
     for spec in (f"{nets}:Net", f"{nets}:trained", "paper:resnet-18,width=0.125", "timm:test_resnet"):
-        first, again, other = (load_backbone(spec, random_init=True, seed=s).fingerprint for s in (1, 1, 2))
+        first, again, other = (
+            load_backbone(spec, random_init=True, init_seed=s).fingerprint for s in (1, 1, 2)
+        )
         assert first == again != other
 
 

@@ -12,7 +12,7 @@ from small_extractions import Net, make_images, run
 from tunnelprobe import CacheError, InputError, TunnelprobeWarning
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.data.stores import FileStore
-from tunnelprobe.extraction.options import default_batch_size
+from tunnelprobe.extraction.pipeline import default_batch_size
 from tunnelprobe.extraction.resuming import choose_grid
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -233,8 +233,8 @@ def test_the_commands_extract_list_and_describe(cli, images, cache):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (["--data", "pets"], "--data pets is not NAME=SOURCE"),
-        (["--data", "a=digits", "--data", "a=digits"], '"a" twice'),
+        (["--data", "pets"], "--data pets cannot be used. Give NAME=SOURCE"),
+        (["--data", "a=digits", "--data", "a=digits"], '"a" comes twice'),
         (["--data", "a=nowhere"], "nowhere"),
         (["--data", "a=digits", "--store", "int4"], "--store int4"),
         (["--data", "a=digits", "--batch-size", 0], "--batch-size 0"),

@@ -13,8 +13,8 @@ from tunnelprobe.kernels import replay
 from tunnelprobe.kernels.dispatch import passes_for
 from tunnelprobe.kernels.replay import Replay
 from tunnelprobe.probes import lbfgs, reader
-from tunnelprobe.probes.options import DEFAULT_GRID
 from tunnelprobe.probes.selection import choose_penalty
+from tunnelprobe.probes.settings import DEFAULT_GRID
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
 

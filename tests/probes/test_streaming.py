@@ -16,7 +16,7 @@ from tunnelprobe.cache.reading import StoredFeatures, open_cache
 from tunnelprobe.kernels import twins
 from tunnelprobe.probes import adamw, features, lbfgs, reader, scheduling
 from tunnelprobe.probes.memory import Shape, plan_memory
-from tunnelprobe.probes.options import AdamWOptions, LogisticOptions, NeighborOptions, RidgeOptions
+from tunnelprobe.probes.settings import AdamWOptions, LogisticOptions, NeighborOptions, RidgeOptions
 
 SOLVERS = ["logistic", "ridge", "knn", "adamw"]
 RESULTS = ["l2", "val_accuracy", "accuracy", "converged"]

@@ -99,7 +99,7 @@ def test_paths_are_taken_from_the_files_folder(read, tmp_path):
         ('[[backbones]]\nid = "a"', r"backbones\[2\].model is missing"),
         ('[[compare]]\nvary = "depth"', r"compare\[1\].match is missing"),
         ('[extract]\nstore = "int8"', "extract.store is 'int8'. It must be one of float16"),
-        ('[fit]\nsolver = "ridg"', r"fit\[1\]: solver ridg is unknown. Did you mean ridge"),
+        ('[fit]\nsolver = "ridg"', r"fit\[1\]: solver ridg cannot be used.* Did you mean ridge"),
         ('[fit]\nsolver = "knn"\nl2 = 1', "l2 has no effect"),
         ('[[fit]]\n[[fit]]\nshots = [5, "all"]', r"fit\[2\] repeats logistic probes of fit\[1\]"),
         ("[fits]", "fits is not a known key. Did you mean fit"),

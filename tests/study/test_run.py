@@ -13,7 +13,7 @@ from tunnelprobe.backbones.paper import build_paper_model
 from tunnelprobe.cluster import Cluster
 from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.probes import solving
-from tunnelprobe.probes.options import REVISIONS
+from tunnelprobe.probes.settings import REVISIONS
 from tunnelprobe.study.run import run_study
 from tunnelprobe.study.summary import disk_needed
 

@@ -9,9 +9,10 @@ from PIL import Image
 from tunnelprobe.backbones.trained import load_trained
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.errors import InputError
-from tunnelprobe.study import feeding, locking, training
-from tunnelprobe.study.recipe import make_recipe
-from tunnelprobe.study.training import train
+from tunnelprobe.training import feeding, locking
+from tunnelprobe.training import run as training
+from tunnelprobe.training.recipe import make_recipe
+from tunnelprobe.training.run import train
 
 TINY = {"size": 8, "width": 0.0625, "depth": 6, "epochs": 3, "batch_size": 32, "lr": 0.02}
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -25,18 +24,20 @@ from tunnelprobe.backbones.trained import (
     save_trained,
 )
 from tunnelprobe.data.dataset import ImageDataset, named
-from tunnelprobe.data.sources import Source, open_dataset
+from tunnelprobe.data.options import SourceOptions
+from tunnelprobe.data.preprocessing import dataset_preprocessing
+from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError
-from tunnelprobe.extraction.options import dataset_preprocessing
-from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import identity
-from tunnelprobe.names import check_choice
+from tunnelprobe.options import takes
 from tunnelprobe.progress import Progress, Tally
-from tunnelprobe.study.epochs import Trainer
-from tunnelprobe.study.feeding import open_feed
-from tunnelprobe.study.locking import locked
-from tunnelprobe.study.recipe import Recipe, make_recipe
+from tunnelprobe.training.epochs import Trainer
+from tunnelprobe.training.feeding import open_feed
+from tunnelprobe.training.locking import locked
+from tunnelprobe.training.options import RecipeOptions, TrainOptions
+from tunnelprobe.training.recipe import Recipe, describe_recipe, make_recipe
 
 _log = logging.getLogger(__name__)
 
@@ -45,76 +46,31 @@ class OtherTrainingError(InputError):
     """The folder holds a backbone that was trained with other options or images."""
 
 
-def train(
-    model: str,
-    data: Source,
-    out: PathLike,
-    *,
-    size: int = 32,
-    crop_pct: float | None = None,
-    augment: bool = False,
-    classes: int | str | Sequence[str] | None = None,
-    per_class: int | None = None,
-    width: float | None = None,
-    depth: int | None = None,
-    stem: int | None = None,
-    spatial_reduction: float | None = None,
-    epochs: int | None = None,
-    lr: float | None = None,
-    batch_size: int | None = None,
-    weight_decay: float = 0.05,
-    warmup_epochs: float | None = None,
-    keep: str = "best",
-    precision: str = "auto",
-    seed: int = 0,
-    data_seed: int = 0,
-    protocol: str | None = None,
-    device: str = "auto",
-    overwrite: bool = False,
-    progress: Progress | None = None,
-) -> pl.DataFrame:
+@takes(TrainOptions)
+def train(options: TrainOptions) -> pl.DataFrame:
     """Train a `paper:` model on `data` with the paper's recipe, resuming from the last finished epoch.
 
     Returns one row an epoch. `val_accuracy` is on the `val` split, or on `test` where there is none, and
     `kept` marks the epoch whose weights are in `out`. `data_seed` is what `extract` calls `seed`: it draws
     splits and subsets. It is apart from `seed`, so that repeat runs do not train on each other's test images.
     """
-    options: dict[str, Any] = {
-        "size": size,
-        "crop_pct": crop_pct,
-        "augment": augment,
-        "width": width,
-        "depth": depth,
-        "stem": stem,
-        "spatial_reduction": spatial_reduction,
-        "epochs": epochs,
-        "lr": lr,
-        "batch_size": batch_size,
-        "weight_decay": weight_decay,
-        "warmup_epochs": warmup_epochs,
-        "keep": keep,
-        "precision": precision,
-        "seed": seed,
-    }
-    make_recipe(model, **options)  # a mistake shows before a large dataset is listed
-    check_choice("--protocol", protocol, ("paper",))
-    folder, target = Path(out).expanduser(), resolve_device(device)
-    if isinstance(data, ImageDataset):
-        dataset = data
-    else:
-        dataset = open_dataset(data, per_class=per_class, classes=classes, seed=data_seed, protocol=protocol)
-        dataset = named(dataset, Path(data).name if isinstance(data, str | Path) else "")
+    recipe_for = partial(make_recipe, **options.values(RecipeOptions))
+    recipe_for()  # a mistake shows before a large dataset is listed
+    folder, device, dataset = Path(options.out), resolve_device(options.device), options.data
+    if not isinstance(dataset, ImageDataset):
+        name = Path(dataset).name if isinstance(dataset, str | Path) else ""
+        dataset = named(open_dataset(dataset, seed=options.data_seed, **options.values(SourceOptions)), name)
     subset = any(dataset.recipe.get(option) is not None for option in ("per_class", "classes"))
-    recipe = make_recipe(model, cifar=dataset.kind.startswith("cifar"), subset=subset, **options)
+    cifar = dataset.kind.startswith("cifar")
+    recipe = recipe_for(cifar=cifar, subset=subset)
     family = "vit" if recipe.architecture.kind == "vit" else "cnn"
-    preprocessing = dataset_preprocessing(
-        recipe.preprocessing, dataset.kind, protocol=protocol, family=family
-    )
+    preprocessing = dataset_preprocessing(recipe.preprocessing, dataset.kind, options.conventions, family)
     recipe = replace(recipe, preprocessing=preprocessing)
     with locked(folder, "train"), reusing_memory():
-        training = _resume_or_start(folder, recipe, dataset, overwrite)
+        training = _resume_or_start(folder, recipe, dataset, options.overwrite)
         if not (folder / RECORD).exists():
-            training = _run_epochs(folder, recipe, dataset, training, target, progress)
+            _log.info(describe_recipe(recipe, options, cifar=cifar, subset=subset))
+            training = _run_epochs(folder, recipe, dataset, training, device, options.progress)
         (folder / CHECKPOINT).unlink(missing_ok=True)
     return pl.DataFrame(training["history"]).with_columns(kept=pl.col("epoch") == training["kept_epoch"])
 

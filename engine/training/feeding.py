@@ -18,7 +18,7 @@ from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.devices import free_memory, to_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.progress import Progress, Tally
-from tunnelprobe.study.augmentation import DRAWS, crop_batch, crop_boxes, crop_image
+from tunnelprobe.training.augmentation import DRAWS, crop_batch, crop_boxes, crop_image
 
 Rows = NDArray[np.int64]
 

@@ -17,8 +17,8 @@ from tunnelprobe.devices import exact_float32, has_bfloat16, to_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import replacing
 from tunnelprobe.progress import Tally
-from tunnelprobe.study.feeding import Feed, Rows
-from tunnelprobe.study.recipe import LABEL_SMOOTHING, Recipe
+from tunnelprobe.training.feeding import Feed, Rows
+from tunnelprobe.training.recipe import LABEL_SMOOTHING, Recipe
 
 
 @contextmanager

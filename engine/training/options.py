@@ -1,0 +1,80 @@
+"""The options of `train`."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
+
+from tunnelprobe.data.input_options import SIDE, CropOptions
+from tunnelprobe.data.options import SourceOptions
+from tunnelprobe.files import PathLike
+from tunnelprobe.kinds import (
+    ANY,
+    COUNT,
+    FLAG,
+    NOT_NEGATIVE,
+    PATH,
+    POSITIVE,
+    SEED,
+    SWITCH,
+    Kind,
+    choice,
+    whole,
+)
+from tunnelprobe.options import DeviceOptions, Option, Options
+
+
+def _paper_model(spec: str) -> str:
+    if not str(spec).startswith("paper:"):
+        raise ValueError(spec)
+    return spec
+
+
+_MODEL = Kind("a paper: model, like paper:vggm-11", "paper:NAME", _paper_model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchitectureOptions(Options):
+    title = "Architecture"
+
+    width: Annotated[float | None, Option(POSITIVE, "Multiplies the channels.")] = None
+    depth: Annotated[int | None, Option(COUNT, "Convolutions plus one, or transformer blocks.")] = None
+    stem: Annotated[int | None, Option(COUNT, "The first kernel's size, or the patch size.")] = None
+    spatial_reduction: Annotated[float | None, Option(POSITIVE, "The stem's: 1, 0.5 or 0.25.")] = None
+
+
+@dataclass(frozen=True)
+class RecipeOptions(CropOptions, ArchitectureOptions):
+    """All but the images that decides the weights."""
+
+    title = "Recipe"
+
+    model: Annotated[
+        str, Option(_MODEL, "Such as paper:vggm-11, paper:resnet-18 or paper:vit-t.", study=False)
+    ]
+    _: KW_ONLY
+    size: Annotated[int, Option(SIDE, "The resolution.")] = 32
+    augment: Annotated[bool, Option(SWITCH, "Random resized crops and horizontal flips.")] = False
+    epochs: Annotated[int | None, Option(COUNT, "Default: the paper's for this model.")] = None
+    lr: Annotated[float | None, Option(POSITIVE, "The peak learning rate. Default: the paper's.")] = None
+    batch_size: Annotated[int | None, Option(whole(2), "Default: the paper's, 512 or 96 for a ViT.")] = None
+    weight_decay: Annotated[float, Option(NOT_NEGATIVE, "AdamW's, on all parameters.")] = 0.05
+    warmup_epochs: Annotated[
+        float | None, Option(NOT_NEGATIVE, "Default: 5, or a fifth of a shorter run.")
+    ] = None
+    keep: Annotated[str, Option(choice("best", "last"), "The epoch to keep; best is on val, else test.")] = (
+        "best"
+    )
+    precision: Annotated[
+        str, Option(choice("auto", "float32", "bfloat16", "float16"), "Of the forward pass.")
+    ] = "auto"
+    seed: Annotated[int, Option(whole(0, 2**32 - 1), "For the weights, the order and the crops.")] = 0
+
+
+@dataclass(frozen=True)
+class TrainOptions(DeviceOptions, SourceOptions, RecipeOptions):
+    title = "Data"
+
+    data: Annotated[Any, Option(ANY.named("SOURCE"), "The ID dataset: any that `extract` reads.")]
+    out: Annotated[PathLike, Option(PATH.named("DIR"), "The backbone's folder. `extract --model` takes it.")]
+    _: KW_ONLY
+    data_seed: Annotated[int, Option(SEED, "For splits and subsets, like `extract --seed`.")] = 0
+    overwrite: Annotated[bool, Option(FLAG, "Replace a different training in --out.")] = False
