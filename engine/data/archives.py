@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from tunnelprobe.data import limits
-from tunnelprobe.data.containers import DAMAGE, Container, Member, MemberStore, damaged
-from tunnelprobe.data.dataset import Listing, Part
+from tunnelprobe.data.containers import DAMAGE, Container, Member, MemberImages, damaged
+from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.folders import is_clutter, is_image_name, list_class_folders
 from tunnelprobe.errors import InputError
 
@@ -30,17 +30,17 @@ def list_zip(path: Path) -> Listing:
         raise damaged(path, error) from error
     limits.check_expansion(path, path.stat().st_size, sum(entry.file_size for entry in entries))
     images = {e.filename: Member(e.filename, 0, e.file_size) for e in entries if _is_image(e.filename)}
-    store = MemberStore(Container(path), list(images.values()), "zip")
-    return list_class_folders(store, [_relative(name) for name in images], str(path))
+    members = MemberImages(Container(path), list(images.values()), "zip")
+    return list_class_folders(members, [_relative(name) for name in images], str(path))
 
 
 def list_tar(path: Path) -> Listing:
     """A WebDataset shard if its images have label files beside them, and otherwise class folders."""
     container = Container(path)
     images, labels = _scan_tar(container)
-    store = MemberStore(container, images, "tar")
+    members = MemberImages(container, images, "tar")
     if not any(_key(image.name) in labels for image in images):
-        return list_class_folders(store, [_relative(image.name) for image in images], str(path))
+        return list_class_folders(members, [_relative(image.name) for image in images], str(path))
     rows: dict[str, list[int]] = defaultdict(list)
     for row, image in enumerate(images):
         rows[_key(image.name)].append(row)
@@ -52,7 +52,7 @@ def list_tar(path: Path) -> Listing:
             raise InputError(f"{path}: the sample {key} has no label. Add {key}.cls, or remove the sample.")
     ids = [f"{path.name}/{key}" for key in rows]
     return Listing(
-        "webdataset", {"train": Part(store, range(len(images)), ids, [labels[key] for key in rows])}
+        "webdataset", {"train": ListedRows(members, range(len(images)), ids, [labels[key] for key in rows])}
     )
 
 

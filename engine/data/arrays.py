@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tunnelprobe.data import limits
-from tunnelprobe.data.containers import DAMAGE, Container, RecordStore, damaged
+from tunnelprobe.data.containers import DAMAGE, Container, RecordImages, damaged
 from tunnelprobe.data.conversion import channels_last, label_names
-from tunnelprobe.data.dataset import ImageStore, Listing, Part
+from tunnelprobe.data.dataset import Images, ListedRows, Listing
 from tunnelprobe.data.splitting import SPLIT_WORDS, split_named_in
 from tunnelprobe.errors import InputError
 
@@ -24,12 +24,12 @@ _IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 
 
-def numbered_part(store: ImageStore, prefix: str, names: Sequence[str]) -> Part:
-    return Part(store, range(len(names)), [f"{prefix}/{row}" for row in range(len(names))], names)
+def numbered_part(images: Images, prefix: str, names: Sequence[str]) -> ListedRows:
+    return ListedRows(images, range(len(names)), [f"{prefix}/{row}" for row in range(len(names))], names)
 
 
 def list_idx(folder: Path, files: Sequence[str]) -> Listing:
-    parts: dict[str, Part] = {}
+    parts: dict[str, ListedRows] = {}
     prefixes = {
         match[1]: name for name in sorted(files, reverse=True) if (match := IDX_IMAGES.fullmatch(name))
     }
@@ -46,8 +46,8 @@ def list_idx(folder: Path, files: Sequence[str]) -> Listing:
         (count, height, width), (n_labels,) = _idx_shape(images, 3), _idx_shape(labels, 1)
         _check_counts(images.path, (count, height, width), n_labels)
         axes = (1, 0) if prefix.startswith("emnist") else None  # EMNIST is stored transposed
-        store = RecordStore(images, 16, height * width, (height, width), axes)
-        parts[split] = numbered_part(store, split, [str(label) for label in labels.read(8, count)])
+        pixels = RecordImages(images, 16, height * width, (height, width), axes)
+        parts[split] = numbered_part(pixels, split, [str(label) for label in labels.read(8, count)])
     return Listing("idx", parts)
 
 
@@ -101,7 +101,7 @@ def _by_split(members: Sequence[str], words: set[str]) -> dict[str, str]:
     return found
 
 
-def _npz_part(path: Path, image_member: str, label_member: str) -> Part:
+def _npz_part(path: Path, image_member: str, label_member: str) -> ListedRows:
     images, labels = Container(path, image_member), Container(path, label_member)
     with images.stream() as stream:
         (shape, fortran, dtype), offset = _npy_header(stream, path), stream.tell()
@@ -116,8 +116,8 @@ def _npz_part(path: Path, image_member: str, label_member: str) -> Part:
         if len(data := stream.read(n_bytes)) < n_bytes:
             raise damaged(path, f"{label_member} ends early")
     names = label_names(np.frombuffer(data, label_dtype).reshape(label_shape), path)
-    store = RecordStore(images, offset, math.prod(shape[1:]) * dtype.itemsize, shape[1:], axes, dtype.str)
-    return numbered_part(store, f"{path.name}/{Path(image_member).stem}", names)
+    pixels = RecordImages(images, offset, math.prod(shape[1:]) * dtype.itemsize, shape[1:], axes, dtype.str)
+    return numbered_part(pixels, f"{path.name}/{Path(image_member).stem}", names)
 
 
 def _npy_header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -1,4 +1,4 @@
-"""Stores of images that lie inside larger files, read in place."""
+"""Images that lie inside larger files, read in place."""
 
 import gzip
 import math
@@ -19,9 +19,9 @@ from typing import IO, Any, Literal, cast
 import numpy as np
 
 from tunnelprobe.data.conversion import as_uint8
-from tunnelprobe.data.dataset import ImageStore, Part, RawImage
+from tunnelprobe.data.dataset import Images, ListedRows, RawImage
+from tunnelprobe.data.images import stamp_files
 from tunnelprobe.data.limits import check_expansion, check_file_size
-from tunnelprobe.data.stores import stamp_files
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import fingerprint
 
@@ -98,7 +98,7 @@ class Container:
 
 
 @dataclass(frozen=True)
-class RecordStore:
+class RecordImages:
     """Equal-sized images, one every `stride` bytes from `offset`. `axes` turns `shape` into HW(C)."""
 
     container: Container
@@ -133,7 +133,7 @@ class Member:
     size: int
 
 
-class MemberStore:
+class MemberImages:
     """Image files in a tar or zip archive. Nothing is extracted, so member names never become paths."""
 
     def __init__(self, container: Container, members: Sequence[Member], kind: Literal["tar", "zip"]) -> None:
@@ -142,7 +142,7 @@ class MemberStore:
         self._zip: zipfile.ZipFile | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MemberStore, (self._container, self._members, self._kind)
+        return MemberImages, (self._container, self._members, self._kind)
 
     def read(self, index: int) -> RawImage:
         member = self._members[index]
@@ -169,10 +169,10 @@ class MemberStore:
 
 
 @dataclass(frozen=True)
-class ChainStore:
-    """Several stores end to end. `starts` has the first index of each."""
+class ChainedImages:
+    """The images of several shards, end to end. `starts` has the first index of each."""
 
-    stores: Sequence[ImageStore]
+    shards: Sequence[Images]
     starts: Sequence[int]
 
     def _find(self, index: int) -> tuple[int, int]:
@@ -189,26 +189,26 @@ class ChainStore:
 
     def read(self, index: int) -> RawImage:
         shard, index = self._find(index)
-        return self.stores[shard].read(index)
+        return self.shards[shard].read(index)
 
     def locate(self, index: int) -> str:
         shard, index = self._find(index)
-        return self.stores[shard].locate(index)
+        return self.shards[shard].locate(index)
 
     def sizes(self, indices: Sequence[int]) -> list[int]:
-        return [size for shard, run in self._runs(indices) for size in self.stores[shard].sizes(run)]
+        return [size for shard, run in self._runs(indices) for size in self.shards[shard].sizes(run)]
 
     def stamp(self, indices: Sequence[int]) -> str:
-        return fingerprint([self.stores[shard].stamp(run) for shard, run in self._runs(indices)])
+        return fingerprint([self.shards[shard].stamp(run) for shard, run in self._runs(indices)])
 
 
-def chain(parts: Sequence[Part]) -> Part:
+def chain(parts: Sequence[ListedRows]) -> ListedRows:
     """The shards of one split as one part."""
     if len(parts) == 1:
         return parts[0]
     starts = [0, *accumulate(max(part.indices, default=0) + 1 for part in parts[:-1])]
-    return Part(
-        ChainStore([part.store for part in parts], starts),
+    return ListedRows(
+        ChainedImages([part.images for part in parts], starts),
         [start + index for start, part in zip(starts, parts, strict=True) for index in part.indices],
         [sample for part in parts for sample in part.ids],
         [name for part in parts for name in part.names],

@@ -17,8 +17,8 @@ Pixels = NDArray[np.uint8]  # height × width, or height × width × channels
 RawImage = bytes | Pixels  # the content of an image file, or pixels that need no decoding
 
 
-class ImageStore(Protocol):
-    """Images by position. Stores can be pickled, and read from several threads."""
+class Images(Protocol):
+    """Images by position. They can be pickled, and read from several threads."""
 
     def read(self, index: int) -> RawImage:
         """Raises OSError if this one image cannot be read."""
@@ -34,17 +34,17 @@ class ImageStore(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
-    """One split as its source lists it: some images of a store, with an id and a class name each."""
+class ListedRows:
+    """One split as its source lists it: some of its images, with an id and a class name each."""
 
-    store: ImageStore
+    images: Images
     indices: Sequence[int]
     ids: Sequence[str]
     names: Sequence[str]
 
-    def take(self, rows: Sequence[int]) -> "Part":
-        return Part(
-            self.store,
+    def take(self, rows: Sequence[int]) -> "ListedRows":
+        return ListedRows(
+            self.images,
             [self.indices[row] for row in rows],
             [self.ids[row] for row in rows],
             [self.names[row] for row in rows],
@@ -56,7 +56,7 @@ class Listing:
     """What a source holds. `parts` has "train", and may have "val" and "test"."""
 
     kind: str
-    parts: Mapping[str, Part]
+    parts: Mapping[str, ListedRows]
     class_order: Sequence[str] | None = None  # None: by number if all names are integers, else by name
 
 
@@ -64,7 +64,7 @@ class Listing:
 class ImageSplit:
     """The rows of one split. `labels` are positions in the dataset's `classes`."""
 
-    store: ImageStore
+    images: Images
     indices: Sequence[int] = field(repr=False)
     ids: Sequence[str] = field(repr=False)
     labels: NDArray[np.int64]
@@ -73,19 +73,19 @@ class ImageSplit:
         return len(self.indices)
 
     def read(self, row: int) -> RawImage:
-        return self.store.read(self.indices[row])
+        return self.images.read(self.indices[row])
 
     def locate(self, row: int) -> str:
-        return self.store.locate(self.indices[row])
+        return self.images.locate(self.indices[row])
 
     @cached_property
     def listing_fingerprint(self) -> str:
         """Covers ids, labels and sizes. It is the same for a copy of the dataset, and reads no image."""
-        return fingerprint([list(self.ids), self.labels.tolist(), self.store.sizes(self.indices)])
+        return fingerprint([list(self.ids), self.labels.tolist(), self.images.sizes(self.indices)])
 
     def stamp(self, start: int, stop: int) -> str:
         """If two stamps are equal, the rows were not touched in between. If not, compare `row_digest`."""
-        return self.store.stamp(self.indices[start:stop])
+        return self.images.stamp(self.indices[start:stop])
 
     def row_digest(self, row: int) -> bytes:
         try:

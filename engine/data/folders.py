@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tunnelprobe.data.dataset import ImageStore, Listing, Part
+from tunnelprobe.data.dataset import Images, ListedRows, Listing
+from tunnelprobe.data.images import FileImages
 from tunnelprobe.data.splitting import SPLIT_WORDS, split_named_in
-from tunnelprobe.data.stores import FileStore
 from tunnelprobe.errors import InputError, warn
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _FOREIGN_SUFFIXES = (".heic", ".heif", ".jxl")
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 _NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled", "test", "val"}
 
-# An image: its position in the store, and what is left of its path below the folder in hand.
+# An image: its position among the images, and what is left of its path below the folder in hand.
 Entry = tuple[int, str]
 
 
@@ -51,11 +51,11 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
 
 
 def list_folder(root: Path, paths: Sequence[str]) -> Listing:
-    return list_class_folders(FileStore(root.absolute(), paths), paths, str(root))
+    return list_class_folders(FileImages(root.absolute(), paths), paths, str(root))
 
 
-def list_class_folders(store: ImageStore, paths: Sequence[str], where: str) -> Listing:
-    """Read splits and classes from the relative path of each image in a store."""
+def list_class_folders(images: Images, paths: Sequence[str], where: str) -> Listing:
+    """Read splits and classes from the relative path of each image."""
     if not paths:
         raise InputError(
             f"{where} holds no images. Expected CLASS/IMAGE or train/CLASS/IMAGE, with images named "
@@ -68,7 +68,7 @@ def list_class_folders(store: ImageStore, paths: Sequence[str], where: str) -> L
 
     splits = _split_folders(folders, where)
     if not splits:
-        parts = {"train": _classes(store, folders, "", where)}
+        parts = {"train": _classes(images, folders, "", where)}
     else:
         parts = {}
         for split, name in splits.items():
@@ -77,7 +77,7 @@ def list_class_folders(store: ImageStore, paths: Sequence[str], where: str) -> L
                 name, inside = f"{name}/{name}", _by_folder(inside[name])
             known = set(parts["train"].names) if "train" in parts else set()
             if split == "train" or any(c and (c in known or c.lower() not in _NO_CLASS) for c in inside):
-                parts[split] = _classes(store, inside, f"{name}/", f"{where}/{name}")
+                parts[split] = _classes(images, inside, f"{name}/", f"{where}/{name}")
         _check_unlabelled({split: name for split, name in splits.items() if split not in parts}, parts, where)
     return Listing("folders", parts, sorted(set(parts["train"].names)) if "train" in parts else None)
 
@@ -125,7 +125,7 @@ def _split_folders(folders: dict[str, list[Entry]], where: str) -> dict[str, str
     return splits
 
 
-def _classes(store: ImageStore, folders: dict[str, list[Entry]], prefix: str, where: str) -> Part:
+def _classes(images: Images, folders: dict[str, list[Entry]], prefix: str, where: str) -> ListedRows:
     if set(folders) == {""}:
         raise InputError(
             f"{where} has images but no class folders. If it is one class, give the folder above it. "
@@ -141,10 +141,10 @@ def _classes(store: ImageStore, folders: dict[str, list[Entry]], prefix: str, wh
             "If they are classes, arrange them as train/CLASS and test/CLASS, or write a manifest."
         )
     ids = [f"{prefix}{name}/{path}" for name, path, _ in rows]
-    return Part(store, [index for _, _, index in rows], ids, [name for name, _, _ in rows])
+    return ListedRows(images, [index for _, _, index in rows], ids, [name for name, _, _ in rows])
 
 
-def _check_unlabelled(unlabelled: dict[str, str], parts: dict[str, Part], where: str) -> None:
+def _check_unlabelled(unlabelled: dict[str, str], parts: dict[str, ListedRows], where: str) -> None:
     if "val" in unlabelled and "test" not in parts:
         raise InputError(
             f"{where}/{unlabelled['val']} has no class folders, so its labels are unknown. Move each image "

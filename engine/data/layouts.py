@@ -11,9 +11,9 @@ import numpy as np
 
 from tunnelprobe.data import limits
 from tunnelprobe.data.arrays import numbered_part
-from tunnelprobe.data.containers import Container, RecordStore, chain, damaged
-from tunnelprobe.data.dataset import Listing, Part
-from tunnelprobe.data.stores import ArrayStore, FileStore
+from tunnelprobe.data.containers import Container, RecordImages, chain, damaged
+from tunnelprobe.data.dataset import ListedRows, Listing
+from tunnelprobe.data.images import ArrayImages, FileImages
 from tunnelprobe.errors import InputError
 
 
@@ -79,13 +79,13 @@ def _text(value: str | bytes) -> str:
 def _cifar(folder: Path, *, kind: str, meta: str, prefix: str, train: Sequence[str], test: str) -> Listing:
     classes = [_text(name) for name in _unpickle(folder / meta)[f"{prefix}label_names"]]
 
-    def batch(name: str) -> Part:
+    def batch(name: str) -> ListedRows:
         record = _unpickle(folder / name)
         array, labels = record["data"], record[f"{prefix}labels"]
         data = array.state[-1] if hasattr(array, "state") else array.arguments[0]
         values = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, np.uint8)
         images = values.reshape(len(labels), 3, 32, 32).transpose(0, 2, 3, 1)
-        return numbered_part(ArrayStore(str(folder / name), images), name, _named(labels, classes))
+        return numbered_part(ArrayImages(str(folder / name), images), name, _named(labels, classes))
 
     return Listing(kind, {"train": chain([batch(name) for name in train]), "test": batch(test)}, classes)
 
@@ -106,13 +106,13 @@ def _stl10(folder: Path) -> Listing:
         images, labels = folder / f"{split}_X.bin", list((folder / f"{split}_y.bin").read_bytes())
         if images.stat().st_size != len(labels) * size:
             raise damaged(images, f"its size is not that of {len(labels)} images")
-        store = RecordStore(Container(images), 0, size, (3, 96, 96), (2, 1, 0))  # stored column by column
-        parts[split] = numbered_part(store, split, _named(labels, classes, first=1))
+        pixels = RecordImages(Container(images), 0, size, (3, 96, 96), (2, 1, 0))  # stored column by column
+        parts[split] = numbered_part(pixels, split, _named(labels, classes, first=1))
     return Listing("stl10", parts, classes)
 
 
-def _files(folder: Path, paths: list[str], names: list[str]) -> Part:
-    return Part(FileStore(folder.absolute(), paths), range(len(paths)), paths, names)
+def _files(folder: Path, paths: list[str], names: list[str]) -> ListedRows:
+    return ListedRows(FileImages(folder.absolute(), paths), range(len(paths)), paths, names)
 
 
 def _flowers(folder: Path) -> Listing:

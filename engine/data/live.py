@@ -19,7 +19,7 @@ from tunnelprobe.errors import InputError
 _lock = threading.Lock()  # a user's Dataset was written for one caller at a time
 
 
-class LiveStore:
+class LiveImages:
     def __init__(self, dataset: Any, name: str, labels: Sequence[str]) -> None:
         self._dataset, self._name, self._labels = dataset, name, labels
         self._stamp = uuid.uuid4().hex  # nothing short of reading an object shows that it is unchanged
@@ -71,7 +71,7 @@ def list_live(dataset: Any, split: str) -> Listing:
     if not set(labels) <= set(name_of):
         name_of = {}
     part = numbered_part(
-        LiveStore(dataset, split, labels), split, [name_of.get(label, label) for label in labels]
+        LiveImages(dataset, split, labels), split, [name_of.get(label, label) for label in labels]
     )
     return Listing("dataset", {"train": part}, classes if name_of else None)
 

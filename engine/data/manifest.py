@@ -5,9 +5,9 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
-from tunnelprobe.data.dataset import Listing, Part
+from tunnelprobe.data.dataset import ListedRows, Listing
+from tunnelprobe.data.images import FileImages
 from tunnelprobe.data.splitting import SPLIT_WORDS, by_split_column
-from tunnelprobe.data.stores import FileStore
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.tables import column_key, read_table
 
@@ -34,17 +34,17 @@ def list_manifest(path: Path) -> Listing:
 
     root = path.absolute().parent
     files = [_on_disk(root, file) for file in cells["path"]]
-    store = FileStore(root, files)
-    if not any(Path(store.locate(row)).is_file() for row in range(min(len(files), 1000))):
+    images = FileImages(root, files)
+    if not any(Path(images.locate(row)).is_file() for row in range(min(len(files), 1000))):
         raise InputError(
-            f"{path} lists {cells['path'][0]}, but there is no {store.locate(0)}, nor any after it. "
+            f"{path} lists {cells['path'][0]}, but there is no {images.locate(0)}, nor any after it. "
             "Paths are read from the manifest's folder: move the manifest, or correct them."
         )
     file, count = Counter(files).most_common(1)[0]
     if count > 1:
         raise InputError(f"{path} lists {file} {count} times. Give each image one row, with one label.")
 
-    whole = Part(store, range(len(files)), files, _class_names(cells["label"], path))
+    whole = ListedRows(images, range(len(files)), files, _class_names(cells["label"], path))
     return Listing(
         "manifest", by_split_column(whole, cells["split"], path) if "split" in cells else {"train": whole}
     )

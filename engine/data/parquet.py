@@ -14,9 +14,9 @@ from tunnelprobe.data.arrays import numbered_part
 from tunnelprobe.data.containers import damaged
 from tunnelprobe.data.conversion import label_names
 from tunnelprobe.data.dataset import Listing, RawImage
+from tunnelprobe.data.images import stamp_files
 from tunnelprobe.data.limits import UnreadableImageError
 from tunnelprobe.data.splitting import by_split_column
-from tunnelprobe.data.stores import stamp_files
 from tunnelprobe.errors import InputError
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
@@ -36,7 +36,7 @@ def _scanning(path: Path) -> Iterator[pl.LazyFrame]:
         raise damaged(path, str(error).partition("\n")[0]) from error
 
 
-class ParquetStore:
+class ParquetImages:
     """Reads a column of image files in blocks of rows."""
 
     def __init__(self, path: Path, column: pl.Expr, n_rows: int) -> None:
@@ -112,7 +112,7 @@ def list_parquet(path: Path) -> Listing:
         if not 0 <= values.min() <= values.max() < len(classes):
             raise damaged(path, f"it has labels outside its {len(classes)} classes")
         names = [classes[label] for label in values]
-    whole = numbered_part(ParquetStore(path, images, len(names)), path.name, names)
+    whole = numbered_part(ParquetImages(path, images, len(names)), path.name, names)
     parts = (
         {"train": whole} if splits is None else by_split_column(whole, splits.fill_null("").to_list(), path)
     )

@@ -15,14 +15,14 @@ import numpy as np
 from tunnelprobe.data.archives import TAR_SUFFIXES, list_tar, list_zip
 from tunnelprobe.data.arrays import IDX_IMAGES, list_idx, list_npz
 from tunnelprobe.data.containers import chain
-from tunnelprobe.data.dataset import ImageDataset, Listing, Part
+from tunnelprobe.data.dataset import ImageDataset, ListedRows, Listing
 from tunnelprobe.data.folders import is_image_name, list_folder, walk
+from tunnelprobe.data.images import ArrayImages
 from tunnelprobe.data.layouts import find_layout
 from tunnelprobe.data.manifest import list_manifest
 from tunnelprobe.data.options import DataOptions
 from tunnelprobe.data.parquet import image_column, list_parquet
 from tunnelprobe.data.splitting import SPLIT_WORDS, assemble, split_named_in
-from tunnelprobe.data.stores import ArrayStore
 from tunnelprobe.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -139,7 +139,7 @@ def _list_shards(folder: Path, shards: list[str]) -> Listing:
     listings = {shard: _list_file(folder / shard) for shard in shards}
     if len(shards) == 1 and splits[shards[0]] is None:
         return listings[shards[0]]
-    parts: dict[str, list[Part]] = defaultdict(list)
+    parts: dict[str, list[ListedRows]] = defaultdict(list)
     for shard, listing in listings.items():
         if not listing.parts:
             logger.info("%s is unlabelled and left out.", folder / shard)
@@ -156,7 +156,7 @@ def _list_digits(first: int, last: int) -> Listing:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    store = ArrayStore("digits", np.rint(digits.images * (255 / 16)).astype(np.uint8))
+    pixels = ArrayImages("digits", np.rint(digits.images * (255 / 16)).astype(np.uint8))
     rows = [row for row, digit in enumerate(digits.target) if first <= digit <= last]
-    part = Part(store, rows, [str(row) for row in rows], [str(digits.target[row]) for row in rows])
+    part = ListedRows(pixels, rows, [str(row) for row in rows], [str(digits.target[row]) for row in rows])
     return Listing("digits", {"train": part})

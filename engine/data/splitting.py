@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tunnelprobe.data.dataset import ImageDataset, ImageSplit, Listing, Part
+from tunnelprobe.data.dataset import ImageDataset, ImageSplit, ListedRows, Listing
 from tunnelprobe.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def split_named_in(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def by_split_column(whole: Part, column: Sequence[str], where: object) -> dict[str, Part]:
+def by_split_column(whole: ListedRows, column: Sequence[str], where: object) -> dict[str, ListedRows]:
     rows: dict[str, list[int]] = defaultdict(list)
     for row, word in enumerate(column):
         if word.lower() not in SPLIT_WORDS:
@@ -78,7 +78,7 @@ def assemble(
     label_of = {name: label for label, name in enumerate(known)}
     splits = {
         split: ImageSplit(
-            part.store, part.indices, part.ids, np.array([label_of[n] for n in part.names], np.int64)
+            part.images, part.indices, part.ids, np.array([label_of[n] for n in part.names], np.int64)
         )
         for split in ("train", "val", "test")
         if (part := parts.get(split)) is not None and part.ids
@@ -95,7 +95,7 @@ def _clean(name: str) -> str:
     )
 
 
-def _with_clean_names(part: Part) -> Part:
+def _with_clean_names(part: ListedRows) -> ListedRows:
     return replace(part, ids=list(map(_clean, part.ids)), names=list(map(_clean, part.names)))
 
 
@@ -121,11 +121,11 @@ def _choose_classes(known: list[str], wanted: int | Sequence[str], seed: int, wh
     return [name for name in known if name in chosen]
 
 
-def _only_classes(part: Part, names: set[str]) -> Part:
+def _only_classes(part: ListedRows, names: set[str]) -> ListedRows:
     return part.take([row for row, name in enumerate(part.names) if name in names])
 
 
-def _check_classes(parts: dict[str, Part], known: list[str], where: str) -> None:
+def _check_classes(parts: dict[str, ListedRows], known: list[str], where: str) -> None:
     for split, part in parts.items():
         if extra := sorted(set(part.names).difference(known)):
             more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
@@ -138,7 +138,7 @@ def _check_classes(parts: dict[str, Part], known: list[str], where: str) -> None
         raise InputError(f"{where} has {found}. A probe needs at least two classes to tell apart.")
 
 
-def _hold_out(part: Part, seed: int) -> tuple[Part, Part]:
+def _hold_out(part: ListedRows, seed: int) -> tuple[ListedRows, ListedRows]:
     """A stratified split. A class with two or more images is on both sides; a lone image stays in train."""
     held: set[int] = set()
     for rows in _shuffled_by_class(part, f"split {seed}"):
@@ -147,7 +147,7 @@ def _hold_out(part: Part, seed: int) -> tuple[Part, Part]:
     return part.take([row for row in range(len(part.ids)) if row not in held]), part.take(sorted(held))
 
 
-def _shuffled_by_class(part: Part, salt: str) -> Iterable[list[int]]:
+def _shuffled_by_class(part: ListedRows, salt: str) -> Iterable[list[int]]:
     groups: dict[str, list[int]] = defaultdict(list)
     for row in sorted(range(len(part.ids)), key=lambda row: _rank(salt, part.ids[row])):
         groups[part.names[row]].append(row)

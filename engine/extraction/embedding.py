@@ -13,9 +13,9 @@ from tunnelprobe.backbones.layers import plan_layers
 from tunnelprobe.backbones.loading import Model, load_backbone
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.data.dataset import ImageSplit
+from tunnelprobe.data.images import FileImages
 from tunnelprobe.data.loading import load_batches
 from tunnelprobe.data.preprocessing import Preprocessing, normalize
-from tunnelprobe.data.stores import FileStore
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, suggest
 from tunnelprobe.extraction.pipeline import default_batch_size
@@ -64,7 +64,9 @@ def embed(
         layout=None if pooling == "none" else layout,
         protocol=opened.protocol,
     )
-    split = ImageSplit(FileStore(Path.cwd(), paths), range(len(paths)), paths, np.zeros(len(paths), np.int64))
+    split = ImageSplit(
+        FileImages(Path.cwd(), paths), range(len(paths)), paths, np.zeros(len(paths), np.int64)
+    )
     size = default_batch_size(preprocessing.size, target)
     rows = [torch.empty((0, settings["widths"][layer]))]
     with tapped(backbone, plan, device=target, precision=settings["precision"]) as forward:

@@ -11,7 +11,7 @@ from small_extractions import Net, make_images, run
 
 from tunnelprobe import CacheError, InputError, TunnelprobeWarning
 from tunnelprobe.cache.reading import open_cache
-from tunnelprobe.data.stores import FileStore
+from tunnelprobe.data.images import FileImages
 from tunnelprobe.extraction.pipeline import default_batch_size
 from tunnelprobe.extraction.resuming import choose_grid
 
@@ -104,8 +104,8 @@ def test_running_out_of_memory_halves_the_batch(images, tmp_path, cache, caplog,
 
 def test_reading_and_writing_stay_within_a_bounded_distance(tmp_path, small_shards, cache, monkeypatch):
     folder = make_images(tmp_path / "images", train=80)
-    reads, gaps, read = [], [], FileStore.read
-    monkeypatch.setattr(FileStore, "read", lambda self, index: reads.append(index) or read(self, index))
+    reads, gaps, read = [], [], FileImages.read
+    monkeypatch.setattr(FileImages, "read", lambda self, index: reads.append(index) or read(self, index))
     monkeypatch.setattr("tunnelprobe.data.loading.usable_cores", lambda: 2)
 
     def watch(event):

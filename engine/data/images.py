@@ -1,4 +1,4 @@
-"""Stores of images that lie in files of their own, or in memory."""
+"""Images that lie in files of their own, or in memory."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ def stamp_files(paths: Iterable[PathLike]) -> str:
 
 
 @dataclass(frozen=True)
-class FileStore:
+class FileImages:
     """One file an image. `paths` are absolute, or relative to `root`, which is absolute."""
 
     root: Path
@@ -51,21 +51,21 @@ class FileStore:
 
 
 @dataclass(frozen=True, eq=False)
-class ArrayStore:
+class ArrayImages:
     """Images along the first axis of an array in memory."""
 
     name: str
-    images: Pixels
+    array: Pixels
 
     def read(self, index: int) -> RawImage:
-        image: Pixels = self.images[index]
+        image: Pixels = self.array[index]
         return image
 
     def locate(self, index: int) -> str:
         return f"image {index} of {self.name}"
 
     def sizes(self, indices: Sequence[int]) -> list[int]:
-        return [self.images[0].nbytes] * len(indices)
+        return [self.array[0].nbytes] * len(indices)
 
     def stamp(self, indices: Sequence[int]) -> str:
-        return hashlib.sha256(self.images[list(indices)].tobytes()).hexdigest()[:32]
+        return hashlib.sha256(self.array[list(indices)].tobytes()).hexdigest()[:32]
