@@ -56,13 +56,6 @@ def _print_notes(table: "pl.DataFrame") -> None:
         print(f'The column "note" of --out holds {notes.height - 10} other notes.')
 
 
-def _spare_inputs(out: Path | None, *inputs: Path) -> None:
-    from tunnelprobe.errors import InputError
-
-    if out is not None and out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise InputError(f"--out {out} is a table that this command reads. Choose another name.")
-
-
 @app.command()
 def metrics(
     probes: Probes,
@@ -81,7 +74,6 @@ def metrics(
     from tunnelprobe.analysis import tunnel
     from tunnelprobe.analysis.verdict import varying, verdict
 
-    _spare_inputs(out, *probes)
     with progress_bars() as progress:
         table = tunnel.metrics(
             probes, id=id, accuracy=accuracy, per=per, bootstrap=bootstrap, out=out, progress=progress
@@ -108,7 +100,6 @@ def summarize(
     from tunnelprobe.analysis import summary
     from tunnelprobe.analysis.verdict import strength_counts
 
-    _spare_inputs(out, table)
     result = summary.summarize(table, group=group, retained=retained, where=where or (), out=out)
     print_table(result.drop("settings", strict=False))
     print(f"\nTunnel strength of these {result.height} rows: {strength_counts(result)}.")
@@ -133,7 +124,6 @@ def compare(
     """Test a variable's effect on matched pairs: Wilcoxon, Cliff's delta and Holm's correction."""
     from tunnelprobe.analysis import paired
 
-    _spare_inputs(out, table)
     result = paired.compare(
         table, vary=vary, match=match, metric=metric, levels=levels, where=where or (), unit=unit, out=out
     )
@@ -165,7 +155,6 @@ def shap(
     """Rank variables by SHAP Slope, with intervals and held-out R²."""
     from tunnelprobe.analysis.slopes import shap_slope
 
-    _spare_inputs(out, table)
     with progress_bars() as progress:
         result = shap_slope(
             table,

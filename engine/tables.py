@@ -1,9 +1,7 @@
 """The one reader and writer of tables: Parquet, and CSV as people and spreadsheets save it."""
 
-import codecs
 import csv
 import io
-import logging
 import re
 import unicodedata
 from collections import Counter
@@ -14,8 +12,10 @@ from pathlib import Path
 import polars as pl
 
 from tunnelprobe.cells import escape_formulas, infer_types, unescape_formulas
-from tunnelprobe.errors import InputError, suggest
-from tunnelprobe.files import PathLike, replacing
+from tunnelprobe.columns import WRITERS
+from tunnelprobe.errors import Flag, InputError, suggest
+from tunnelprobe.files import PathLike, decode_text, replacing, spare_inputs
+from tunnelprobe.progress import without_notes
 from tunnelprobe.sizes import format_size
 
 TableSource = PathLike | pl.DataFrame
@@ -28,8 +28,6 @@ _PARQUET = (".parquet", ".pq")
 _SEPARATORS = ",;\t|"
 _HEAD_ROWS, _HEAD_CHARACTERS = 100, 1_000_000  # the header is looked for within these
 _BATCH_CELLS = 200_000
-
-_logger = logging.getLogger(__name__)
 
 
 def read_table(
@@ -94,6 +92,22 @@ def check_table_path(path: PathLike) -> Path:
     return path
 
 
+def check_output(out: PathLike | None, command: str, inputs: Iterable[object] = ()) -> None:
+    """Before any work: a command may replace a table of its own kind, unless it is an input."""
+    if out is None:
+        return
+    path = check_table_path(out)
+    spare_inputs(path, inputs)
+    try:
+        with without_notes():
+            held = read_table(path, optional=list(WRITERS)).columns if path.is_file() else None
+    except InputError:
+        return  # no table, such as an empty or damaged file
+    if held and next((WRITERS[name] for name in WRITERS if name in held), None) != command:
+        problem = f" {path} exists and is not a table from {command}. Choose another name, or remove it."
+        raise InputError(Flag("out"), problem)
+
+
 def write_table(table: pl.DataFrame, path: PathLike) -> None:
     """Write Parquet or CSV by the suffix. A crash leaves the old file or the new one."""
     path = check_table_path(path)
@@ -152,26 +166,6 @@ def _read_parquet(path: Path) -> pl.DataFrame:
         raise InputError(f"{path} cannot be read as Parquet ({cause}). Write or copy it again.") from error
 
 
-def _encoding(path: Path, data: bytes) -> str:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1\x15")):
-        raise InputError(
-            f"{path} is a workbook, an archive or misnamed Parquet. Save it as CSV, or name Parquet .parquet."
-        )
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    head = data[:4096]
-    if head.count(0) > len(head) / 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        _logger.info("%s is not UTF-8, so it is read as Windows-1252. Check the accents in names.", path)
-        return "cp1252"
-    return "utf-8-sig"
-
-
 def _rows(lines: Iterable[str], separator: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row that is neither blank nor a comment, with the number of its last line."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
@@ -206,19 +200,17 @@ def _read_text(path: Path, wanted: list[str]) -> tuple[pl.DataFrame, str]:
         data = file.read(MAX_BYTES + 1 if not path.is_file() else -1)  # a pipe has no size
     if len(data) > MAX_BYTES:
         raise _too_large(path, format_size(MAX_BYTES))
-    text = io.TextIOWrapper(io.BytesIO(data), encoding=_encoding(path, data))
-    try:
-        head = text.read(_HEAD_CHARACTERS)
-        found = _find_header(head, wanted)
-        if found is None:
-            raise InputError(f"{path} is empty or is not a table. Give a CSV file with a header row.")
-        separator, header_line = found
-        text.seek(0)
-        skipped = sum(1 for _ in islice(text, header_line - 1))
-        table = _collect(path, _rows(text, separator, strict=True), skipped)
-    except UnicodeError as error:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from error
-    return table, separator
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1\x15")):
+        raise InputError(
+            f"{path} is a workbook, an archive or misnamed Parquet. Save it as CSV, or name Parquet .parquet."
+        )
+    text = decode_text(data, path)
+    found = _find_header(text[:_HEAD_CHARACTERS], wanted)
+    if found is None:
+        raise InputError(f"{path} is empty or is not a table. Give a CSV file with a header row.")
+    separator, above = found[0], found[1] - 1
+    lines = (line[0] for line in re.finditer(r".*\n|.+", text))  # a StringIO takes 4 bytes a character
+    return _collect(path, _rows(islice(lines, above, None), separator, strict=True), above), separator
 
 
 def _collect(path: Path, rows: Iterator[tuple[int, list[str]]], lines_above: int) -> pl.DataFrame:

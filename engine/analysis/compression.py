@@ -6,14 +6,14 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tunnelprobe.cache.reading import Cache, StoredFeatures, open_cache
+from tunnelprobe.cache.opening import Caches, open_caches
+from tunnelprobe.cache.reading import Cache, StoredFeatures
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names, match_names
 from tunnelprobe.progress import Progress, Tally
-from tunnelprobe.tables import check_table_path, write_table
+from tunnelprobe.tables import check_output, write_table
 
-Caches = PathLike | Sequence[PathLike]
 IntArray = NDArray[np.int64]
 
 _MAX_FEATURES = 8000  # as in Masarczyk et al. 2023
@@ -29,18 +29,6 @@ _SCHEMA = {
     **dict.fromkeys(["layer_index", "n_features", "n_rows"], pl.Int64),
     **_MEASURES,
 }
-
-
-def open_caches(caches: Caches) -> list[Cache]:
-    paths = caches if isinstance(caches, Sequence) and not isinstance(caches, str) else [caches]
-    opened: dict[str, Cache] = {}
-    for cache in map(open_cache, paths):
-        if opened.setdefault(cache.backbone, cache).identity != cache.identity:
-            raise InputError(
-                f"{opened[cache.backbone].path} and {cache.path} hold different backbones, both called "
-                f'"{cache.backbone}". Give one another --name.'
-            )
-    return list({cache.path.resolve(): cache for cache in map(open_cache, paths)}.values())
 
 
 def default_datasets(cache: Cache, id: str | None = None) -> list[str]:
@@ -66,8 +54,7 @@ def compression(
     It uses each cache's ID dataset unless `datasets` names others, and a seeded sample of `max_rows` rows.
     `threshold` is the share of the covariance's largest eigenvalue that counts toward numerical rank.
     """
-    if out is not None:
-        check_table_path(out)
+    check_output(out, "compression")
     if max_rows < 2 or not 0 < threshold < 1 or seed < 0:
         raise InputError(
             "--max-rows must be at least 2, --threshold between 0 and 1, and --seed not negative."

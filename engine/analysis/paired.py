@@ -14,7 +14,7 @@ from tunnelprobe.cells import numbers
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names
-from tunnelprobe.tables import TableSource, check_table_path, describe, write_table
+from tunnelprobe.tables import TableSource, check_output, describe, write_table
 
 FloatArray = NDArray[np.float64]
 
@@ -52,8 +52,7 @@ def compare(
     conditions such as "depth>=12". `unit` names the columns that identify a backbone: its pairs are
     averaged first, since its OOD sets are not independent.
     """
-    if out is not None:
-        check_table_path(out)
+    check_output(out, "compare", [table])
     keys, measured, units = as_names(match), as_names(metric), as_names(unit)
     if not keys or not measured:
         raise InputError("--match and --metric each need at least one column.")

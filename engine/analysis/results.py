@@ -8,8 +8,8 @@ from pathlib import Path
 import polars as pl
 
 from tunnelprobe.cells import numbers
+from tunnelprobe.columns import PROBE_COLUMNS
 from tunnelprobe.errors import InputError, suggest, warn
-from tunnelprobe.probes.columns import PROBE_COLUMNS
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.tables import TableSource, describe, read_table
 
@@ -39,7 +39,9 @@ class Results:
     variables: pl.DataFrame
 
 
-def as_list(tables: Tables) -> list[TableSource]:
+def as_list(tables: Tables | None) -> list[TableSource]:
+    if tables is None:
+        return []
     return list(tables) if isinstance(tables, Sequence) and not isinstance(tables, str) else [tables]
 
 

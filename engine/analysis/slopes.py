@@ -19,7 +19,7 @@ from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.progress import Progress, Tally
-from tunnelprobe.tables import TableSource, check_table_path, describe, write_table
+from tunnelprobe.tables import TableSource, check_output, describe, write_table
 
 FloatArray = NDArray[np.float64]
 
@@ -60,8 +60,7 @@ def shap_slope(
     it defaults to `backbone` where the table has that. Text columns are categorical, as are those named
     in `categorical`; one with more than two levels gets a row per level.
     """
-    if out is not None:
-        check_table_path(out)
+    check_output(out, "shap", [table])
     names, groups, forced = as_names(variables), as_names(group), as_names(categorical)
     if not names or target in names or not set(forced) <= set(names):
         raise InputError(

@@ -10,7 +10,7 @@ from tunnelprobe.cells import numbers
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names
-from tunnelprobe.tables import TableSource, check_table_path, describe, write_table
+from tunnelprobe.tables import TableSource, check_output, describe, write_table
 
 STRENGTHS = {"negligible": 95, "weak": 90, "medium": 80, "strong": 0}  # from this % retained
 
@@ -51,8 +51,7 @@ def summarize(
 
     `group` names the columns that identify a backbone. Solvers, shots and seeds keep rows of their own.
     """
-    if out is not None:
-        check_table_path(out)
+    check_output(out, "summarize", [table])
     keys = as_names(group)
     if not keys or retained in keys:
         raise InputError(f'--group must name the columns that identify a backbone, without "{retained}".')

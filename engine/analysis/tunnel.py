@@ -6,12 +6,12 @@ import polars as pl
 
 from tunnelprobe.analysis.curves import mean_curves, tunnel_columns
 from tunnelprobe.analysis.noise import add_noise
-from tunnelprobe.analysis.results import CURVE, RECIPE, RUN, Results, Tables, read_results
+from tunnelprobe.analysis.results import CURVE, RECIPE, RUN, Results, Tables, as_list, read_results
 from tunnelprobe.analysis.summary import mean_intervals, strength
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.progress import Progress
-from tunnelprobe.tables import check_table_path, write_table
+from tunnelprobe.tables import check_output, write_table
 
 METRIC_COLUMNS = (
     *("backbone", "dataset", "solver", "shots", "seed"),
@@ -42,8 +42,7 @@ def metrics(
     """
     if per not in ("dataset", "backbone", "layer"):
         raise InputError(f"--per {per} is not known. Use dataset, backbone or layer.")
-    if out is not None:
-        check_table_path(out)
+    check_output(out, "metrics", as_list(probes))
     results = read_results(probes, id, accuracy)
     if per == "layer":
         table = mean_curves(results.probes).drop("place", "last_index")

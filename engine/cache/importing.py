@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import Grid, check_name, write_group
+from tunnelprobe.cache.number_formats import blurs, overflows
 from tunnelprobe.cache.options import STORE
 from tunnelprobe.cache.records import ShardRecord, find_damage, read_records, write_record
-from tunnelprobe.cache.stores import blurs, overflows
 from tunnelprobe.data.dataset import DIGEST_BYTES, digest
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike, fingerprint

@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 
 from tunnelprobe.cache import layout
 from tunnelprobe.cache.layout import METADATA, Attributes, Grid, read_attributes, write_group, write_node
-from tunnelprobe.cache.locking import LOCK_PREFIX, locked
+from tunnelprobe.cache.number_formats import quantize
 from tunnelprobe.cache.reading import dataset_fingerprint, is_intact, open_cache
 from tunnelprobe.cache.records import ShardRecord, array_of, record_folder
-from tunnelprobe.cache.stores import quantize
+from tunnelprobe.columns import REFUSED_VARIABLES
 from tunnelprobe.errors import CacheError, InputError, warn
+from tunnelprobe.locks import locked
 from tunnelprobe.sizes import format_size
 
-_PARTIAL = ".partial-"
+_LOCK, _PARTIAL = ".lock", ".partial-"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Header:
 def check_target(cache: Path) -> None:
     """Refuse a path that holds anything but a cache."""
     if cache.is_dir():
-        if any(not entry.name.startswith((LOCK_PREFIX, _PARTIAL)) for entry in cache.iterdir()):
+        if any(not entry.name.startswith((_LOCK, _PARTIAL)) for entry in cache.iterdir()):
             layout.read_root(cache)
     elif cache.exists():
         raise CacheError(f"{cache} is a file, and a cache is a folder. Name a new path or an existing cache.")
@@ -77,7 +78,7 @@ def claim_cache(cache: Path, header: Header, *, overwrite: bool) -> str:
     check_target(cache)
     cache.mkdir(parents=True, exist_ok=True)
     attributes = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION, **vars(header)}
-    with locked(cache), ExitStack() as datasets:
+    with locked(cache / _LOCK, cache), ExitStack() as datasets:
         if (cache / METADATA).exists():
             held = open_cache(cache).datasets
             old = layout.read_root(cache)
@@ -94,7 +95,9 @@ def claim_cache(cache: Path, header: Header, *, overwrite: bool) -> str:
                 )
             else:
                 for dataset in held:
-                    datasets.enter_context(locked(cache, dataset, wait=False))
+                    folder = cache / dataset
+                    busy = CacheError(f"Another process is writing {folder}. Try again when it is done.")
+                    datasets.enter_context(locked(cache / f"{_LOCK}-{dataset}", folder, busy))
                 for dataset in held:
                     _remove_dataset(cache / dataset)
         _remove_partials(cache, "")
@@ -106,7 +109,7 @@ def claim_cache(cache: Path, header: Header, *, overwrite: bool) -> str:
 def dataset_lock(cache: Path, name: str, backbone_id: str) -> Iterator[Path]:
     """Be the only writer of a dataset, and yield its folder."""
     folder = cache / name
-    with locked(cache, name):
+    with locked(cache / f"{_LOCK}-{name}", folder):
         if layout.read_root(cache)["backbone_id"] != backbone_id:
             raise CacheError(f"Another process has given {cache} to another backbone. Use another --cache.")
         taken = folder.is_file() or any((folder / entry).exists() for entry in (METADATA, *layout.SPLITS))
@@ -197,6 +200,8 @@ def check_variables(variables: Mapping[str, Any]) -> None:
     for key, value in variables.items():
         if not isinstance(key, str) or not isinstance(value, str | int | float | None):
             raise InputError(f"The variable {key!r} is {value!r}. Give it a number, a text or a truth value.")
+        if key in REFUSED_VARIABLES:
+            raise InputError(f'The variable "{key}" is a column of the probes table. Give it another name.')
 
 
 def _remove_dataset(folder: Path) -> None:

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from tunnelprobe.cache.layout import Grid
+from tunnelprobe.cache.number_formats import blurs, overflows
 from tunnelprobe.cache.records import ShardRecord, write_record
-from tunnelprobe.cache.stores import blurs, overflows
 from tunnelprobe.cache.writing import write_features, write_rows
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.preprocessing import Preprocessing

@@ -11,13 +11,13 @@ import polars as pl
 
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.cluster import Job, open_cluster
+from tunnelprobe.columns import PROBE_SCHEMA
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.extras import require
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import match_names
 from tunnelprobe.options import takes
-from tunnelprobe.probes.columns import PROBE_SCHEMA
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.scheduling import GPU_JOBS, Resources, run_jobs
 from tunnelprobe.probes.settings import (

@@ -8,10 +8,10 @@ from dataclasses import replace
 import polars as pl
 from matplotlib.figure import Figure
 
-from tunnelprobe.analysis.compression import Caches
 from tunnelprobe.analysis.curves import normalize
 from tunnelprobe.analysis.results import CURVE, RUN, Tables
 from tunnelprobe.analysis.verdict import recipe_text, varying
+from tunnelprobe.cache.opening import Caches
 from tunnelprobe.names import Names
 from tunnelprobe.progress import Progress
 from tunnelprobe.report import curves, effects, features, style

@@ -7,18 +7,14 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tunnelprobe.analysis.compression import (
-    Caches,
-    default_datasets,
-    open_caches,
-    tsne_maps,
-)
 from tunnelprobe.analysis.compression import compression as measure_compression
+from tunnelprobe.analysis.compression import default_datasets, tsne_maps
 from tunnelprobe.analysis.paired import compare
 from tunnelprobe.analysis.results import RECIPE, Results, Tables, as_list, read_results
 from tunnelprobe.analysis.rows import level_text
 from tunnelprobe.analysis.slopes import shap_slope
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, measure, per_backbone, with_variables
+from tunnelprobe.cache.opening import Caches, open_caches
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest, warn
@@ -86,10 +82,8 @@ def work_out(
         raise InputError("--tsne needs the features. Add --cache CACHE.zarr.")
     patterns = [pattern for pattern in as_names(tsne) if pattern != "auto"]
     mapped = {cache.path: match_names(patterns, cache.layers, "layer", cache.path) for cache in opened}
-    tests = [
-        _read_back(t, _TEST_TEXT, _TEST_NUMBERS) for t in as_list(() if comparisons is None else comparisons)
-    ]
-    bars = [_read_back(t, _SLOPE_TEXT, _SLOPE_NUMBERS) for t in as_list(() if slopes is None else slopes)]
+    tests = [_read_back(t, _TEST_TEXT, _TEST_NUMBERS) for t in as_list(comparisons)]
+    bars = [_read_back(t, _SLOPE_TEXT, _SLOPE_NUMBERS) for t in as_list(slopes)]
     ranks = [_read_back(t, _RANK_TEXT, _RANK_NUMBERS) for t in as_list(compression)]
 
     curves = measure(results, bootstrap=True, progress=progress)

@@ -3,10 +3,10 @@
 from importlib.resources import files
 from pathlib import Path
 
-from tunnelprobe.analysis.compression import Caches
-from tunnelprobe.analysis.results import Tables
+from tunnelprobe.analysis.results import Tables, as_list
+from tunnelprobe.cache.opening import Caches
 from tunnelprobe.errors import InputError
-from tunnelprobe.files import PathLike, replacing
+from tunnelprobe.files import PathLike, replacing, spare_inputs
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.report import sections, style
@@ -44,6 +44,9 @@ def write_report(
     path, suffixes = Path(out).expanduser(), [name.lower() for name in as_names(formats)]
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {path} is not the name of a page. Name a file such as report.html.")
+    spare_inputs(
+        path, [one for given in (probes, comparisons, slopes, compression) for one in as_list(given)]
+    )
     if not suffixes or not set(suffixes) <= set(style.FORMATS):
         raise InputError(f"--formats {','.join(suffixes)} is not known. Choose from pdf, svg and png.")
     if figures is not None and Path(figures).expanduser().is_file():

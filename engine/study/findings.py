@@ -13,9 +13,9 @@ from tunnelprobe.analysis.rows import select_rows
 from tunnelprobe.analysis.slopes import shap_slope
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, metrics
 from tunnelprobe.cluster import Job
+from tunnelprobe.columns import PROBE_COLUMNS
 from tunnelprobe.errors import InputError, suggest
 from tunnelprobe.names import as_names
-from tunnelprobe.probes.columns import PROBE_COLUMNS
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.report.page import write_report
 from tunnelprobe.study.description import Study, StudyBackbone

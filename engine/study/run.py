@@ -12,6 +12,7 @@ from tunnelprobe.cluster import Cluster, Job, Outcome, SkippedJobError, open_clu
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, InputError, TunnelprobeError, warn
 from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.locks import only_writer
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.sizes import format_size
 from tunnelprobe.study.description import Study, read_study
@@ -23,7 +24,6 @@ from tunnelprobe.study.keys import Table
 from tunnelprobe.study.planning import Step, job_name, plan_study
 from tunnelprobe.study.pools import pool_fits
 from tunnelprobe.study.summary import disk_needed
-from tunnelprobe.training.locking import locked
 
 _log = logging.getLogger(__name__)
 _ANALYSIS = "analysis"
@@ -66,7 +66,7 @@ def run_study(
         status = "done" if _is_analysed(described, steps, folder) else "missing"
         return pl.DataFrame([*map(_row, steps), _analysis_row(_ANALYSIS, status)], schema=_SCHEMA)
 
-    with locked(folder.root, "study"):
+    with only_writer(folder.root, "study"):
         folder.claim()
         steps = plan_study(described, inputs, folder, drop_caches=drop)  # another run may have just ended
         rows = {step.name: _row(step) for step in steps}

@@ -31,11 +31,11 @@ from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import identity
+from tunnelprobe.locks import only_writer
 from tunnelprobe.options import takes
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.training.epochs import Trainer
 from tunnelprobe.training.feeding import open_feed
-from tunnelprobe.training.locking import locked
 from tunnelprobe.training.options import RecipeOptions, TrainOptions
 from tunnelprobe.training.recipe import Recipe, describe_recipe, make_recipe
 
@@ -66,7 +66,7 @@ def train(options: TrainOptions) -> pl.DataFrame:
     family = "vit" if recipe.architecture.kind == "vit" else "cnn"
     preprocessing = dataset_preprocessing(recipe.preprocessing, dataset.kind, options.conventions, family)
     recipe = replace(recipe, preprocessing=preprocessing)
-    with locked(folder, "train"), reusing_memory():
+    with only_writer(folder, "train"), reusing_memory():
         training = _resume_or_start(folder, recipe, dataset, options.overwrite)
         if not (folder / RECORD).exists():
             _log.info(describe_recipe(recipe, options, cifar=cifar, subset=subset))

@@ -6,10 +6,11 @@ import pytest
 import torch
 from PIL import Image
 
+from tunnelprobe import locks
 from tunnelprobe.backbones.trained import load_trained
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.errors import InputError
-from tunnelprobe.training import feeding, locking
+from tunnelprobe.training import feeding
 from tunnelprobe.training import run as training
 from tunnelprobe.training.recipe import make_recipe
 from tunnelprobe.training.run import train
@@ -123,8 +124,8 @@ def test_damage_and_newer_formats_are_named(tmp_path):
 
 
 def test_a_second_writer_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(locking, "_LOCK_SECONDS", 0)
-    with locking.locked(tmp_path, "train"), pytest.raises(InputError, match="Another `train`"):
+    monkeypatch.setattr(locks, "_GRACE_SECONDS", 0)
+    with locks.only_writer(tmp_path, "train"), pytest.raises(InputError, match="Another `train`"):
         train("paper:vggm-11", "digits:0-1", tmp_path, **TINY)
 
 

@@ -1,4 +1,4 @@
-"""The columns of the probes table. Any further column is a variable of the backbone."""
+"""The columns of our tables. Any further column of a probes table is a variable of the backbone."""
 
 import polars as pl
 
@@ -37,3 +37,21 @@ PROBE_SCHEMA: dict[str, type[pl.DataType]] = {
 }
 
 PROBE_COLUMNS = tuple(PROBE_SCHEMA)
+
+# Format 1 let a variable take these names, so they are never refused as those of the first schema are.
+LATER_COLUMNS = (
+    *("target", "task", "folds", "score_name", "score", "val_score", "chance", "auroc", "average_precision"),
+    *("macro_f1", "log_loss", "r2", "mae", "correlation", "step", "test_on", "control"),
+)
+REFUSED_VARIABLES = frozenset(PROBE_SCHEMA) - set(LATER_COLUMNS)
+
+# The first of these columns that a table has tells which command wrote it.
+WRITERS = {
+    "probe_key": "fit",
+    "tunnel_share": "metrics",
+    "ood_normalized": "metrics",
+    "retained_low": "summarize",
+    "cliffs_delta": "compare",
+    "slope_normalized": "shap",
+    "numerical_rank": "compression",
+}

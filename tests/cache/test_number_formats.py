@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tunnelprobe import InputError
-from tunnelprobe.cache.stores import blurs, overflows, quantize
+from tunnelprobe.cache.number_formats import blurs, overflows, quantize
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,29 @@
+import pytest
+
+from tunnelprobe import InputError
+from tunnelprobe.files import decode_text
+
+# Short, or so full of symbols and accents that a guess by language goes wrong.
+WESTERN = [
+    "path\nÉÉ",
+    "path\nÅ\n",
+    "path;label\n×;×",
+    "a\tb\n°C\t±\n",
+    "path,label\n™,x\nœuf,œuf",
+    "a,b\ncafé,1",
+]
+OTHER = ["path;label\n犬の写真;0.25\nÉÉ;ÉÉ\n犬の写真;犬の写真\nx;x", "path\nقطة\nقطة\npets\nlayer1.0"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
+def test_small_and_odd_texts_are_read_as_saved(encoding, end):
+    for text in WESTERN + OTHER * (encoding in UNICODE):
+        assert decode_text(text.replace("\n", end).encode(encoding), "t.csv") == text
+
+
+@pytest.mark.parametrize("data", [b"a,b\n\x81\x8d,1", "a,b\n1,2".encode("utf-16")[:-1]])
+def test_bytes_that_are_no_text_are_refused(data):
+    with pytest.raises(InputError, match=r"t\.csv is not text"):
+        decode_text(data, "t.csv")
