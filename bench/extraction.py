@@ -24,11 +24,11 @@ from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import Backbone, load_backbone
 from tunnelprobe.cache.reading import open_cache
+from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.folders import is_image_name, walk
 from tunnelprobe.data.synthetic import photo_like_jpeg
 from tunnelprobe.devices import exact_float32, has_bfloat16, resolve_device, usable_cores
 from tunnelprobe.errors import InputError
-from tunnelprobe.extraction.pipeline import default_batch_size
 from tunnelprobe.extraction.run import extract
 from tunnelprobe.extras import is_installed
 from tunnelprobe.files import PathLike
@@ -122,7 +122,7 @@ def bench_extract(
             settings, rate, found = _best_peer(job, precision, channels_last=peer == TUNED_PEER)
             reference = reference or found
             record(peer, precision, settings, rate, found)
-        batch = f"batch {default_batch_size(size, target)}"
+        batch = f"batch {backbone.encoder.batch_size(target)}"
         for precision in precisions:
             for method, rate in _forward_rates(job, precision).items():
                 record(method, precision, batch, rate)
@@ -218,19 +218,21 @@ def _best_peer(job: _Job, precision: str, *, channels_last: bool) -> tuple[str, 
 
 def _forward_rates(job: _Job, precision: str) -> dict[str, float]:
     """The channels-last network with no hooks, and our own pass, which pools and may fold batch norms."""
-    side = job.backbone.preprocessing.size
-    batch_size = min(default_batch_size(side, job.device), job.n_images)
-    pixels = torch.randn(batch_size, side, side, 3, device=job.device).permute(0, 3, 1, 2)
+    encoder = job.backbone.encoder
+    batch_size = min(encoder.batch_size(job.device), job.n_images)
+    inputs = encoder.example(batch_size).mapped(
+        lambda one: one.to(job.device, memory_format=torch.channels_last)
+    )
     repeats = max(1, job.n_images // batch_size // 4)
 
-    def rate(forward: Callable[[torch.Tensor], Any]) -> float:
+    def rate(forward: Callable[[Inputs], Any]) -> float:
         with reusing_memory():  # as in `extract`
-            job.timed(lambda: [forward(pixels) for _ in range(2)])
-            return repeats * batch_size / job.timed(lambda: [forward(pixels) for _ in range(repeats)])[0]
+            job.timed(lambda: [forward(inputs) for _ in range(2)])
+            return repeats * batch_size / job.timed(lambda: [forward(inputs) for _ in range(repeats)])[0]
 
     model = copy.deepcopy(job.backbone.module).eval().to(job.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     with torch.no_grad(), exact_float32(), job.autocast(precision):
-        bare = rate(model)
+        bare = rate(lambda batch: model(*batch.arguments))
     with tapped(job.backbone, job.plan, device=job.device, precision=precision) as forward:
         return {BARE: bare, TAPPED: rate(forward)}
 

@@ -26,7 +26,8 @@ def extract(**given: Any) -> None:
 @command(app, ListingOptions)
 def layers(**given: Any) -> None:
     """List the layers that `extract` would store, and the size of their cache."""
-    table = tunnelprobe.list_layers(**given | {"random_init": False})  # implied, where there are no weights
+    given["random_init"] = False  # implied, where there are no weights
+    table = tunnelprobe.list_layers(**given)
     size = format_size(float(table["cache_bytes"].sum()))
     print_table(table.drop("cache_bytes"))
     print(

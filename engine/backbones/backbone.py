@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tunnelprobe.data.encoder import Encoder, Inputs
+from tunnelprobe.data.image_encoder import ImageEncoder
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.files import PathLike
 
@@ -24,14 +26,20 @@ class Backbone:
 
     module: nn.Module = field(repr=False)
     spec: str
-    preprocessing: Preprocessing
+    encoder: Encoder
     fingerprint: str
     variables: dict[str, str | int | float] = field(default_factory=dict)
     untrained: tuple[str, ...] = ()
     call_options: Mapping[str, Any] = field(default_factory=dict)
 
-    def __call__(self, images: Tensor) -> object:
-        return self.module(images, **self.call_options)
+    def __call__(self, inputs: Inputs) -> object:
+        return self.module(*inputs.arguments, **self.call_options)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """Of a backbone that reads images."""
+        assert isinstance(self.encoder, ImageEncoder)
+        return self.encoder.preprocessing
 
 
 Model = PathLike | nn.Module | Backbone

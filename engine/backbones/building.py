@@ -1,6 +1,6 @@
 """What every source of models is asked for and gives back, and how random weights are drawn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tunnelprobe.data.input_options import Size
 from tunnelprobe.data.preprocessing import Preprocessing
 
 
@@ -18,7 +19,10 @@ class Request:
     weights: Path | None
     random_init: bool
     seed: int
-    size: int | None
+    size: Size | None
+    channels: int | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
 
     @property
     def name(self) -> str:

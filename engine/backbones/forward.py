@@ -13,10 +13,12 @@ from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor
 from tunnelprobe.backbones.folding import folded
 from tunnelprobe.backbones.layers import Layer, LayerPlan
 from tunnelprobe.backbones.pooling import pool
+from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.devices import exact_float32
 from tunnelprobe.errors import InputError
 
-Run = Callable[[Tensor], dict[str, Tensor]]
+Run = Callable[[Inputs], dict[str, Tensor]]
+_Graph = Callable[..., dict[str, Tensor]]  # of the inputs' tensors
 
 
 class _Finished(BaseException):
@@ -32,7 +34,8 @@ class _Taps:
         self._layers = {(layer.module, layer.side, layer.call): layer for layer in plan.layers}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._features: dict[str, Tensor] = {}
-        self._n_images = 0
+        self._n_rows = 0
+        self._mask: Tensor | None = None
         self._channels_last = True
 
     def attach(self, stack: ExitStack) -> None:
@@ -60,24 +63,28 @@ class _Taps:
         with torch.autocast(tensor.device.type, enabled=False):
             if layer.norm is not None:
                 tensor = self._backbone.module.get_submodule(layer.norm).forward(tensor.float())  # no hooks
-            self._features[layer.name] = pool(tensor, layer.layout, layer.pooling, layer.added_tokens)
+            self._features[layer.name] = pool(
+                tensor, layer.layout, layer.pooling, layer.added_tokens, self._mask
+            )
         if len(self._features) == len(self._layers):
             raise _Finished
 
     def _checked(self, layer: Layer, tensor: Tensor | None) -> Tensor:
-        expected = layer.batch_shape(self._n_images)
+        expected = layer.batch_shape(self._n_rows)
+        if self._mask is not None and (axis := layer.layout.find("T")) >= 0:
+            expected = (*expected[:axis], self._mask.shape[1], *expected[axis + 1 :])
         if tensor is None or tensor.shape != expected:
             found = "no tensor" if tensor is None else f"the shape {tuple(tensor.shape)}"
             raise InputError(
-                f"The layer {layer.name} has {found} for {self._n_images} images, where its trial pass "
+                f"The layer {layer.name} has {found} for {self._n_rows} images, where its trial pass "
                 f"promised {expected}. Set --layout, or choose a layer whose shape is fixed."
             )
         return tensor
 
-    def run(self, images: Tensor) -> dict[str, Tensor]:
+    def run(self, inputs: Inputs) -> dict[str, Tensor]:
         """One batch, in the fastest form that the model accepts."""
         try:
-            return self._forward(images)
+            return self._forward(inputs)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError, InputError) as error:
@@ -86,27 +93,29 @@ class _Taps:
                 for weight in self._weights:
                     # `contiguous` would leave a 1×1 kernel's strides, which also choose the format.
                     weight.data = weight.data.clone(memory_format=torch.contiguous_format)
-                return self.run(images)
-            if len(images) == 1:  # a bare squeeze() drops the batch axis too
-                return {name: rows[:1] for name, rows in self.run(torch.cat([images, images])).items()}
+                return self.run(inputs)
+            if len(inputs) == 1:  # a bare squeeze() drops the batch axis too
+                twice = inputs.mapped(lambda tensor: torch.cat([tensor, tensor]))
+                return {name: rows[:1] for name, rows in self.run(twice).items()}
             if isinstance(error, InputError) or not self._bfloat16:
                 raise
             raise InputError(
                 f"{self._backbone.spec} fails in bfloat16 ({error}). Use --precision float32."
             ) from error
 
-    def _forward(self, images: Tensor) -> dict[str, Tensor]:
+    def _forward(self, inputs: Inputs) -> dict[str, Tensor]:
         self._counts.clear()
-        self._features, self._n_images = {}, len(images)
-        autocast = torch.autocast(images.device.type, torch.bfloat16, enabled=self._bfloat16)
-        memory_format = torch.channels_last if self._channels_last else torch.contiguous_format
+        self._features, self._n_rows, self._mask = {}, len(inputs), inputs.mask
+        autocast = torch.autocast(inputs.arguments[0].device.type, torch.bfloat16, enabled=self._bfloat16)
         with torch.no_grad(), exact_float32(), autocast, suppress(_Finished):
-            self._backbone(images.contiguous(memory_format=memory_format))
+            self._backbone(
+                inputs.mapped(lambda one: one.contiguous(memory_format=_format(one, self._channels_last)))
+            )
         for layer in self._layers.values():
             if layer.name not in self._features:
                 raise InputError(
                     f"The layer {layer.name} ran in the trial pass but not for this batch. "
-                    "Choose layers that run for every image."
+                    "Choose layers that run for every input."
                 )
         return {layer.name: self._features[layer.name] for layer in self._layers.values()}
 
@@ -116,29 +125,29 @@ class _Compiled:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._graph: Run | None = None
-        self._n_images = 0
+        self._graph: _Graph | None = None
+        self._n_rows = 0
 
-    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+    def __call__(self, inputs: Inputs) -> dict[str, Tensor]:
         try:
             with torch.no_grad(), exact_float32():
-                if self._graph is None or len(images) > self._n_images:
-                    self._graph, self._n_images = self._compile(images), len(images)
-                features = self._graph(_padded(images, self._n_images))
+                if self._graph is None or len(inputs) > self._n_rows:
+                    self._graph, self._n_rows = self._compile(inputs), len(inputs)
+                features = self._graph(*_padded(inputs, self._n_rows).tensors)
         except torch.OutOfMemoryError:
             self._graph = None  # so that a smaller batch is not padded back to this size
             raise
-        return {name: rows[: len(images)] for name, rows in features.items()}
+        return {name: rows[: len(inputs)] for name, rows in features.items()}
 
-    def _compile(self, images: Tensor) -> Run:
+    def _compile(self, inputs: Inputs) -> _Graph:
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        images = _padded(images, len(images))
-        self._run(images)  # settles the memory format, and raises the model's own errors
+        inputs = _padded(inputs, len(inputs))
+        self._run(inputs)  # settles the memory format, and raises the model's own errors
         try:
-            graph = make_fx(lambda batch: self._run(batch))(images)
-            compiled: Run = torch.compile(graph, dynamic=False, options={"freezing": True})
-            compiled(images)
+            graph = make_fx(lambda *tensors: self._run(inputs.holding(tensors)))(*inputs.tensors)
+            compiled: _Graph = torch.compile(graph, dynamic=False, options={"freezing": True})
+            compiled(*inputs.tensors)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -147,10 +156,14 @@ class _Compiled:
         return compiled
 
 
-def _padded(images: Tensor, n_images: int) -> Tensor:
+def _padded(inputs: Inputs, n_rows: int) -> Inputs:
     """A batch of the size and strides that the graph was compiled for."""
-    rows = torch.arange(n_images, device=images.device).clamp(max=len(images) - 1)
-    return images[rows].clone(memory_format=torch.channels_last)
+    rows = torch.arange(n_rows, device=inputs.arguments[0].device).clamp(max=len(inputs) - 1)
+    return inputs.mapped(lambda one: one[rows].clone(memory_format=_format(one, channels_last=True)))
+
+
+def _format(tensor: Tensor, channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last and tensor.ndim == 4 else torch.contiguous_format
 
 
 @contextmanager
@@ -162,7 +175,7 @@ def tapped(
     precision: str = "float32",
     compile: bool = False,
 ) -> Iterator[Run]:
-    """Yield a function from normalised images on the device to each layer's float32 rows."""
+    """Yield a function from inputs on the device to each layer's float32 rows."""
     with ExitStack() as stack:
         stack.enter_context(borrowed(backbone.module, device, channels_last=True))
         kernels = [stack.enter_context(folded(backbone.module, *pair)) for pair in plan.folds]

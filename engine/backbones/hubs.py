@@ -8,6 +8,7 @@ from torch import nn
 
 from tunnelprobe.backbones.building import Built, Request
 from tunnelprobe.backbones.checkpoints import load_weights, read_checkpoint
+from tunnelprobe.data.input_options import Size, sides
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.errors import InputError, suggest, warn
 
@@ -53,7 +54,7 @@ def build_timm(request: Request) -> Built:
                 raise
             module = create(pretrained=False)  # the weights may be for the native size
             untrained = load_weights(module, state, request.source)
-            module.set_input_size(img_size=(request.size, request.size))
+            module.set_input_size(img_size=sides(request.size or 0))
     config = resolve_data_config(pretrained_cfg=native)
     size = config["input_size"][-1]
     if config["crop_mode"] == "border" or config["input_size"][-2] != size:
@@ -109,10 +110,10 @@ def build_torchvision(request: Request) -> Built:
     return Built(module, preprocessing, untrained)
 
 
-def _resize_positions(vit: Any, size: int) -> None:
+def _resize_positions(vit: Any, size: Size) -> None:
     from torchvision.models.vision_transformer import interpolate_embeddings
 
-    if size % vit.patch_size:
+    if not isinstance(size, int) or size % vit.patch_size:
         raise InputError(f"--size {size} does not suit this ViT. Use a multiple of {vit.patch_size}.")
     key = "encoder.pos_embedding"
     state = interpolate_embeddings(size, vit.patch_size, OrderedDict({key: vit.encoder.pos_embedding.data}))

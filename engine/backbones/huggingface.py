@@ -15,6 +15,7 @@ from tunnelprobe.backbones.building import Built, Request
 from tunnelprobe.backbones.checkpoints import is_head, mismatch, read_checkpoint
 from tunnelprobe.backbones.hubs import unavailable
 from tunnelprobe.data.decoding import resize_and_crop
+from tunnelprobe.data.input_options import Size
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.extras import require
@@ -110,7 +111,7 @@ def image_tower(module: nn.Module) -> nn.Module:
     return tower if reads_text and isinstance(tower, nn.Module) else module
 
 
-def call_options(module: nn.Module, size: int) -> dict[str, Any]:
+def call_options(module: nn.Module, size: Size) -> dict[str, Any]:
     """What a transformers model needs to be told, to run at a size other than its own."""
     native = getattr(getattr(module, "config", None), "image_size", size)
     accepted = "interpolate_pos_encoding" in inspect.signature(module.forward).parameters

@@ -75,6 +75,7 @@ class _Planner:
     ) -> None:
         self._backbone, self._trace, self._pool, self._layouts = backbone, traced, pool, layouts
         self._structure = Structure(traced)
+        self._square_input = len(set(traced.nodes[0].shape[2:])) == 1
         self._paper, self._taps = paper, paper_taps(backbone.module) if paper else None
         self._calls = list(traced.root.descendants())
         self._n_calls = Counter(call.path for call in self._calls)
@@ -218,7 +219,7 @@ class _Planner:
                     f"--pool {pool}: the layer {name} has no class token. Use --pool auto or mean."
                 )
         elif "T" in sizes:
-            if pool.startswith("grid") and not _is_square(sizes["T"] - len(added)):
+            if pool.startswith("grid") and not (self._square_input and _is_square(sizes["T"] - len(added))):
                 raise InputError(
                     f"--pool {pool}: the {sizes['T'] - len(added)} tokens of {name} are not a square grid. "
                     "Use --pool auto, mean or max."
@@ -232,7 +233,7 @@ class _Planner:
 
     def _warn_of_odd_tokens(self, layers: list[Layer]) -> None:
         for layer in layers:
-            if "T" in layer.layout and layer.pooling != "cls":
+            if self._square_input and "T" in layer.layout and layer.pooling != "cls":
                 patches = layer.batch_shape(1)[layer.layout.index("T")] - len(layer.added_tokens)
                 if not _is_square(patches):
                     warn(

@@ -23,12 +23,12 @@ from tunnelprobe.backbones.huggingface import build_huggingface, call_options
 from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.backbones.paper import adapt_state, build_paper_model, head_classes
 from tunnelprobe.backbones.trained import load_trained
-from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
+from tunnelprobe.data.image_encoder import ImageEncoder
+from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.errors import InputError, warn
 
 __all__ = ["Backbone", "Model", "load_backbone"]
 
-DEFAULT_SIZE = 224
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "tunnelprobe")
 
 
@@ -40,26 +40,36 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
             raise InputError(
                 f"{model.spec} is already loaded. Give its spec with --weights or --random-init."
             )
-        preprocessing = _preprocessing(model.preprocessing, options)
+        assert isinstance(model.encoder, ImageEncoder)
+        encoder = model.encoder.with_options(options)
         return replace(
-            model, preprocessing=preprocessing, call_options=call_options(model.module, preprocessing.size)
+            model, encoder=encoder, call_options=call_options(model.module, encoder.preprocessing.size)
         )
     spec = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
     weights = None if options.weights is None else Path(options.weights)
-    request = Request(spec, weights, options.random_init, options.init_seed or 0, options.size)
+    request = Request(
+        spec,
+        weights,
+        options.random_init,
+        options.init_seed or 0,
+        options.size,
+        options.channels,
+        options.mean,
+        options.std,
+    )
     with seeded(request.seed):
         built = adopt(model, request) if isinstance(model, nn.Module) else _build(request)
-    preprocessing = _preprocessing(built.preprocessing, options, built.crop_pct)
-    if built.preprocessing is None:
-        _warn_of_other_statistics(built.module, spec, preprocessing)
+    encoder = ImageEncoder.of_model(built.preprocessing).with_options(options, built.crop_pct)
+    if built.preprocessing is None and options.mean is None and encoder.preprocessing.channels == 3:
+        _warn_of_other_statistics(built.module, spec, encoder.preprocessing)
     return Backbone(
         module=built.module,
         spec=spec,
-        preprocessing=preprocessing,
+        encoder=encoder,
         fingerprint=_fingerprint(built.module),
         variables=built.variables,
         untrained=built.untrained,
-        call_options=call_options(built.module, preprocessing.size),
+        call_options=call_options(built.module, encoder.preprocessing.size),
     )
 
 
@@ -111,15 +121,6 @@ def _build_paper(request: Request) -> Built:
     state = adapt_state(request.spec, read_checkpoint(request.weights))
     module = build_paper_model(request.spec, n_classes=head_classes(request.spec, state))
     return Built(module, untrained=load_weights(module, state, request.source))
-
-
-def _preprocessing(
-    own: Preprocessing | None, options: ModelOptions, own_crop_pct: float | None = None
-) -> Preprocessing:
-    if own is None or not options.conventions.own_transforms:
-        paper = paper_preprocessing(options.size or (own.size if own else DEFAULT_SIZE))
-        return paper.resized(crop_pct=options.crop_pct)
-    return own.resized(size=options.size, crop_pct=options.crop_pct or own_crop_pct)
 
 
 def _warn_of_other_statistics(module: nn.Module, spec: str, used: Preprocessing) -> None:

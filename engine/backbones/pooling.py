@@ -1,4 +1,4 @@
-"""From a layer's maps or tokens to one float32 row for each image."""
+"""From a layer's maps or tokens to one float32 row for each example."""
 
 from math import isqrt
 
@@ -17,8 +17,13 @@ def _grid_side(pooling: str) -> int:
     return int(pooling.partition(":")[2] or 1)
 
 
-def pool(tensor: Tensor, layout: str, pooling: str, added_tokens: tuple[int, ...] = ()) -> Tensor:
-    """Batch × width in new memory, which no later in-place operation can reach. Sums are in float32."""
+def pool(
+    tensor: Tensor, layout: str, pooling: str, added_tokens: tuple[int, ...] = (), mask: Tensor | None = None
+) -> Tensor:
+    """Batch × width in new memory, which no later in-place operation can reach. Sums are in float32.
+
+    `mask` is batch × tokens, and leaves out those where it is false.
+    """
     if layout == "BC":
         return tensor.to(torch.float32, copy=True)
     is_map = "H" in layout
@@ -26,13 +31,18 @@ def pool(tensor: Tensor, layout: str, pooling: str, added_tokens: tuple[int, ...
     if pooling == "cls":
         return tensor[:, added_tokens[0]].to(torch.float32, copy=True)
     patches = tensor if is_map else _patches(tensor, added_tokens)
+    real = None if mask is None or is_map else _patches(mask, added_tokens)[:, :, None]
     if pooling == "max":
+        patches = patches if real is None else patches.masked_fill(~real, -torch.inf)
         return patches.amax((1, 2) if is_map else 1).float()
     side = _grid_side(pooling)
-    if not is_map:
+    if real is not None:  # filled and not multiplied, since padding may hold NaN
+        averages = patches.masked_fill(~real, 0).sum(1, dtype=torch.float32) / real.sum(1)
+    elif is_map:
+        averages = _average(patches, side)
+    else:
         rows = isqrt(patches.shape[1]) if side > 1 else 1
-        patches = patches.unflatten(1, (rows, -1))
-    averages = _average(patches, side)
+        averages = _average(patches.unflatten(1, (rows, -1)), side)
     return torch.cat([tensor[:, added_tokens[0]].float(), averages], dim=1) if pooling == "both" else averages
 
 

@@ -96,10 +96,10 @@ class Trace:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, images: Tensor, untrained: dict[int, str]) -> None:
+    def __init__(self, first: Tensor, untrained: dict[int, str]) -> None:
         super().__init__()
-        self.nodes = [Node(0, "image", (), tuple(images.shape), 1)]
-        self.node_of: Any = WeakIdKeyDictionary({images: self.nodes[0]})  # weak, so that memory is freed
+        self.nodes = [Node(0, "image", (), tuple(first.shape), 1 if first.ndim == 4 else None)]
+        self.node_of: Any = WeakIdKeyDictionary({first: self.nodes[0]})  # weak, so that memory is freed
         self.calls: list[Call] = []
         self.untrained_use: tuple[int, str] | None = None
         self._untrained = untrained
@@ -208,12 +208,12 @@ def _follows_the_image(tensor: Tensor) -> bool:
 
 
 def trace(backbone: Backbone) -> Trace:
-    """Run two images of noise through the backbone, on the device where it is."""
-    module, size = backbone.module, backbone.preprocessing.size
+    """Run two of its encoder's examples through the backbone, on the device where it is."""
+    module = backbone.module
     device = next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
-    images = torch.randn(TRIAL_IMAGES, 3, size, size, generator=torch.Generator().manual_seed(0)).to(device)
+    inputs = backbone.encoder.example(TRIAL_IMAGES).mapped(lambda tensor: tensor.to(device))
     state = module.state_dict(keep_vars=True)
-    recorder = _Recorder(images, {id(state[name]): name for name in backbone.untrained})
+    recorder = _Recorder(inputs.arguments[0], {id(state[name]): name for name in backbone.untrained})
     random_state = torch.get_rng_state()
     with ExitStack() as stack:
         stack.enter_context(borrowed(module, device))
@@ -225,12 +225,10 @@ def trace(backbone: Backbone) -> Trace:
                 stack.enter_context(part.register_forward_hook(recorder.leave, always_call=True))
         try:
             with torch.no_grad(), recorder:
-                result = backbone(images)
+                result = backbone(inputs)
         except Exception as error:
-            raise InputError(
-                f"{backbone.spec} fails on RGB images of {size} px ({type(error).__name__}: {error}). "
-                "Give a --size that it accepts. It must take one batch × 3 × size × size tensor."
-            ) from error
+            refusal = backbone.encoder.refusal(f"{type(error).__name__}: {error}")
+            raise InputError(f"{backbone.spec} ", *refusal) from error
     if not torch.equal(torch.get_rng_state(), random_state):
         warn(
             f"{backbone.spec} draws random numbers in eval mode, so its features may change from run to run. "

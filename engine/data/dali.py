@@ -17,15 +17,18 @@ from torch.utils.dlpack import from_dlpack
 
 from tunnelprobe.data.dataset import Pixels, RawImage
 from tunnelprobe.data.decoding import (
+    EIGHT_BIT_RGB,
+    Decoding,
     Orientation,
-    checked_geometry,
+    checked_framing,
     decode_pixels,
     is_plain,
     open_header,
     orientation,
     resize_and_crop,
 )
-from tunnelprobe.data.preprocessing import Geometry, Preprocessing
+from tunnelprobe.data.input_options import sides
+from tunnelprobe.data.preprocessing import Framing, Preprocessing
 from tunnelprobe.data.synthetic import photo_like_jpeg
 from tunnelprobe.errors import TunnelprobeError, warn
 from tunnelprobe.extras import require
@@ -45,28 +48,32 @@ _NO_MEMORY = re.compile(
 
 @dataclass(frozen=True)
 class Encoded:
-    """A file for DALI. `geometry` is that of the stored pixels, which `turn` makes upright afterwards."""
+    """A file for DALI. `framing` is that of the stored pixels, which `turn` makes upright afterwards."""
 
     data: bytes
     n_pixels: int
-    geometry: Geometry
+    framing: Framing
     turn: Orientation
 
 
-def prepare(image: RawImage, preprocessing: Preprocessing) -> Encoded | Pixels:
+def prepare(
+    image: RawImage, preprocessing: Preprocessing, decoding: Decoding = EIGHT_BIT_RGB
+) -> Encoded | Pixels:
     """Work for DALI, or the finished pixels where DALI would fail or would differ from Pillow."""
     if isinstance(image, bytes) and preprocessing.interpolation in ("bilinear", "bicubic"):
         header = open_header(image)
-        if is_plain(header, image):
+        height, width = sides(preprocessing.size)
+        # A pipeline's crops have one shape, which an image on its side would need turned.
+        if is_plain(header, image) and (height == width or not orientation(header).transposed):
             turn = orientation(header)
             upright = header.size if turn.transposed else header.size[::-1]
-            to = checked_geometry(upright[0], upright[1], preprocessing)
-            top = to.height - preprocessing.size - to.top if 0 in turn.flips else to.top
-            left = to.width - preprocessing.size - to.left if 1 in turn.flips else to.left
+            to = checked_framing(upright[0], upright[1], preprocessing)
+            top = to.height - height - to.top if 0 in turn.flips else to.top
+            left = to.width - width - to.left if 1 in turn.flips else to.left
             stored = (to.width, to.height, left, top) if turn.transposed else (to.height, to.width, top, left)
             n_pixels = max(header.width * header.height, to.width * to.height)
-            return Encoded(image, n_pixels, Geometry(*stored), turn)
-    return resize_and_crop(decode_pixels(image), preprocessing)
+            return Encoded(image, n_pixels, Framing(*stored), turn)
+    return resize_and_crop(decoding.pixels(image), preprocessing)
 
 
 class DaliDecoder:
@@ -88,8 +95,8 @@ class DaliDecoder:
         self, images: Mapping[int, Encoded | Pixels], count: int
     ) -> tuple[torch.Tensor, dict[int, str]]:
         """`count` NHWC images with each of `images` at its position, and the reason for any that failed."""
-        size = self._preprocessing.size
-        pixels = torch.empty((count, size, size, 3), dtype=torch.uint8, device=self._device)
+        shape = count, *sides(self._preprocessing.size), 3
+        pixels = torch.empty(shape, dtype=torch.uint8, device=self._device)
         encoded = {at: image for at, image in sorted(images.items()) if isinstance(image, Encoded)}
         ready = {at: image for at, image in images.items() if not isinstance(image, Encoded)}
         failures: dict[int, str] = {}
@@ -135,7 +142,8 @@ class DaliDecoder:
                 images = fn.resize(
                     images, mode="stretch", interp_type=method, antialias=True, **{side: sizes[axis]}
                 )
-                images = fn.slice(images, start=corners[axis], shape=[self._preprocessing.size], axes=[axis])
+                kept = sides(self._preprocessing.size)[axis]
+                images = fn.slice(images, start=corners[axis], shape=[kept], axes=[axis])
             pipeline.set_outputs(images)
         try:
             pipeline.build()
@@ -151,8 +159,8 @@ class DaliDecoder:
         try:
             (output,) = self._pipeline.run(  # with no stream given, the output is complete on return
                 files=[np.frombuffer(image.data, np.uint8) for image in images],
-                sizes=np.array([(i.geometry.height, i.geometry.width) for i in images], np.float32),
-                corners=np.array([(i.geometry.top, i.geometry.left) for i in images], np.int32),
+                sizes=np.array([(i.framing.height, i.framing.width) for i in images], np.float32),
+                corners=np.array([(i.framing.top, i.framing.left) for i in images], np.int32),
             )
         except (RuntimeError, MemoryError) as error:
             _raise_if_out_of_memory(error)

@@ -7,21 +7,48 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import ExifTags, Image
 from torch.nn.functional import interpolate
 
 from tunnelprobe.data.dataset import Pixels, RawImage
+from tunnelprobe.data.input_options import sides
 from tunnelprobe.data.limits import UnreadableImageError, check_pixels
-from tunnelprobe.data.preprocessing import Geometry, Preprocessing
+from tunnelprobe.data.preprocessing import Framing, Preprocessing
+from tunnelprobe.identity import added
 
 # Pillow knows more formats, but some of them start other programs or are recognised by guesswork.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 # Transparency, animation, and three places for an orientation, which may come after the pixels.
 _PNG_EXTRAS = (b"tRNS", b"acTL", b"eXIf", b"XML:com.adobe.xmp", b"Raw profile type exif")
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How stored values become pixels: 8-bit RGB, or else that many `channels` of float32 with white at 1."""
+
+    channels: int | None = added(None)
+
+    @property
+    def full_depth(self) -> bool:
+        return self.channels is not None
+
+    def pixels(self, image: RawImage) -> NDArray[Any]:
+        pixels = decode_pixels(image)
+        if not self.full_depth:
+            return pixels
+        if self.channels not in (1, 3):
+            raise UnreadableImageError(f"it has 3 channels, not {self.channels}")
+        values = pixels / np.float32(255)
+        return values if self.channels == 3 else values @ np.array([[0.299], [0.587], [0.114]], np.float32)
+
+
+EIGHT_BIT_RGB = Decoding()
 
 
 @dataclass(frozen=True)
@@ -117,15 +144,15 @@ def orientation(header: Image.Image) -> Orientation:
         return Orientation()
 
 
-def checked_geometry(height: int, width: int, preprocessing: Preprocessing) -> Geometry:
-    geometry = preprocessing.geometry(height, width)
-    check_pixels(geometry.height, geometry.width, "resized, it would be")
-    return geometry
+def checked_framing(height: int, width: int, preprocessing: Preprocessing) -> Framing:
+    framing = preprocessing.framing(height, width)
+    check_pixels(framing.height, framing.width, "resized, it would be")
+    return framing
 
 
-def resize_and_crop(pixels: Pixels, preprocessing: Preprocessing) -> Pixels:
-    """height × width × 3 to size × size × 3. torch's uint8 resize is Pillow's method, vectorised."""
-    to = checked_geometry(pixels.shape[0], pixels.shape[1], preprocessing)
+def resize_and_crop(pixels: NDArray[Any], preprocessing: Preprocessing) -> NDArray[Any]:
+    """Of height × width × channels, in uint8 or float32. torch's resize is Pillow's method, vectorised."""
+    to = checked_framing(pixels.shape[0], pixels.shape[1], preprocessing)
     method = preprocessing.interpolation
     if (to.height, to.width) == pixels.shape[:2]:
         pass
@@ -136,11 +163,13 @@ def resize_and_crop(pixels: Pixels, preprocessing: Preprocessing) -> Pixels:
             .numpy()[0]
             .transpose(1, 2, 0)
         )
-    else:
-        pixels = np.array(
-            Image.fromarray(pixels).resize((to.width, to.height), Image.Resampling[method.upper()])
-        )
-    return pixels[to.top : to.top + preprocessing.size, to.left : to.left + preprocessing.size]
+    else:  # Pillow holds floats one band at a time
+        bands = [pixels] if pixels.dtype == np.uint8 else pixels.transpose(2, 0, 1)
+        resample = Image.Resampling[method.upper()]
+        resized = (Image.fromarray(band).resize((to.width, to.height), resample) for band in bands)
+        pixels = np.dstack([np.asarray(band) for band in resized])
+    height, width = sides(preprocessing.size)
+    return pixels[to.top : to.top + height, to.left : to.left + width]
 
 
 def _as_rgb(pixels: Pixels) -> Pixels:

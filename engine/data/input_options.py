@@ -1,13 +1,43 @@
 """The options that say how an example becomes a backbone's input."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
-from tunnelprobe.kinds import number, whole
+from tunnelprobe.kinds import POSITIVE, Kind, number, several, whole
 from tunnelprobe.options import Option, ProtocolOptions
 
 MAX_SIZE = 8192
 SIDE = whole(1, MAX_SIZE).named("PX")
+MAX_CHANNELS = 4096
+
+Size = int | tuple[int, int]  # the side of a square, or else a height and a width
+
+
+def sides(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def as_size(height: int, width: int) -> Size:
+    return height if height == width else (height, width)
+
+
+def size_text(size: Size) -> str:
+    return str(size) if isinstance(size, int) else "×".join(map(str, size))
+
+
+def _size(given: Any) -> Size:
+    if isinstance(given, str):
+        words = [int(word) for word in re.split("[xX×]", given)]
+        given = words if words[1:] else words[0]
+    height, width = given if isinstance(given, Sequence) else (given, given)
+    return as_size(SIDE.read(height), SIDE.read(width))
+
+
+_SIZE = Kind(f"a side of 1 to {MAX_SIZE:,} pixels, or height and width like 256x128", "PX|HxW", _size)
+_MEANS = several(number("a number", lambda _: True), distinct=False).named("M,...")
+_DEVIATIONS = several(POSITIVE, distinct=False).named("S,...")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,4 +55,18 @@ class CropOptions(ProtocolOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class InputOptions(CropOptions):
-    size: Annotated[int | None, Option(SIDE, "The input side. Default: the model's own.")] = None
+    size: Annotated[
+        Size | None,
+        Option(_SIZE, "The input's side, or its height and width. Default: the model's own."),
+    ] = None
+    channels: Annotated[
+        int | None,
+        Option(whole(1, MAX_CHANNELS), "The input's channels, read at full bit depth. Default: 8-bit RGB."),
+    ] = None
+    mean: Annotated[
+        float | Sequence[float] | None,
+        Option(_MEANS, "Subtracted from each channel, where white is 1. Default: the model's own."),
+    ] = None
+    std: Annotated[
+        float | Sequence[float] | None, Option(_DEVIATIONS, "Then divides each channel, on the same scale.")
+    ] = None

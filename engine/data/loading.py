@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from tunnelprobe.allocator import reusing_memory
 from tunnelprobe.data.dali import DaliDecoder, Encoded, prepare
 from tunnelprobe.data.dataset import ImageSplit, Pixels, RawImage, digest
-from tunnelprobe.data.decoding import decode_pixels, resize_and_crop
+from tunnelprobe.data.decoding import EIGHT_BIT_RGB, Decoding, resize_and_crop
+from tunnelprobe.data.input_options import sides
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
 from tunnelprobe.data.synthetic import photo_like_jpeg
 from tunnelprobe.devices import usable_cores
@@ -30,11 +31,11 @@ _MAX_THREADS = 32
 
 
 @dataclass(frozen=True)
-class Batch:
-    """`pixels` is uint8 NCHW in channels-last memory, one image for each of `rows`, which may be empty."""
+class Decoded:
+    """`values` for each of `rows`, which may be none. Images are NCHW, in channels-last memory."""
 
     rows: NDArray[np.int64]
-    pixels: torch.Tensor
+    values: torch.Tensor
     digests: dict[int, bytes]  # of every row of the batch, skipped ones too
     skipped: dict[int, str]  # the reason for each
 
@@ -55,19 +56,21 @@ def load_batches(
     split: ImageSplit,
     rows: range,
     preprocessing: Preprocessing,
+    decoding: Decoding = EIGHT_BIT_RGB,
     *,
     loader: str,
     device: torch.device | str,
     batch_size: int,
     threads: int | None = None,
-) -> Generator[Batch, None, None]:
+) -> Generator[Decoded, None, None]:
     """One batch for every `batch_size` rows, less the unreadable. Closing the generator stops its threads."""
     device = torch.device(device)
     threads = threads or min(usable_cores(), _MAX_THREADS)
-    engine = _dali_loader if choose_loader(loader, device) == "dali" else _torch_loader
+    by_dali = choose_loader(loader, device) == "dali" and not decoding.full_depth  # DALI's part is 8-bit RGB
+    engine = _dali_loader if by_dali else _torch_loader
     spans = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
     ahead = max(2, -(-2 * threads * _ROWS_A_TASK // batch_size))
-    with reusing_memory(), engine(split, preprocessing, device, batch_size, threads) as begin:
+    with reusing_memory(), engine(split, preprocessing, decoding, device, batch_size, threads) as begin:
         pending = deque(map(begin, islice(spans, ahead)))
         while pending:
             batch = pending.popleft()()
@@ -115,18 +118,18 @@ class _Reading:
         for task in self._tasks:
             task.result()
 
-    def batch(self, pixels: torch.Tensor) -> Batch:
+    def batch(self, pixels: torch.Tensor) -> Decoded:
         """`pixels` is NHWC, with a place for every row of the span."""
         self.wait()
         kept = [position for position, row in enumerate(self.span) if row not in self.skipped]
         if self.skipped:
             pixels = pixels[kept]
         rows = np.array(self.span, np.int64)[kept]
-        return Batch(rows, pixels.permute(0, 3, 1, 2), self._digests, dict(sorted(self.skipped.items())))
+        return Decoded(rows, pixels.permute(0, 3, 1, 2), self._digests, dict(sorted(self.skipped.items())))
 
 
 # Starts work on a span of rows, and returns the function that waits for its batch.
-_Begin = Callable[[range], Callable[[], Batch]]
+_Begin = Callable[[range], Callable[[], Decoded]]
 
 
 @contextmanager
@@ -140,14 +143,20 @@ def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
 
 @contextmanager
 def _torch_loader(
-    split: ImageSplit, preprocessing: Preprocessing, device: torch.device, batch_size: int, threads: int
+    split: ImageSplit,
+    preprocessing: Preprocessing,
+    decoding: Decoding,
+    device: torch.device,
+    batch_size: int,
+    threads: int,
 ) -> Iterator[_Begin]:
     def fill(out: Pixels, position: int, image: RawImage) -> None:
-        out[position] = resize_and_crop(decode_pixels(image), preprocessing)
+        out[position] = resize_and_crop(decoding.pixels(image), preprocessing)
 
-    def begin(span: range) -> Callable[[], Batch]:
-        shape = (len(span), preprocessing.size, preprocessing.size, 3)
-        pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    def begin(span: range) -> Callable[[], Decoded]:
+        shape = (len(span), *sides(preprocessing.size), preprocessing.channels)
+        dtype = torch.float32 if decoding.full_depth else torch.uint8
+        pixels = torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
         return partial(_Reading(pool, split, span, partial(fill, pixels.numpy())).batch, pixels)
 
     with _threads(threads) as pool:
@@ -156,20 +165,25 @@ def _torch_loader(
 
 @contextmanager
 def _dali_loader(
-    split: ImageSplit, preprocessing: Preprocessing, device: torch.device, batch_size: int, threads: int
+    split: ImageSplit,
+    preprocessing: Preprocessing,
+    decoding: Decoding,
+    device: torch.device,
+    batch_size: int,
+    threads: int,
 ) -> Iterator[_Begin]:
     decoder = DaliDecoder(preprocessing, device, batch_size, threads)
 
     def collect(images: dict[int, Encoded | Pixels], position: int, image: RawImage) -> None:
-        images[position] = prepare(image, preprocessing)
+        images[position] = prepare(image, preprocessing, decoding)
 
-    def finish(reading: _Reading, images: dict[int, Encoded | Pixels]) -> Batch:
+    def finish(reading: _Reading, images: dict[int, Encoded | Pixels]) -> Decoded:
         reading.wait()
         pixels, failures = decoder.finish(images, len(reading.span))
         reading.skipped |= {reading.span[position]: reason for position, reason in failures.items()}
         return reading.batch(pixels)
 
-    def begin(span: range) -> Callable[[], Batch]:
+    def begin(span: range) -> Callable[[], Decoded]:
         images: dict[int, Encoded | Pixels] = {}
         return driver.submit(finish, _Reading(pool, split, span, partial(collect, images)), images).result
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from tunnelprobe.data.input_options import MAX_SIZE
-from tunnelprobe.errors import InputError
+from tunnelprobe.data.input_options import MAX_SIZE, Size, as_size, sides, size_text
+from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.identity import identity
 from tunnelprobe.protocols import Conventions
 
@@ -26,8 +26,8 @@ _CIFAR_SIDE = 32
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """The size that one image is resized to, and the corner of the square cropped from that."""
+class Framing:
+    """The size that one image is resized to, and the corner of the part cropped from that."""
 
     height: int
     width: int
@@ -39,11 +39,12 @@ class Geometry:
 class Preprocessing:
     """Resize the shorter side (with `squash`, both sides) to `resize`, then crop the centre to `size`.
 
+    With a height and a width, the image is resized until it covers both. There is a `mean` for each channel.
     Where the centre falls on half a pixel, torchvision rounds to even and transformers down (`floor_crop`).
     """
 
-    size: int
-    resize: int
+    size: Size
+    resize: Size
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -51,22 +52,31 @@ class Preprocessing:
     floor_crop: bool = False
 
     def __post_init__(self) -> None:
-        if not 1 <= self.size <= MAX_SIZE:
-            raise InputError(f"--size {self.size} is out of range. Give a side of 1 to {MAX_SIZE} pixels.")
-        if self.resize < self.size:
+        if not all(1 <= side <= MAX_SIZE for side in sides(self.size)):
             raise InputError(
-                f"A crop of {self.size} px does not fit in an image resized to {self.resize} px. "
-                "Give a --crop-pct of at most 1."
+                Flag("size"),
+                f" {size_text(self.size)} is out of range. Give sides of 1 to {MAX_SIZE} pixels.",
+            )
+        if any(whole < kept for whole, kept in zip(sides(self.resize), sides(self.size), strict=True)):
+            raise InputError(
+                f"A crop of {size_text(self.size)} px does not fit in an image resized to "
+                f"{size_text(self.resize)} px. Give a ",
+                Flag("crop_pct"),
+                " of at most 1.",
             )
         if self.interpolation not in INTERPOLATIONS:
             raise InputError(
                 f"The interpolation {self.interpolation!r} is unknown. Use {', '.join(INTERPOLATIONS)}."
             )
-        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
+        if not self.mean or len(self.mean) != len(self.std) or min(self.std) <= 0:
             raise InputError(
-                f"Normalisation needs three means and three positive deviations, "
+                f"Normalisation needs a mean and a positive deviation for each channel, "
                 f"not {self.mean} and {self.std}."
             )
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
 
     def to_json(self) -> dict[str, Any]:
         return identity(self)
@@ -76,31 +86,32 @@ class Preprocessing:
         tuples = {name: tuple(one) for name, one in value.items() if isinstance(one, list)}
         return cls(**{**value, **tuples})
 
-    def resized(self, size: int | None = None, crop_pct: float | None = None) -> Preprocessing:
-        """The same recipe at another input size, or with another share of the side kept by the crop."""
+    def resized(self, size: Size | None = None, crop_pct: float | None = None) -> Preprocessing:
+        """The same recipe at another input size, or with another share of each side kept by the crop."""
         size = self.size if size is None else size
         if crop_pct is None:
-            return replace(self, size=size, resize=size * self.resize // self.size)
-        if not 0.1 <= crop_pct <= 1:
-            raise InputError(
-                f"--crop-pct {crop_pct} is out of range. Give a fraction from 0.1 to 1, like 0.875."
-            )
-        return replace(self, size=size, resize=math.floor(size / crop_pct))
-
-    def geometry(self, height: int, width: int) -> Geometry:
-        """The long side is floored, as in every library."""
-        if self.squash:
-            height = width = self.resize
+            axes = zip(sides(size), sides(self.resize), sides(self.size), strict=True)
+            resize = [side * whole // kept for side, whole, kept in axes]
+        elif 0.1 <= crop_pct <= 1:
+            resize = [math.floor(side / crop_pct) for side in sides(size)]
         else:
-            shorter = min(height, width)
-            height, width = self.resize * height // shorter, self.resize * width // shorter
+            raise InputError(
+                Flag("crop_pct"), f" {crop_pct} is out of range. Give a fraction from 0.1 to 1, like 0.875."
+            )
+        return replace(self, size=size, resize=as_size(*resize))
+
+    def framing(self, height: int, width: int) -> Framing:
+        """The side with room to spare is floored, as in every library."""
+        (rows, columns), (kept_rows, kept_columns) = sides(self.resize), sides(self.size)
+        if not self.squash:
+            rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
         rounded = math.floor if self.floor_crop else round
-        return Geometry(height, width, rounded((height - self.size) / 2), rounded((width - self.size) / 2))
+        return Framing(rows, columns, rounded((rows - kept_rows) / 2), rounded((columns - kept_columns) / 2))
 
 
-def paper_preprocessing(size: int) -> Preprocessing:
+def paper_preprocessing(size: Size) -> Preprocessing:
     """The paper's transform: bicubic, a 224/256 centre crop, ImageNet's statistics."""
-    return Preprocessing(size, size * 256 // 224, "bicubic", IMAGENET_MEAN, IMAGENET_STD)
+    return Preprocessing(224, 256, "bicubic", IMAGENET_MEAN, IMAGENET_STD).resized(size)
 
 
 def dataset_preprocessing(
@@ -114,12 +125,12 @@ def dataset_preprocessing(
     return replace(base, resize=resize, mean=statistics[0], std=statistics[1])
 
 
-def normalize(pixels: torch.Tensor, preprocessing: Preprocessing) -> torch.Tensor:
-    """uint8 NCHW to normalised float32, on the same device and in the same memory format."""
+def normalize(pixels: torch.Tensor, preprocessing: Preprocessing, white: float = 255) -> torch.Tensor:
+    """NCHW pixels to normalised float32, on the same device and in the same memory format."""
     import torch
 
     # A whole row of each statistic: broadcasting three values over channels-last memory does not vectorise.
-    statistics = 255 * torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32)
-    rows = statistics.view(2, 1, 1, 3).repeat(1, 1, pixels.shape[-1], 1)
+    statistics = white * torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32)
+    rows = statistics.view(2, 1, 1, -1).repeat(1, 1, pixels.shape[-1], 1)
     mean, std = rows.to(pixels.device, non_blocking=True).permute(0, 3, 1, 2)  # no wait for a running pass
     return pixels.to(torch.float32, copy=True).sub_(mean).div_(std)

@@ -113,5 +113,5 @@ def _run_stretch(
     with tapped(
         backbone, plan, device=device, precision=options.precision, compile=options.compile
     ) as forward:
-        pipeline = Pipeline(forward, widths, device, options, backbone.preprocessing.size)
+        pipeline = Pipeline(forward, widths, device, options)
         return pipeline.run(images, stretch, lambda _: None)

@@ -13,12 +13,10 @@ from tunnelprobe.backbones.layers import plan_layers
 from tunnelprobe.backbones.loading import Model, load_backbone
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.data.dataset import ImageSplit
+from tunnelprobe.data.image_encoder import ImageEncoder
 from tunnelprobe.data.images import FileImages
-from tunnelprobe.data.loading import load_batches
-from tunnelprobe.data.preprocessing import Preprocessing, normalize
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, suggest
-from tunnelprobe.extraction.pipeline import default_batch_size
 from tunnelprobe.files import PathLike
 
 
@@ -44,18 +42,18 @@ def embed(
     if layer not in opened.layers:
         raise InputError(f'{opened.path} has no layer "{layer}". {suggest(str(layer), opened.layers)}')
     paths = [os.fspath(Path(one).expanduser()) for one in _listed(images)]
-    preprocessing = _preprocessing(opened, dataset)
+    encoder = _encoder(opened, dataset)
     backbone = load_backbone(
         settings["model"] if model is None else model,
         weights=weights,
-        size=preprocessing.size,
+        **encoder.options(),
         protocol=opened.protocol,
     )
     if backbone.fingerprint != settings["weights"]:
         raise InputError(
             f"{backbone.spec} is not the backbone that made {opened.path}. Give the same model and weights."
         )
-    backbone = replace(backbone, preprocessing=preprocessing)
+    backbone = replace(backbone, encoder=encoder)
     pooling, layout = settings["pooling"][layer], settings["layouts"][layer]
     plan = plan_layers(
         backbone,
@@ -67,15 +65,13 @@ def embed(
     split = ImageSplit(
         FileImages(Path.cwd(), paths), range(len(paths)), paths, np.zeros(len(paths), np.int64)
     )
-    size = default_batch_size(preprocessing.size, target)
+    size = encoder.batch_size(target)
     rows = [torch.empty((0, settings["widths"][layer]))]
     with tapped(backbone, plan, device=target, precision=settings["precision"]) as forward:
-        for batch in load_batches(
-            split, range(len(paths)), preprocessing, loader="torch", device=target, batch_size=size
-        ):
+        for batch in encoder.decode(split, range(len(paths)), loader="torch", device=target, batch_size=size):
             for row, reason in batch.skipped.items():
                 raise InputError(f"Cannot read {split.locate(row)}: {reason}. Repair it or leave it out.")
-            rows.append(forward(normalize(batch.pixels.to(target), preprocessing))[layer].cpu())
+            rows.append(forward(encoder.collate([batch.values.to(target)]))[layer].cpu())
     return torch.cat(rows)
 
 
@@ -88,9 +84,9 @@ def _listed(images: PathLike | Sequence[PathLike]) -> list[PathLike]:
     return listed
 
 
-def _preprocessing(cache: Cache, dataset: str | None) -> Preprocessing:
+def _encoder(cache: Cache, dataset: str | None) -> ImageEncoder:
     recipes = {
-        Preprocessing.from_json(cache.dataset(name).attributes["settings"]["preprocessing"])
+        ImageEncoder.from_identity(cache.dataset(name).attributes["settings"]["preprocessing"])
         for name in (cache.datasets if dataset is None else [dataset])
     }
     if len(recipes) != 1:

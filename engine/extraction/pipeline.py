@@ -1,4 +1,4 @@
-"""Images to shards. Decoding, the forward pass and writing overlap, in memory that does not grow.
+"""Examples to shards. Decoding, the forward pass and writing overlap, in memory that does not grow.
 
 The loader reads a few batches ahead. This thread runs the backbone and fills one shard's buffer, while other
 threads compress and write the buffer before it.
@@ -13,39 +13,23 @@ from itertools import cycle
 
 import torch
 
+from tunnelprobe.backbones.forward import Run
 from tunnelprobe.data.dataset import ImageSplit
-from tunnelprobe.data.loading import Batch, load_batches
-from tunnelprobe.data.preprocessing import normalize
+from tunnelprobe.data.loading import Decoded
 from tunnelprobe.devices import has_bfloat16
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.extraction.options import RunOptions
 from tunnelprobe.extraction.shard_writer import Shard, ShardWriter, Skipped, Stretch
-
-Forward = Callable[[torch.Tensor], Mapping[str, torch.Tensor]]
-
-_BATCH_PIXELS = {"cpu": 16 * 224**2, "cuda": 256 * 224**2}
-_MAX_BATCH = {"cpu": 128, "cuda": 1024}
-
-
-def default_batch_size(size: int, device: torch.device) -> int:
-    """A power of two, so that batches tile shards. A CPU is fastest when activations stay in its caches."""
-    images = max(1, min(_MAX_BATCH[device.type], _BATCH_PIXELS[device.type] // size**2))
-    return 1 << (images.bit_length() - 1)
 
 
 class Pipeline:
     """Runs one backbone over stretches of rows. A batch size that had to be halved stays halved."""
 
     def __init__(
-        self,
-        forward: Forward,
-        widths: Mapping[str, int],
-        device: torch.device,
-        options: RunOptions,
-        size: int,
+        self, forward: Run, widths: Mapping[str, int], device: torch.device, options: RunOptions
     ) -> None:
         self._forward, self._widths, self._device, self._options = forward, widths, device, options
-        self._batch_size = options.batch_size or default_batch_size(size, device)
+        self._batch_size = options.batch_size
         if options.precision == "bfloat16" and not has_bfloat16(device):
             message = f"{device} only emulates bfloat16, so --precision float32 would be faster."
             warn(message)
@@ -55,14 +39,16 @@ class Pipeline:
         skipped: Skipped = {}
         while True:
             feed = _Feed(split, stretch, self._options.on_error, self._device)
-            batch_size = min(self._batch_size, stretch.grid.shard_rows)
+            batch_size = min(
+                self._batch_size or stretch.encoder.batch_size(self._device), stretch.grid.shard_rows
+            )
             with suppress(torch.OutOfMemoryError):  # in the backbone, or in the GPU decoder
                 self._write_shards(split, stretch, feed, batch_size, advance)
                 return skipped | feed.skipped
             skipped |= feed.skipped
             stretch = feed.rest
             advance(-feed.unwritten)
-            del feed  # it holds pixels on the device
+            del feed  # it holds values on the device
             self._halve(batch_size)
 
     def _write_shards(
@@ -74,13 +60,8 @@ class Pipeline:
         advance: Callable[[int], None],
     ) -> None:
         shard_rows = stretch.grid.shard_rows
-        batches = load_batches(
-            split,
-            stretch.rows,
-            stretch.preprocessing,
-            loader=stretch.loader,
-            device=self._device,
-            batch_size=batch_size,
+        batches = stretch.encoder.decode(
+            split, stretch.rows, loader=stretch.loader, device=self._device, batch_size=batch_size
         )
         buffers = cycle(self._new_buffer(min(shard_rows, len(stretch.rows))) for _ in range(2))
         with (
@@ -89,12 +70,12 @@ class Pipeline:
         ):
             shard = Shard(stretch.first_shard, next(buffers))
             while parts := feed.take(batches, min(batch_size, shard_rows - len(shard.rows)), shard):
-                pixels = parts[0] if len(parts) == 1 else torch.cat(parts)
-                rows = slice(len(shard.rows) - len(pixels), len(shard.rows))
-                for layer, values in self._forward(normalize(pixels, stretch.preprocessing)).items():
+                count = sum(map(len, parts))
+                rows = slice(len(shard.rows) - count, len(shard.rows))
+                for layer, values in self._forward(stretch.encoder.collate(parts)).items():
                     shard.features[layer][rows].copy_(values, non_blocking=True)
                 feed.unwritten = len(shard.rows)
-                advance(len(pixels))
+                advance(count)
                 if len(shard.rows) == shard_rows:
                     writer.submit(shard)  # waits for the shard before, which frees the other buffer
                     feed.move_past(shard)
@@ -134,10 +115,10 @@ class _Feed:
         self.unwritten = 0  # rows of `rest` that were reported as done
         self._rows: list[int] = []
         self._digests: dict[int, bytes] = {}
-        self._pixels = torch.empty(0)
+        self._values = torch.empty(0)
 
-    def take(self, batches: Iterator[Batch], count: int, shard: Shard) -> list[torch.Tensor]:
-        """The pixels of up to `count` more rows, which are added to the shard."""
+    def take(self, batches: Iterator[Decoded], count: int, shard: Shard) -> list[torch.Tensor]:
+        """The values of up to `count` more rows, which are added to the shard."""
         parts = []
         while count:
             if not self._rows:
@@ -146,8 +127,8 @@ class _Feed:
                 self._accept(batch, shard)
                 continue
             rows, self._rows = self._rows[:count], self._rows[count:]
-            parts.append(self._pixels[: len(rows)])
-            self._pixels = self._pixels[len(rows) :]
+            parts.append(self._values[: len(rows)])
+            self._values = self._values[len(rows) :]
             shard.rows += rows
             shard.digests += [self._digests[row] for row in rows]
             count -= len(rows)
@@ -157,7 +138,7 @@ class _Feed:
         rows = range(shard.rows[-1] + 1, self._stretch.rows.stop)
         self.rest, self.unwritten = replace(self._stretch, first_shard=shard.index + 1, rows=rows), 0
 
-    def _accept(self, batch: Batch, shard: Shard) -> None:
+    def _accept(self, batch: Decoded, shard: Shard) -> None:
         ids, known = self._split.ids, self._stretch.skipped
         for row, reason in batch.skipped.items():
             if self._on_error == "stop" and ids[row] not in known:
@@ -168,6 +149,6 @@ class _Feed:
             entry = {"reason": reason, "digest": batch.digests[row].hex()}
             self.skipped[ids[row]] = shard.skipped[ids[row]] = entry
         kept = [position for position, row in enumerate(batch.rows.tolist()) if ids[row] not in known]
-        pixels = batch.pixels.to(self._device, non_blocking=True)
-        self._pixels = pixels if len(kept) == len(pixels) else pixels[kept]
+        values = batch.values.to(self._device, non_blocking=True)
+        self._values = values if len(kept) == len(values) else values[kept]
         self._rows, self._digests = batch.rows[kept].tolist(), batch.digests

@@ -21,7 +21,7 @@ from tunnelprobe.cache.records import (
 )
 from tunnelprobe.cache.writing import begin_split, finish_split
 from tunnelprobe.data.dataset import ImageSplit
-from tunnelprobe.data.preprocessing import Preprocessing
+from tunnelprobe.data.encoder import Encoder
 from tunnelprobe.devices import usable_cores
 from tunnelprobe.errors import CacheError, InputError
 from tunnelprobe.extraction.shard_writer import Skipped, Stretch, blocks_of, rows_fingerprint
@@ -47,9 +47,9 @@ class SplitState:
     """One split of a dataset whose lock is held. Its rows are the source's, less the skipped images."""
 
     def __init__(
-        self, folder: Path, images: ImageSplit, settings: str, preprocessing: Preprocessing, total_width: int
+        self, folder: Path, images: ImageSplit, settings: str, encoder: Encoder, total_width: int
     ) -> None:
-        self.folder, self.images, self.preprocessing = folder, images, preprocessing
+        self.folder, self.images, self.encoder = folder, images, encoder
         self.label = f"{folder.parent.name}/{folder.name}"
         self.loader = "auto"
         self._settings = settings
@@ -153,7 +153,7 @@ class SplitState:
                     self.folder,
                     self.grid,
                     self._settings,
-                    self.preprocessing,
+                    self.encoder,
                     self.loader,
                     first,
                     rows,

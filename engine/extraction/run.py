@@ -20,7 +20,6 @@ from tunnelprobe.cluster import open_cluster
 from tunnelprobe.data.dataset import DIGEST_BYTES, ImageDataset, named
 from tunnelprobe.data.loading import choose_loader
 from tunnelprobe.data.options import DataOptions
-from tunnelprobe.data.preprocessing import dataset_preprocessing
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, warn
@@ -100,7 +99,7 @@ def cache_header(backbone: Backbone, plan: LayerPlan, options: ExtractOptions) -
     settings = {
         "origin": "extract",
         "weights": backbone.fingerprint,
-        "preprocessing": backbone.preprocessing.to_json(),
+        "preprocessing": backbone.encoder.identity(),
         "pooling": {layer.name: layer.pooling for layer in plan.layers},
         "widths": {layer.name: layer.width for layer in plan.layers},
         "layouts": {layer.name: layer.layout for layer in plan.layers},
@@ -130,16 +129,16 @@ def _prepare(
     options: ExtractOptions,
 ) -> tuple[Attributes, list[SplitState]]:
     kind = named(dataset, folder.name).kind
-    preprocessing = dataset_preprocessing(backbone.preprocessing, kind, options.conventions, header.family)
-    if preprocessing != backbone.preprocessing:
+    encoder = backbone.encoder.for_dataset(kind, options.conventions, header.family)
+    if encoder != backbone.encoder:
         _log.info("%s gets CIFAR's own preprocessing, as in the paper.", folder.name)
     splits = [split for split in SPLITS if split in dataset.splits]
-    settings = {"store": options.store, "preprocessing": preprocessing.to_json(), "selection": dataset.recipe}
+    settings = {"store": options.store, "preprocessing": encoder.identity(), "selection": dataset.recipe}
     attributes = writing.describe_dataset(header.backbone_id, dataset.classes, splits, settings)
     writing.check_dataset(folder, attributes, overwrite=options.overwrite)
     width = sum(widths.values())
     return attributes, [
-        SplitState(folder / split, dataset.splits[split], attributes["fingerprint"], preprocessing, width)
+        SplitState(folder / split, dataset.splits[split], attributes["fingerprint"], encoder, width)
         for split in splits
     ]
 
@@ -150,7 +149,7 @@ def _local_pass(backbone: Backbone, plan: LayerPlan, options: RunOptions) -> _Pa
         with tapped(
             backbone, plan, device=device, precision=options.precision, compile=options.compile
         ) as run:
-            pipeline = Pipeline(run, widths, device, options, backbone.preprocessing.size)
+            pipeline = Pipeline(run, widths, device, options)
             for state in states:
                 for stretch in list(state.stretches()):
                     state.leave_out(pipeline.run(state.images, stretch, tallies[state.label].add))

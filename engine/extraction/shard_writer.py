@@ -15,7 +15,7 @@ from tunnelprobe.cache.number_formats import blurs, overflows
 from tunnelprobe.cache.records import ShardRecord, write_record
 from tunnelprobe.cache.writing import write_features, write_rows
 from tunnelprobe.data.dataset import ImageSplit
-from tunnelprobe.data.preprocessing import Preprocessing
+from tunnelprobe.data.encoder import Encoder
 from tunnelprobe.devices import usable_cores
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import fingerprint
@@ -33,7 +33,7 @@ class Stretch:
     folder: Path
     grid: Grid
     settings: str
-    preprocessing: Preprocessing
+    encoder: Encoder
     loader: str
     first_shard: int
     rows: range

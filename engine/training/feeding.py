@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tunnelprobe.data.dataset import ImageSplit, Pixels
 from tunnelprobe.data.decoding import decode_pixels, resize_and_crop
+from tunnelprobe.data.input_options import sides
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.devices import free_memory, to_device
 from tunnelprobe.errors import InputError
@@ -110,9 +111,9 @@ def open_feed(
         image = _decode(split, row)
         return image if augment else resize_and_crop(image, preprocessing)
 
-    shape = prepare(0).shape
+    shape, side = prepare(0).shape, sides(preprocessing.size)[0]
     if augment and max(shape) > _SMALL_SIDE:
-        return _Streamed(split, preprocessing.size, device)
+        return _Streamed(split, side, device)
     images = _allocate((len(split), *shape), scratch)
     tally = Tally(progress, task, len(split), "images")
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -120,7 +121,7 @@ def open_feed(
             decoded = list(pool.map(prepare, range(start, min(start + _DECODED_AT_ONCE, len(split)))))
             if any(image.shape != shape for image in decoded):
                 tally.add(len(split) - start)
-                return _Streamed(split, preprocessing.size, device)
+                return _Streamed(split, side, device)
             images[start : start + len(decoded)] = decoded
             tally.add(len(decoded))
-    return _Decoded(images, device, preprocessing.size if augment else None)
+    return _Decoded(images, device, side if augment else None)

@@ -24,6 +24,7 @@ from tunnelprobe.backbones.trained import (
     save_trained,
 )
 from tunnelprobe.data.dataset import ImageDataset, named
+from tunnelprobe.data.input_options import sides
 from tunnelprobe.data.options import SourceOptions
 from tunnelprobe.data.preprocessing import dataset_preprocessing
 from tunnelprobe.data.sources import open_dataset
@@ -204,7 +205,7 @@ def paper_variables(recipe: Recipe, n_classes: int, n_images: int, n_parameters:
     architecture = recipe.architecture
     return {
         "augmentation": int(recipe.augment),
-        "resolution": recipe.preprocessing.size,
+        "resolution": sides(recipe.preprocessing.size)[0],
         "class_count": n_classes,
         "overparameterization": n_parameters / n_images,
         "depth": architecture.depth,

@@ -9,6 +9,7 @@ from torch import nn
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import plan_layers
 from tunnelprobe.backbones.loading import load_backbone
+from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*expect the mean")
@@ -60,7 +61,7 @@ def test_the_pass_stops_after_the_last_layer_even_inside_a_handler():
     plan = plan_layers(backbone, layers="first")
     ran.clear()
     with tapped(backbone, plan, device=CPU) as run:
-        assert list(run(noise(4))) == ["first"]
+        assert list(run(Inputs((noise(4),)))) == ["first"]
     assert ran == []
 
 
@@ -68,9 +69,9 @@ def test_a_layer_that_stops_running_is_an_error_and_not_the_batch_before():
     module = Net(lambda net, x: net.a(x) if x.mean() < 5 else net.b(x), a=conv(3, 4), b=conv(3, 4))
     backbone = load_backbone(module, size=4)
     with tapped(backbone, plan_layers(backbone, layers="a"), device=CPU) as run:
-        run(noise(4))
+        run(Inputs((noise(4),)))
         with pytest.raises(InputError, match="layer a ran in the trial pass but not"):
-            run(noise(4) + 10)
+            run(Inputs((noise(4) + 10,)))
 
 
 def test_an_axis_that_only_looked_like_the_batch_is_an_error():
@@ -161,8 +162,8 @@ def test_running_out_of_memory_reaches_the_caller_who_can_go_on():
     backbone = load_backbone(Net(forward, body=conv(3, 4)), size=4)
     with tapped(backbone, plan_layers(backbone), device=CPU, precision="bfloat16") as run:
         with pytest.raises(torch.OutOfMemoryError):
-            run(noise(4))
-        assert run(noise(4, n_images=2))["body"].shape == (2, 16)
+            run(Inputs((noise(4),)))
+        assert run(Inputs((noise(4, n_images=2),)))["body"].shape == (2, 16)
 
 
 @pytest.mark.slow
@@ -176,7 +177,7 @@ def test_the_compiled_pass_equals_plain_hooks_on_later_and_smaller_batches(devic
     with tapped(
         backbone, plan_layers(backbone, layers="0,3"), device=torch.device(device), compile=True
     ) as run:
-        batches = [run(batch.to(device)) for batch in images.split(3)]
+        batches = [run(Inputs((batch.to(device),))) for batch in images.split(3)]
     for path, maps in expected.items():
         assert_same(torch.cat([batch[path] for batch in batches]).cpu(), grid(maps))
 

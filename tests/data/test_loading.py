@@ -147,7 +147,7 @@ def test_skipping_records_each_damaged_file_and_keeps_rows_aligned(tmp_path, loa
     assert [batch.rows.tolist() for batch in found] == [[0, 2, 3], [], [8, 11], []]
     for batch in found:
         assert batch.digests == {row: split.row_digest(row) for row in [*batch.rows, *batch.skipped]}
-        for row, pixels in zip(batch.rows, batch.pixels.permute(0, 2, 3, 1).cpu().numpy(), strict=True):
+        for row, pixels in zip(batch.rows, batch.values.permute(0, 2, 3, 1).cpu().numpy(), strict=True):
             assert mean_error(pixels, transformed(picture(row), RECIPE)) < tolerance(loader)
 
 
@@ -192,9 +192,9 @@ def test_reading_ahead_is_bounded_and_closing_ends_the_threads(tmp_path, loader)
             reads.append(index)
             return split.read(0)
 
-    stream = batches(replace(split, store=Counting(), indices=range(10_000)), RECIPE, loader, 16, threads=2)
+    stream = batches(replace(split, images=Counting(), indices=range(10_000)), RECIPE, loader, 16, threads=2)
     for _ in range(3):
-        assert next(stream).pixels.is_contiguous(memory_format=torch.channels_last)
+        assert next(stream).values.is_contiguous(memory_format=torch.channels_last)
     stream.close()
     assert 48 <= len(reads) <= 80
     assert not [thread for thread in threading.enumerate() if "tunnelprobe-loader" in thread.name]
@@ -215,7 +215,7 @@ def test_dali_itself_decodes_ordinary_jpegs(device):
 
 @needs_dali
 def test_a_dali_crop_that_is_one_pixel_off_is_caught_at_run_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(dali, "Geometry", lambda h, w, top, left: decoding.Geometry(h, w, top, left + 1))
+    monkeypatch.setattr(dali, "Framing", lambda h, w, top, left: decoding.Framing(h, w, top, left + 1))
     with pytest.raises(TunnelprobeError, match=r"differs from the torch loader.*--loader torch"):
         loaded(split_of(tmp_path, {"a.jpg": encoded(picture(0), "JPEG")}), RECIPE, ("dali", "cpu"))
 

@@ -11,8 +11,9 @@ from small_extractions import Net, make_images, run
 
 from tunnelprobe import CacheError, InputError, TunnelprobeWarning
 from tunnelprobe.cache.reading import open_cache
+from tunnelprobe.data.image_encoder import ImageEncoder
 from tunnelprobe.data.images import FileImages
-from tunnelprobe.extraction.pipeline import default_batch_size
+from tunnelprobe.data.preprocessing import paper_preprocessing
 from tunnelprobe.extraction.resuming import choose_grid
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -151,7 +152,7 @@ def test_a_split_with_no_readable_image_is_an_error(images, cache):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_default_batches_tile_shards(device):
     for size in (8, 32, 64, 224, 518, 8192):
-        batch = default_batch_size(size, torch.device(device))
+        batch = ImageEncoder(paper_preprocessing(size)).batch_size(torch.device(device))
         for n_rows, width in ((100, 64), (1_281_167, 8192), (50_000, 3_000_000)):
             shard_rows = choose_grid(n_rows, width).shard_rows
             assert max(batch, shard_rows) % min(batch, shard_rows) == 0

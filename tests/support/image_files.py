@@ -64,7 +64,7 @@ def loaded(split, preprocessing, loader=("torch", "cpu"), **options):
     """Every image as one NHWC array."""
     found = list(batches(split, preprocessing, loader, **options))
     assert [batch.skipped for batch in found if batch.skipped] == []
-    return torch.cat([batch.pixels for batch in found]).permute(0, 2, 3, 1).cpu().numpy()
+    return torch.cat([batch.values for batch in found]).permute(0, 2, 3, 1).cpu().numpy()
 
 
 def transformed(image, preprocessing):

@@ -7,6 +7,7 @@ from torch.nn import functional
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import plan_layers
 from tunnelprobe.backbones.loading import load_backbone
+from tunnelprobe.data.encoder import Inputs
 
 CPU = torch.device("cpu")
 
@@ -20,10 +21,10 @@ def names(model, size, **options):
 
 
 def features(model, images, *, precision="float32", compile=False, device=CPU, **options):
-    backbone = load_backbone(model, size=images.shape[-1])
+    backbone = load_backbone(model, size=tuple(images.shape[-2:]))
     plan = plan_layers(backbone, **options)
     with tapped(backbone, plan, device=device, precision=precision, compile=compile) as run:
-        found = run(images.to(device))
+        found = run(Inputs((images.to(device),)))
     assert [(name, rows.shape, rows.dtype) for name, rows in found.items()] == [
         (layer.name, (len(images), layer.width), torch.float32) for layer in plan.layers
     ]

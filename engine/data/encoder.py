@@ -1,0 +1,65 @@
+"""All that the stages after `data` know of a backbone's input. A new kind of input is one more `Encoder`."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tunnelprobe.data.dataset import ImageSplit
+from tunnelprobe.data.loading import Decoded
+from tunnelprobe.protocols import Conventions
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of one forward pass, each with a row for each example. Layers are traced from the first.
+
+    `mask` is examples × positions, and false at padding. It is None where every position is real.
+    """
+
+    arguments: tuple[Tensor, ...]
+    mask: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.arguments[0])
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.arguments if self.mask is None else (*self.arguments, self.mask)
+
+    def holding(self, tensors: Sequence[Tensor]) -> "Inputs":
+        """Inputs of the same form, with other `tensors`."""
+        count = len(self.arguments)
+        return Inputs(tuple(tensors[:count]), *tensors[count:])
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
+        return self.holding([change(tensor) for tensor in self.tensors])
+
+
+class Encoder(Protocol):
+    """Turns the rows of a split into a backbone's inputs. It can be pickled, and compared."""
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the inputs, as JSON. It is part of a cache's fingerprint."""
+
+    def example(self, count: int) -> Inputs:
+        """Inputs for a trial pass: the same each time, and different in each row."""
+
+    def refusal(self, cause: str) -> tuple[object, ...]:
+        """Ends the message for a model that fails on the example: what it was given, and a remedy."""
+
+    def for_dataset(self, kind: str, conventions: Conventions, family: str | None) -> "Encoder":
+        """The encoder that a protocol prescribes for one kind of dataset."""
+
+    def batch_size(self, device: torch.device) -> int:
+        """A power of two, so that batches tile shards."""
+
+    def decode(
+        self, split: ImageSplit, rows: range, *, loader: str, device: torch.device, batch_size: int
+    ) -> Generator[Decoded, None, None]:
+        """The rows in order, `batch_size` at a time, less the unreadable."""
+
+    def collate(self, parts: Sequence[Tensor]) -> Inputs:
+        """The inputs of one pass, from some rows of one or more batches of decoded `values`."""

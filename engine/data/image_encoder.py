@@ -1,0 +1,151 @@
+"""The encoder of images, and how a model's own settings and the options decide it."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunnelprobe.data.dataset import ImageSplit
+from tunnelprobe.data.decoding import Decoding
+from tunnelprobe.data.encoder import Inputs
+from tunnelprobe.data.input_options import InputOptions, sides, size_text
+from tunnelprobe.data.loading import Decoded, load_batches
+from tunnelprobe.data.preprocessing import (
+    Preprocessing,
+    dataset_preprocessing,
+    normalize,
+    paper_preprocessing,
+)
+from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.identity import identity
+from tunnelprobe.protocols import Conventions
+
+DEFAULT_SIZE = 224
+_BATCH_PIXELS = {"cpu": 16 * 224**2, "cuda": 256 * 224**2}
+_MAX_BATCH = {"cpu": 128, "cuda": 1024}
+_SETTINGS = ("size", "crop_pct", "channels", "mean", "std")
+
+
+@dataclass(frozen=True)
+class ImageEncoder:
+    """`origins` has where each setting is from: "model", "flag", "paper" or "assumed"."""
+
+    preprocessing: Preprocessing
+    decoding: Decoding = field(default_factory=Decoding)
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of_model(cls, own: Preprocessing | None) -> "ImageEncoder":
+        """A model that says nothing of its input gets the paper's preprocessing."""
+        origins = dict.fromkeys(_SETTINGS, "assumed" if own is None else "model")
+        return cls(own or paper_preprocessing(DEFAULT_SIZE), origins=origins)
+
+    @classmethod
+    def from_identity(cls, stored: Mapping[str, Any]) -> "ImageEncoder":
+        names = [one.name for one in fields(Decoding) if one.name in stored]
+        decoding = InputOptions(**{name: stored[name] for name in names})
+        rest = {name: value for name, value in stored.items() if name not in names}
+        return cls(Preprocessing.from_json(rest), Decoding(*_decoding_values(decoding)))
+
+    def identity(self) -> dict[str, Any]:
+        return self.preprocessing.to_json() | identity(self.decoding)
+
+    def options(self) -> dict[str, Any]:
+        """Those that a model is built for."""
+        own = self.preprocessing
+        return {"size": own.size, "channels": self.decoding.channels, "mean": own.mean, "std": own.std}
+
+    def with_options(self, options: InputOptions, own_crop_pct: float | None = None) -> "ImageEncoder":
+        """`own_crop_pct` is given where the model's library derives the resized side from it, at any size."""
+        base, origins = self.preprocessing, dict(self.origins)
+        if not options.conventions.own_transforms:
+            paper, own_crop_pct = paper_preprocessing(options.size or base.size), None
+            taken = ("crop_pct", "mean", "std") if base.channels == 3 else ("crop_pct",)
+            base = paper if base.channels == 3 else replace(paper, mean=base.mean, std=base.std)
+            origins |= dict.fromkeys(taken, "paper")
+        origins |= {name: "flag" for name in _SETTINGS if getattr(options, name) is not None}
+        channels = options.channels or base.channels
+        statistics = {name: _statistic(name, options, base, channels) for name in ("mean", "std")}
+        if assumed := [name for name in statistics if channels != base.channels and origins[name] != "flag"]:
+            origins |= dict.fromkeys(assumed, "assumed")
+            values = " and ".join(f"the {name} {statistics[name][0]:g}" for name in assumed)
+            warn(
+                f"No statistics are known for {_images(channels)}, so each channel gets {values}. Give those "
+                f"that the model was trained with, as {' and '.join(str(Flag(name)) for name in assumed)}."
+            )
+        sized = base.resized(options.size, options.crop_pct or own_crop_pct)
+        given = zip(_decoding_values(options), _decoding_values(self.decoding), strict=True)
+        decoding = Decoding(*(before if value is None else value for value, before in given))
+        return ImageEncoder(
+            replace(sized, mean=statistics["mean"], std=statistics["std"]),
+            decoding if channels == 3 else replace(decoding, channels=channels),
+            origins,
+        )
+
+    def for_dataset(self, kind: str, conventions: Conventions, family: str | None) -> "ImageEncoder":
+        own = self.preprocessing
+        if own.channels != 3 or (prescribed := dataset_preprocessing(own, kind, conventions, family)) == own:
+            return self
+        given = {name: getattr(own, name) for name in ("mean", "std") if self.origins.get(name) == "flag"}
+        return replace(self, preprocessing=replace(prescribed, **given))
+
+    def example(self, count: int) -> Inputs:
+        shape = count, self.preprocessing.channels, *sides(self.preprocessing.size)
+        return Inputs((torch.randn(shape, generator=torch.Generator().manual_seed(0)),))
+
+    def refusal(self, cause: str) -> tuple[object, ...]:
+        given = f"{_images(self.preprocessing.channels)} of {size_text(self.preprocessing.size)} px"
+        return (
+            f"fails on {given} ({cause}). Give a ", Flag("size"), " and ", Flag("channels"),
+            " that it accepts. It must take one batch × channels × height × width tensor.",
+        )  # fmt: skip
+
+    def batch_size(self, device: torch.device) -> int:
+        """A CPU is fastest when activations stay in its caches."""
+        height, width = sides(self.preprocessing.size)
+        pixels = height * width * max(1, self.preprocessing.channels // 16)  # bands outweigh the first maps
+        images = max(1, min(_MAX_BATCH[device.type], _BATCH_PIXELS[device.type] // pixels))
+        return 1 << (images.bit_length() - 1)
+
+    def decode(
+        self, split: ImageSplit, rows: range, *, loader: str, device: torch.device, batch_size: int
+    ) -> Generator[Decoded, None, None]:
+        return load_batches(
+            split,
+            rows,
+            self.preprocessing,
+            self.decoding,
+            loader=loader,
+            device=device,
+            batch_size=batch_size,
+        )
+
+    def collate(self, parts: Sequence[Tensor]) -> Inputs:
+        pixels = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+        return Inputs((normalize(pixels, self.preprocessing, 1 if self.decoding.full_depth else 255),))
+
+
+def _decoding_values(source: InputOptions | Decoding) -> list[Any]:
+    return [getattr(source, one.name) for one in fields(Decoding)]
+
+
+def _images(channels: int) -> str:
+    return {1: "grey images", 3: "RGB images"}.get(channels, f"{channels}-channel images")
+
+
+def _statistic(name: str, options: InputOptions, base: Preprocessing, channels: int) -> tuple[float, ...]:
+    """A value for each channel. Those of another number of channels are averaged."""
+    given, own = getattr(options, name), getattr(base, name)
+    if given is None:
+        return tuple(own) if len(own) == channels else (round(fmean(own), 6),) * channels
+    if len(given) not in (1, channels):
+        raise InputError(
+            Flag(name),
+            f" has {len(given)} values for {_images(channels)}. Give one for each channel, one for all, or ",
+            Flag("channels"),
+            f" {len(given)}.",
+        )
+    return tuple(given) * (channels // len(given))
