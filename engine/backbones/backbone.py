@@ -31,6 +31,7 @@ class Backbone:
     variables: dict[str, str | int | float] = field(default_factory=dict)
     untrained: tuple[str, ...] = ()
     call_options: Mapping[str, Any] = field(default_factory=dict)
+    weights_origin: str = ""  # a phrase for people, which is no part of any identity
 
     def __call__(self, inputs: Inputs) -> object:
         return self.module(*inputs.arguments, **self.call_options)

@@ -33,6 +33,12 @@ class Request:
         return self.weights is None and not self.random_init
 
     @property
+    def weights_origin(self) -> str:
+        if self.random_init:
+            return f"random, seed {self.seed}"
+        return f"those of {self.spec}" if self.weights is None else self.weights.name
+
+    @property
     def source(self) -> str:
         """Opens a message about weights that do not fit."""
         return f"--weights {self.weights} does not match {self.spec}"
@@ -47,6 +53,7 @@ class Built:
     untrained: tuple[str, ...] = ()
     variables: dict[str, Any] = field(default_factory=dict)
     crop_pct: float | None = None  # where the library derives the resized side from it, at any size
+    weights_origin: str = ""  # if there is more to say than `Request.weights_origin`
 
 
 @contextmanager

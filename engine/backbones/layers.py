@@ -63,13 +63,13 @@ def plan_layers(backbone: Backbone, **given: Any) -> LayerPlan:
     layouts = [part.strip().upper() for part in layout.split(",")] if layout else []
     if not set(layouts) <= set(LAYOUTS):
         raise InputError(f"--layout {layout} is not a layout. Choose from {', '.join(LAYOUTS)}.")
-    planner = _Planner(
+    planner = _LayerChooser(
         backbone, trace(backbone), options.pool, layouts, paper=options.conventions.authors_taps
     )
     return planner.plan(selectors)
 
 
-class _Planner:
+class _LayerChooser:
     def __init__(
         self, backbone: Backbone, traced: Trace, pool: str, layouts: list[str], *, paper: bool
     ) -> None:

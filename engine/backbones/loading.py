@@ -70,6 +70,7 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
         variables=built.variables,
         untrained=built.untrained,
         call_options=call_options(built.module, encoder.preprocessing.size),
+        weights_origin=built.weights_origin or request.weights_origin,
     )
 
 
