@@ -5,6 +5,7 @@ old behaviour leaves every cache, backbone and probe that was made without it va
 field that is declared as an `Option`, and one that is marked `speed` never counts.
 """
 
+from collections.abc import Mapping
 from dataclasses import Field, field, fields, is_dataclass
 from typing import Any, TypeVar
 
@@ -22,7 +23,12 @@ def added(default: T) -> T:
 
 def identity(options: Any) -> dict[str, Any]:
     """A frozen dataclass's fields as JSON values, less the `added` ones that are at their defaults."""
-    values = {one: _plain(getattr(options, one.name)) for one in fields(options)}
+    return given_identity(type(options), {one.name: getattr(options, one.name) for one in fields(options)})
+
+
+def given_identity(options: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for some checked keywords of a class of options."""
+    values = {one: _plain(given[one.name]) for one in fields(options) if one.name in given}
     return {one.name: value for one, value in values.items() if _counts(one, value)}
 
 

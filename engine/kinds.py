@@ -5,6 +5,7 @@ the words that the help and the errors use.
 """
 
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -119,7 +120,8 @@ def _names(given: Any) -> tuple[str, ...]:
 ANY = Kind("anything", None, lambda value: value)
 TEXT = Kind("text", "NAME", lambda value: require(isinstance(value, str), value))
 NAMES = Kind("a name, or several", "NAME,GLOB,...", _names, plural=True)
-PATH = Kind("a path", "FILE", lambda value: Path(value).expanduser(), Path)
+# Path.expanduser raises for "~name" where there is no such user.
+PATH = Kind("a path", "FILE", lambda value: Path(os.path.expanduser(value)), Path)  # noqa: PTH111
 FLAG = Kind("true or false", None, lambda value: bool(require(value in (0, 1, None), value)), bool)
 SWITCH = replace(FLAG, words="true or false", metavar="")  # the shell has a --no- form of it too
 COUNT = whole(1)

@@ -73,20 +73,20 @@ def test_the_releases_backbone_is_not_trained_again(out):
     assert not events and contents(folder) == before
 
 
+@same_module_text
 def test_the_releases_study_fits_again_without_training_or_extracting(out, monkeypatch):
     monkeypatch.setattr("tunnelprobe.study.findings.write_report", lambda _, out, **__: out.touch())
     shutil.rmtree(out / "probes")  # or else nothing would need the caches, and their keys would go unread
-    before = contents(out / "backbones") | contents(out / "caches")
+
+    def written():
+        files = [*out.glob("backbones/*/[!.]*"), *out.glob("caches/*/*/*/features/*/c/*/*")]
+        return {path: path.stat().st_mtime_ns for path in files}, contents(out / "caches")
+
+    before = written()
     jobs = tunnelprobe.run_study(out.parent / "study.toml", out, device="cpu")
-    assert jobs.filter(pl.col("kind") != "analysis").select("job", "status").rows() == [
-        ("train tiny", "done"),
-        ("extract tiny/own", "done"),
-        ("fit tiny/own", "ran"),
-        ("rank tiny/own", "done"),
-        ("extract tiny/near", "done"),
-        ("fit tiny/near", "ran"),
-    ]
-    assert contents(out / "backbones") | contents(out / "caches") == before
+    assert jobs.filter(kind="train")["status"].to_list() == ["done"]
+    assert set(jobs.filter(pl.col("kind") != "train")["status"]) == {"ran"}  # `extract` only checks
+    assert written() == before and len(before[0]) == 14
 
 
 @dataclass(frozen=True)

@@ -1,89 +1,58 @@
 """A study file as a `Study`: its grids expanded and its keys checked. No data or model is opened here."""
 
+import inspect
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.cache.layout import check_name
+from tunnelprobe.data.options import DataOptions
 from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.extraction.options import ExtractOptions
 from tunnelprobe.files import PathLike
+from tunnelprobe.kinds import COUNT, FLAG, NAMES, PATH, SEED, TEXT, Kind, require, whole
+from tunnelprobe.options import ProtocolOptions
 from tunnelprobe.study import keys
-from tunnelprobe.study.keys import (
-    COUNT,
-    FLAG,
-    NAMES,
-    NUMBER,
-    SEED,
-    TABLE,
-    TABLES,
-    TEXT,
-    Kind,
-    Table,
-    as_list,
-    at_key,
-    axis,
-    check_keys,
-    numbered,
-    one_of,
-)
-from tunnelprobe.study.probing import read_fits
+from tunnelprobe.study.keys import TABLE, Table, as_list, at_key, check_keys, keys_of, keywords, numbered
+from tunnelprobe.study.probing import Fit, read_fits
+from tunnelprobe.training.options import RecipeOptions
 from tunnelprobe.training.recipe import make_recipe
 
 MAX_BACKBONES = 10_000
 MAX_PAIRS = 100_000  # of a backbone and a dataset
 
+_TABLES = Kind("a table or several", None, lambda value: list(map(TABLE.read, as_list(value))))
+_VALUE = Kind("text, a number, true or false", "", lambda v: isinstance(v, str) or require(abs(v) < 2**63, v))
+_VALUES = Kind("a list of values", None, lambda v: list(map(_VALUE.read, require(isinstance(v, list), v))))
 _SECTIONS = {
+    **keys_of(ProtocolOptions, "protocol"),
     "title": TEXT,
-    "protocol": one_of("paper"),
     "drop_caches": FLAG,
     **dict.fromkeys(["datasets", "train", "extract", "report"], TABLE),
-    **dict.fromkeys(["backbones", "fit", "compare", "shap"], TABLES),
+    **dict.fromkeys(["backbones", "fit", "compare", "shap"], _TABLES),
 }
-_DATASET = {
-    "source": TEXT,
-    "per_class": COUNT,
-    "classes": Kind("a count or a list of names", lambda v: COUNT.accepts(v) or NAMES.accepts(v)),
-    "seed": SEED,
-    "images": COUNT,
+_DATASET = {"source": TEXT, **keys_of(DataOptions), "images": COUNT}
+_STAGES = {
+    "train": keys_of(RecipeOptions),
+    "extract": {key: kind for key, kind in keys_of(ExtractOptions).items() if key not in _DATASET},
 }
-_BACKBONE = {
-    "name": TEXT,
-    **dict.fromkeys(["model", "weights", "id"], axis(TEXT)),
-    "random_init": axis(FLAG),
-    "seed": axis(SEED),
-    "ood": NAMES,
-    **dict.fromkeys(["train", "extract", "variables"], TABLE),
+# What chooses the weights stands beside `model`, where `init_seed` is called `seed`.
+_WEIGHTS = [key for key in inspect.get_annotations(ModelOptions) if key not in ("model", "init_seed", "_")]
+_SETTINGS = {"model": TEXT, "id": TEXT, "seed": SEED} | {
+    key: kind for key, kind in keys_of(ModelOptions, *_WEIGHTS).items() if key in _WEIGHTS
 }
-_TRAIN = {
-    **dict.fromkeys(["size", "depth", "stem", "epochs", "batch_size"], axis(COUNT)),
-    **dict.fromkeys(["crop_pct", "width", "spatial_reduction", "lr"], axis(NUMBER)),
-    **dict.fromkeys(["weight_decay", "warmup_epochs"], axis(NUMBER)),
-    **dict.fromkeys(["keep", "precision"], axis(TEXT)),
-    "augment": axis(FLAG),
-    "seed": axis(SEED),
-}
-_EXTRACT = {
-    "layers": NAMES,
-    "size": axis(COUNT),
-    "crop_pct": axis(NUMBER),
-    "pool": axis(TEXT),
-    "layout": TEXT,
-    "precision": axis(one_of("float32", "bfloat16")),
-    "store": axis(one_of("float16", "float32", "uint8")),
-    "loader": one_of("auto", "dali", "torch"),
-    "on_error": one_of("stop", "skip"),
-    "batch_size": COUNT,
-    "compile": FLAG,
-}
-_COMPARE = {"vary": TEXT, "levels": keys.VALUES} | dict.fromkeys(["match", "metric", "where", "unit"], NAMES)
-_SHAP = {"target": NAMES, "resamples": SEED} | dict.fromkeys(
-    ["variables", "group", "categorical", "where"], NAMES
-)
+_BACKBONE = _SETTINGS | {"name": replace(TEXT, plural=True), "ood": NAMES}
+_BACKBONE |= dict.fromkeys([*_STAGES, "variables"], TABLE)
+_GRID = _SETTINGS | {f"{stage}.{key}": kind for stage in _STAGES for key, kind in _STAGES[stage].items()}
+_COMPARE = {"vary": TEXT, "levels": _VALUES} | dict.fromkeys(["match", "metric", "where", "unit"], NAMES)
+_SHAP = dict.fromkeys(["variables", "target", "group", "categorical", "where"], NAMES)
+_SHAP["resamples"] = whole(0)
 HUBS = ("paper", "timm", "torchvision", "hf")
 # These reach the tables as a trained backbone's own variables.
 _RECORDED = {f"train.{key}" for key in ("size", "augment", "width", "depth", "stem", "spatial_reduction")}
@@ -91,29 +60,35 @@ _RECORDED = {f"train.{key}" for key in ("size", "augment", "width", "depth", "st
 
 @dataclass(frozen=True)
 class Dataset:
-    """`subset` is `per_class`, `classes` and `seed`. `images` stands in for absent data in a dry run."""
+    """`options` are keywords of `DataOptions`. `images` stands in for absent data in a dry run."""
 
     name: str
     source: str
-    subset: Table
+    options: Table
     images: int | None
 
 
 @dataclass(frozen=True)
 class StudyBackbone:
-    """One point of a grid. `train` is None unless the study trains it. `key` is its table in the file."""
+    """One point of a grid, as keywords of `train` (None unless the study trains it) and of `extract`.
+
+    `key` is its table in the file, and `places` has the key at which each of its settings is written.
+    """
 
     name: str
     key: str
     model: str
-    weights: str | None
-    random_init: bool
-    seed: int
     id: str | None
     datasets: tuple[str, ...]
     train: Table | None
     extract: Table
     variables: Table
+    places: dict[str, str]
+
+    def at_key(self, stage: str) -> AbstractContextManager[None]:
+        places = {key: f"{self.key}.{stage}.{key}" for key in _STAGES[stage]}
+        places |= {key.removeprefix(f"{stage}."): place for key, place in self.places.items()}
+        return at_key(self.key, places)
 
 
 @dataclass(frozen=True)
@@ -123,8 +98,7 @@ class Study:
     drop_caches: bool
     datasets: dict[str, Dataset]
     backbones: list[StudyBackbone]
-    fits: list[Table]  # keyword arguments of `fit`
-    runs: list[Table]  # the solver, settings, shots and seed of each probe that a layer gets
+    fits: list[Fit]
     comparisons: list[Table]
     slopes: list[Table]
     report: Table
@@ -147,10 +121,7 @@ def _study(document: Table, folder: Path) -> Study:
             raise InputError(f"{section} is missing or empty. Add a {example} table.")
     datasets = {name: _dataset(name, value, folder) for name, value in top["datasets"].items()}
     _check_distinct(list(datasets), "datasets", "Rename one.")
-    shared = {
-        "train": check_keys(top.get("train", {}), _TRAIN, "train"),
-        "extract": check_keys(top.get("extract", {}), _EXTRACT, "extract"),
-    }
+    shared = _stage_settings(top, "")
     backbones: list[StudyBackbone] = []
     pairs = 0
     for key, table in numbered("backbones", top["backbones"]):
@@ -164,20 +135,15 @@ def _study(document: Table, folder: Path) -> Study:
     _check_distinct(
         [b.name for b in backbones], "backbones", "Remove the repeat, or give each its own `name`."
     )
-    fits, runs = read_fits(top.get("fit") or {}, top.get("protocol"))
     return Study(
         top.get("title"),
         top.get("protocol"),
         top.get("drop_caches", False),
         datasets,
         backbones,
-        fits,
-        runs,
-        [
-            check_keys(t, _COMPARE, k, ("vary", "match"))
-            for k, t in numbered("compare", top.get("compare", []))
-        ],
-        [check_keys(t, _SHAP, k, ("variables",)) for k, t in numbered("shap", top.get("shap", []))],
+        read_fits(top.get("fit") or {}, top.get("protocol"), folder),
+        [check_keys(t, _COMPARE, k, "vary", "match") for k, t in numbered("compare", top.get("compare", []))],
+        [check_keys(t, _SHAP, k, "variables") for k, t in numbered("shap", top.get("shap", []))],
         check_keys(top.get("report", {}), {"by": TEXT}, "report"),
     )
 
@@ -189,44 +155,51 @@ def _check_distinct(names: list[str], section: str, remedy: str) -> None:
             raise InputError(f'{section}: {count} are called "{name}". {remedy}')
 
 
-def _located(path: str, folder: Path) -> str:
-    return str(folder / (Path.home() / path[2:] if path.startswith("~/") else path))
-
-
 def _dataset(name: str, value: Any, folder: Path) -> Dataset:
     key = f"datasets.{name}"
     with at_key(key):
         check_name(name, "dataset")
-    table = check_keys(value if isinstance(value, dict) else {"source": value}, _DATASET, key, ("source",))
-    source, images = table.pop("source"), table.pop("images", None)
+    table = check_keys(value if isinstance(value, dict) else {"source": value}, _DATASET, key, "source")
+    options = keywords(table, _DATASET, folder)
+    source, images = options.pop("source"), options.pop("images", None)
     built_in = re.fullmatch(r"digits(:\d-\d)?", source)
-    return Dataset(name, source if built_in else _located(source, folder), table, images)
+    return Dataset(name, source if built_in else str(folder / PATH.read(source)), options, images)
 
 
 def _model(spec: str, folder: Path) -> str:
-    """A hub model or `module:factory` as it is; `FILE.py:factory` or a trained folder from `folder`."""
-    scheme, colon, _ = spec.partition(":")
+    """A hub model or `module:factory` as it is; `FILE.py:factory` or a model's folder from `folder`."""
+    scheme, colon, rest = spec.partition(":")
+    if scheme == "hf" and rest and (folder / rest).is_dir() and not Path(rest).is_dir():
+        return f"hf:{folder / rest}"
     is_path = not colon or spec.rpartition(":")[0].endswith(".py") or "/" in scheme
-    return _located(spec, folder) if is_path and scheme not in HUBS else spec
+    return str(folder / PATH.read(spec)) if is_path and scheme not in HUBS else spec
+
+
+def _stage_settings(table: Table, prefix: str) -> Table:
+    """Its `train` and `extract` tables as one, with keys such as train.size."""
+    return {
+        f"{stage}.{key}": value
+        for stage, kinds in _STAGES.items()
+        for key, value in check_keys(table.get(stage, {}), kinds, prefix + stage, grid=True).items()
+    }
 
 
 def _grid(
-    key: str, table: Table, shared: dict[str, Table], datasets: dict[str, Dataset], folder: Path, room: int
+    key: str, table: Table, shared: Table, datasets: dict[str, Dataset], folder: Path, room: int
 ) -> Iterator[StudyBackbone]:
     """One backbone for every combination of the listed values."""
-    table = check_keys(table, _BACKBONE, key, ("model",))
+    table = check_keys(table, _BACKBONE, key, "model", grid=True)
     fixed = table.get("variables", {})
     for name, value in fixed.items():
-        if not keys.VALUE.accepts(value):
-            raise InputError(f"{key}.variables.{name} must be {keys.VALUE.words}.")
-    own = {name: value for name, value in table.items() if _BACKBONE[name].axis}
-    inherited: Table = {}
-    for section, kinds in (("train", _TRAIN), ("extract", _EXTRACT)):
-        given = check_keys(table.get(section, {}), kinds, f"{key}.{section}")
-        own |= {f"{section}.{name}": value for name, value in given.items()}
-        inherited |= {f"{section}.{name}": value for name, value in shared[section].items()}
-    settings = inherited | own
-    axes = {n: v for n, v in settings.items() if isinstance(v, list) and n != "extract.layers"}
+        keys.check_value(value, _VALUE, f"{key}.variables.{name}")
+    own = {name: value for name, value in table.items() if name in _SETTINGS}
+    own |= _stage_settings(table, f"{key}.")
+    beside = [f"extract.{name}" for name in _WEIGHTS if name in own]
+    if twice := [name for name in beside if name in own]:
+        raise InputError(f"{key}.{twice[0]} is also given beside `model`. Remove one.")
+    settings = {name: value for name, value in shared.items() if name not in beside} | own
+    places = {name: f"{key}.{name}" if name in own else name for name in settings}
+    axes = keys.axes_of(settings, _GRID)
     if (count := math.prod(map(len, axes.values()))) > room:
         raise InputError(
             f"{key} is a grid of {count:,}, which takes the study past the limit of {MAX_BACKBONES:,} "
@@ -241,8 +214,7 @@ def _grid(
 
     seen = set()
     any_trained = False
-    for values in product(*axes.values()):
-        point = settings | dict(zip(axes, values, strict=True))
+    for point in keys.points(settings, axes):
         trained = point["model"].startswith("paper:") and not (
             point.get("weights") or point.get("random_init")
         )
@@ -251,16 +223,33 @@ def _grid(
             point = {name: value for name, value in point.items() if not name.startswith("train.")}
         if not point.get("random_init"):
             point.pop("seed", None)
-        if repr(point) not in seen:  # a list of training options does not multiply pretrained models
-            seen.add(repr(point))
-            telling = {name: point[name] for name in sorted({*own, *axes}) if name in point}
-            name = _name(key, table.get("name"), point, telling)
-            variables = {
-                "init_seed" if setting == "seed" else setting.replace(".", "_"): value
-                for setting, value in telling.items()
-                if setting not in (*_RECORDED, "id", "extract.layers")
-            }
-            yield _backbone(name, key, point, trained, ood, variables | fixed, folder)
+        if repr(point) in seen:  # a list of training options does not multiply pretrained models
+            continue
+        seen.add(repr(point))
+        telling = {name: point[name] for name in sorted({*own, *axes}) if name in point}
+        name, id = _name(key, table.get("name"), point, telling), point.get("id")
+        if trained and id is None:
+            raise InputError(f"{key}.id is missing. Name the dataset to train on, or give weights.")
+        if all(other == id for other in ood):
+            raise InputError(f"{key}.ood leaves {name} with no OOD dataset. List one that is not its id.")
+        variables = {
+            "init_seed" if setting == "seed" else setting.replace(".", "_"): _cell(value)
+            for setting, value in telling.items()
+            if setting not in (*_RECORDED, "id", "extract.layers")
+        }
+        given = keywords(point, _GRID, folder)
+        train, extract = ({n: given[f"{s}.{n}"] for n in _STAGES[s] if f"{s}.{n}" in given} for s in _STAGES)
+        extract |= {n: given[n] for n in _WEIGHTS if n in given} | {"init_seed": given.get("seed", 0)}
+        if extract.get("weights") and extract.get("random_init"):
+            raise InputError(f"{key}.weights and random_init contradict each other. Use two tables.")
+        model, names = _model(point["model"], folder), list(dict.fromkeys(ood if id is None else [id, *ood]))
+        backbone = StudyBackbone(
+            name, key, model, id, tuple(names), train if trained else None, extract, variables | fixed, places
+        )
+        if trained:
+            with backbone.at_key("train"):
+                make_recipe(model, **train)
+        yield backbone
     if table.get("train") and not any_trained:
         raise InputError(
             f"{key}.train has no effect: only paper: models with no weights are trained. Remove it."
@@ -269,42 +258,11 @@ def _grid(
         raise InputError(f"{key}.seed is the seed of random_init. For training, write train.seed.")
 
 
-def _backbone(
-    name: str, key: str, point: Table, trained: bool, ood: list[str], variables: Table, folder: Path
-) -> StudyBackbone:
-    train, extract = (
-        {
-            setting.removeprefix(prefix): value
-            for setting, value in point.items()
-            if setting.startswith(prefix)
-        }
-        for prefix in ("train.", "extract.")
-    )
-    id = point.get("id")
-    if trained:
-        if id is None:
-            raise InputError(f"{key}.id is missing. Name the dataset to train on, or give weights.")
-        with at_key(f"{key}, training {name}"):
-            make_recipe(point["model"], **train)
-    elif point.get("weights") and point.get("random_init"):
-        raise InputError(
-            f"{key}.weights and random_init contradict each other. Use two [[backbones]] tables."
-        )
-    if all(other == id for other in ood):
-        raise InputError(f"{key}.ood leaves {name} with no OOD dataset. List a dataset that is not its id.")
-    return StudyBackbone(
-        name,
-        key,
-        _model(point["model"], folder),
-        _located(point["weights"], folder) if "weights" in point else None,
-        point.get("random_init", False),
-        point.get("seed", 0),
-        id,
-        tuple(dict.fromkeys(ood if id is None else [id, *ood])),
-        train if trained else None,
-        extract,
-        variables,
-    )
+def _cell(value: Any, joint: str = ",") -> Any:
+    """A list or a table as text."""
+    if isinstance(value, dict):
+        value = [f"{key}={_cell(value[key], joint)}" for key in sorted(value)]
+    return joint.join(map(str, value)) if isinstance(value, list) else value
 
 
 def _word(setting: str, value: Any) -> str:
@@ -317,13 +275,7 @@ def _word(setting: str, value: Any) -> str:
         value = rest if scheme in HUBS else value.rstrip("/").rpartition("/")[2].replace(".py:", "-")
     elif setting == "weights":
         value = re.sub(r"\.\w+$", "", value)
-    text = (
-        "+".join(value)
-        if isinstance(value, list)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    text = f"{value:g}" if isinstance(value, float) else str(_cell(value, "+"))
     return re.sub(r"[^\w.+]+", "-", text).strip("-.")
 
 

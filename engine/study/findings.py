@@ -22,9 +22,11 @@ from tunnelprobe.study.description import Study, StudyBackbone
 from tunnelprobe.study.folder import StudyFolder
 from tunnelprobe.study.inputs import Inputs
 from tunnelprobe.study.keys import Table, as_list, at_key, numbered
+from tunnelprobe.study.probing import RUN_COLUMNS
 from tunnelprobe.tables import write_table
 
 _KNOWN_BEFOREHAND = ("backbone", "dataset", "id_dataset", "solver", "shots", "seed")
+_KNOWN_ONCE_FITTED = ("target", "task", "folds", "score_name", "test_on", "control")
 _MOST_ROWS_REHEARSED = 200_000
 
 
@@ -35,7 +37,7 @@ def check_analyses(study: Study, inputs: Inputs) -> None:
         if taken := [name for name in backbone.variables if name in (*METRIC_COLUMNS, *PROBE_COLUMNS)]:
             raise InputError(f"{backbone.key}.variables.{taken[0]} is a column of the results. Rename it.")
     known = {*_KNOWN_BEFOREHAND, *(name for own in variables for name in own)}
-    columns = sorted(known.union(METRIC_COLUMNS))
+    columns = sorted(known.union(METRIC_COLUMNS, _KNOWN_ONCE_FITTED))
     table = _made_up_metrics(study, variables) if inputs.complete else None
     _check_columns("report", study.report, columns)
     for key, options in (*numbered("compare", study.comparisons), *numbered("shap", study.slopes)):
@@ -73,7 +75,7 @@ def _check_columns(key: str, options: Table, columns: Sequence[str]) -> set[str]
 
 
 def _made_up_metrics(study: Study, variables: list[Table]) -> pl.DataFrame | None:
-    runs = study.runs
+    runs = list(dict.fromkeys(run for fit in study.fits for run in fit.runs))
     if len(runs) * sum(len(backbone.datasets) for backbone in study.backbones) > _MOST_ROWS_REHEARSED:
         return None
     backbones = [
@@ -82,7 +84,9 @@ def _made_up_metrics(study: Study, variables: list[Table]) -> pl.DataFrame | Non
         )
         for backbone, own in zip(study.backbones, variables, strict=True)
     ]
-    table = _stack(backbones).join(pl.DataFrame(runs, infer_schema_length=None), how="cross")
+    table = _stack(backbones).join(
+        pl.DataFrame(runs, RUN_COLUMNS, orient="row", infer_schema_length=None), how="cross"
+    )
     return table.with_columns(retained=np.random.default_rng(0).uniform(0, 100, table.height))
 
 

@@ -1,20 +1,22 @@
 """The datasets and models that a study names, opened and measured before any work."""
 
-import importlib.util
-from contextlib import suppress
+import hashlib
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
 
-from tunnelprobe.backbones.layers import plan_layers
-from tunnelprobe.backbones.loading import load_backbone
 from tunnelprobe.backbones.trained import RECORD, read_record
 from tunnelprobe.errors import InputError, warn
-from tunnelprobe.identity import identity
+from tunnelprobe.extraction.listing import load_planned
+from tunnelprobe.extraction.options import ExtractOptions
+from tunnelprobe.extraction.run import cache_header
+from tunnelprobe.identity import given_identity, identity
+from tunnelprobe.progress import without_notes
 from tunnelprobe.study.description import HUBS, Dataset, Study, StudyBackbone
 from tunnelprobe.study.jobs import open_images
-from tunnelprobe.study.keys import Table, at_key
+from tunnelprobe.study.keys import Table, at_key, map_paths
 from tunnelprobe.training.recipe import make_recipe
 from tunnelprobe.training.run import dataset_stamp, paper_variables
 
@@ -29,78 +31,90 @@ class DataFacts:
     n_train: int | None = None
 
 
+def _content(path: Path) -> str | None:
+    """A folder has none: it holds images, which their dataset's stamp covers."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Inputs:
     def __init__(self, study: Study, *, dry_run: bool) -> None:
         self._study, self._dry_run = study, dry_run
-        self._absent: list[str] = []
-        self._widths: dict[str, list[int]] = {}
+        self._absent: dict[Path, None] = {}
+        self._trials: dict[str, tuple[dict[str, int], str]] = {}
         self._parameters: dict[object, int] = {}
+        self._content = cache(_content)
         used = {name for backbone in study.backbones for name in backbone.datasets}
         self.data = {name: self._open(dataset) for name, dataset in study.datasets.items() if name in used}
-        self.model_stamps = {backbone.name: self._stamp(backbone) for backbone in study.backbones}
-        if absent := list(dict.fromkeys(self._absent)):
+        for backbone in study.backbones:
+            self._require(f"{backbone.key}.model", _model_file(backbone.model))
+            for option, value in backbone.extract.items():
+                self._require(backbone.places.get(option) or backbone.places.get(f"extract.{option}"), value)
+        for fit in study.fits:
+            for option, value in fit.options.items():
+                self._require(f"{fit.key}.{option}", value)
+        if absent := list(map(str, self._absent)):
             more = f" and {len(absent) - 3} more" if len(absent) > 3 else ""
-            message = f"A real run needs what is not here: {', '.join(absent[:3])}{more}."
-            warn(message)
+            warn(f"A real run needs what is not here: {', '.join(absent[:3])}{more}.")
+
+    def _require(self, place: str | None, value: object) -> None:
+        def require(path: Path) -> None:
+            if not path.exists():
+                if not self._dry_run:
+                    raise InputError(f"{place}: {path} does not exist. Check the path.")
+                self._absent[path] = None
+
+        map_paths(value, require)
 
     def _open(self, dataset: Dataset) -> DataFacts:
-        if self._dry_run and Path(dataset.source).is_absolute() and not Path(dataset.source).exists():
-            self._absent.append(dataset.source)
+        if self._dry_run and (source := Path(dataset.source)).is_absolute() and not source.exists():
+            self._absent[source] = None
             return DataFacts(dataset.images)
         with at_key(f"datasets.{dataset.name}"):
             images = open_images(dataset, self._study.protocol)
         n_images, n_train = sum(map(len, images.splits.values())), len(images.splits["train"])
         return DataFacts(n_images, dataset_stamp(images), len(images.classes), n_train)
 
-    def _stamp(self, backbone: StudyBackbone) -> list[object]:
-        """A token that changes with the model's files, but not with the place of the study's folder."""
-        files = {"weights": backbone.weights, "model": _model_file(backbone.model)}
-        stamps: list[object] = [backbone.model.rpartition(":")[2] if files["model"] else backbone.model]
-        if files["model"] and files["model"].endswith(RECORD):
-            stamps = []
-        for key, file in files.items():
-            if file is None:
-                continue
-            if not Path(file).exists():
-                if not self._dry_run:
-                    raise InputError(f"{backbone.key}.{key}: {file} does not exist. Check the path.")
-                self._absent.append(file)
-                continue
-            parts = sorted(Path(file).rglob("*")) if Path(file).is_dir() else [Path(file)]
-            stamps += [(part.name, part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
-        return stamps
+    def identity(self, options: type, given: Table) -> Table:
+        """The keywords' part of a key. A file counts by its content, and not by its place or its time."""
+        return given_identity(options, map_paths(given, self._content))
 
-    def widths(self, backbone: StudyBackbone) -> list[int] | None:
+    def backbone_id(self, backbone: StudyBackbone) -> str | None:
+        """What `extract` would call a backbone that the study does not train. This loads its weights."""
+        if self._absent.keys() & {_model_file(backbone.model), backbone.extract.get("weights")}:
+            return None
+        return self._trial(backbone, backbone.model, backbone.extract)[1]
+
+    def widths(self, backbone: StudyBackbone) -> dict[str, int] | None:
         """Each layer's width, from a trial pass that also checks the model, the layers and the pooling.
 
         None if a dry run lacks the model. Random weights stand in wherever that saves a download.
         """
-        model, options, weights = backbone.model, backbone.extract, backbone.weights
+        model, given = backbone.model, backbone.extract
         if _model_file(model) in self._absent:
             return None
-        size = options.get("size")
         if backbone.train is not None:
             recipe = make_recipe(model, **backbone.train)
             shape = {name: value for name, value in identity(recipe.architecture).items() if name != "kind"}
             model += "".join(f",{name}={value}" for name, value in shape.items())
-            size = size or recipe.preprocessing.size
-        from_hub = model.partition(":")[0] in HUBS and weights is None
-        stand_in = from_hub or weights in self._absent
-        chosen = {name: options[name] for name in ("layers", "pool", "layout") if name in options}
-        trial = repr((model, weights, size, options.get("crop_pct"), chosen))
-        if trial not in self._widths:
-            with at_key(backbone.key):
-                loaded = load_backbone(
-                    model,
-                    weights=None if stand_in else weights,
-                    random_init=stand_in or backbone.random_init,
-                    size=size,
-                    crop_pct=options.get("crop_pct"),
-                    protocol=self._study.protocol,
-                )
-                plan = plan_layers(loaded, protocol=self._study.protocol, **chosen)
-            self._widths[trial] = [layer.width for layer in plan.layers]
-        return self._widths[trial]
+            given = {"size": recipe.preprocessing.size} | given
+        if given.get("weights") in self._absent or (
+            model.partition(":")[0] in HUBS and "weights" not in given
+        ):
+            given = {name: value for name, value in given.items() if not name.startswith("weights")}
+            given |= {"random_init": True, "init_seed": 0}
+        return self._trial(backbone, model, given)[0]
+
+    def _trial(self, backbone: StudyBackbone, model: str, given: Table) -> tuple[dict[str, int], str]:
+        if (trial := repr((model, given))) not in self._trials:
+            with backbone.at_key("extract"), without_notes("tunnelprobe"):
+                options = ExtractOptions(model, {"trial": ""}, "", protocol=self._study.protocol, **given)
+                loaded, plan = load_planned(options)
+            widths = {layer.name: layer.width for layer in plan.layers}
+            self._trials[trial] = widths, cache_header(loaded, plan, options).backbone_id
+        return self._trials[trial]
 
     def parameters(self, backbone: StudyBackbone) -> int:
         """Of a backbone that the study trains."""
@@ -118,8 +132,8 @@ class Inputs:
         if backbone.train is not None:
             data, recipe = self.data[backbone.datasets[0]], make_recipe(backbone.model, **backbone.train)
             own = paper_variables(recipe, data.n_classes or 0, data.n_train or 1, self.parameters(backbone))
-        elif (Path(backbone.model) / RECORD).is_file():
-            own = read_record(backbone.model)["variables"]
+        elif record := trained_record(backbone):
+            own = record["variables"]
         return own | backbone.variables
 
     @property
@@ -127,12 +141,15 @@ class Inputs:
         return not self._absent
 
 
-def _model_file(model: str) -> str | None:
+def trained_record(backbone: StudyBackbone) -> Table | None:
+    """Of a folder that `train` wrote outside the study."""
+    path = _model_file(backbone.model)
+    return read_record(backbone.model) if path and path.name == RECORD and path.is_file() else None
+
+
+def _model_file(model: str) -> Path | None:
     """The file that defines a user's own model: a factory's source, or a trained backbone's record."""
     where = model.rpartition(":")[0]
-    if Path(model).is_absolute():
-        return where if where.endswith(".py") else str(Path(model) / RECORD)
-    if model.partition(":")[0] not in HUBS:
-        with suppress(ImportError, ValueError, AttributeError):
-            return importlib.util.find_spec(where).origin  # type: ignore[union-attr]
-    return None
+    if not Path(model).is_absolute():
+        return None
+    return Path(where) if where.endswith(".py") else Path(model) / RECORD

@@ -13,6 +13,7 @@ import polars as pl
 
 from tunnelprobe.analysis.compression import compression
 from tunnelprobe.backbones.trained import read_record
+from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.data.dataset import ImageDataset, named
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import free_memory, resolve_device
@@ -50,13 +51,21 @@ def run_job(action: Callable[..., Table], name: str, context: Context, **argumen
 
     with without_notes("tunnelprobe.data"):  # how each dataset is split was announced when it was checked
         result = action(replace(context, progress=relay), **arguments)
-    if context.backbone.train is not None:  # the same options need not give the same weights twice
-        result["weights"] = read_record(context.folder.backbone(context.backbone.name))["weights_sha256"]
+    if action is not drop_cache:
+        result["weights"] = _weights(context)
     return result | {"seconds": time.monotonic() - start}
 
 
+def _weights(context: Context) -> str:
+    """What a job worked on. The same options need not give the same weights twice."""
+    backbone = context.backbone
+    if backbone.train is None:
+        return open_cache(context.folder.cache(backbone.name)).identity
+    return str(read_record(context.folder.backbone(backbone.name))["weights_sha256"])
+
+
 def open_images(dataset: Dataset, protocol: str | None) -> ImageDataset:
-    return named(open_dataset(dataset.source, protocol=protocol, **dataset.subset), dataset.name)
+    return named(open_dataset(dataset.source, protocol=protocol, **dataset.options), dataset.name)
 
 
 def train_backbone(context: Context, dataset: Dataset) -> Table:
@@ -83,16 +92,13 @@ def extract_features(context: Context, dataset: Dataset) -> Table:
         model,
         {dataset.name: dataset.source},
         context.folder.cache(backbone.name),
-        weights=backbone.weights,
-        random_init=backbone.random_init,
-        init_seed=backbone.seed,
         name=backbone.name,
         id=backbone.id if dataset.name == backbone.id else None,
         protocol=context.protocol,
         device=context.device,
         overwrite=True,
         progress=context.progress,
-        **dataset.subset,
+        **dataset.options,
         **backbone.extract,
     )
     return {}
@@ -118,7 +124,8 @@ def fit_backbones(
         )
         for options in fits
     ]
-    return pl.concat(tables, how="diagonal_relaxed")
+    table = pl.concat(tables, how="diagonal_relaxed")
+    return table.unique(pl.exclude("seconds"), keep="first", maintain_order=True)  # the calls may overlap
 
 
 def fit_probes(context: Context, dataset: str, fits: list[Table]) -> Table:

@@ -1,61 +1,39 @@
-"""Reading a TOML file and checking its keys and their types. Every error names the key."""
+"""Reading a TOML file, and its keys by the kinds of the declared options. Every error names the key."""
 
-import codecs
-import math
+import json
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.errors import Flag, InputError, suggest
+from tunnelprobe.files import decode_text
+from tunnelprobe.kinds import HintError, Kind, require
+from tunnelprobe.options import ClusterOptions, Options, declared
 from tunnelprobe.sizes import format_size
 
 MAX_BYTES = 1_000_000
 
 Table = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Kind:
-    """What a key may hold, in words and as a test. With `axis`, a list of such values is allowed too."""
-
-    words: str
-    accepts: Callable[[Any], bool]
-    axis: bool = False
+TABLE = Kind("a table", None, lambda value: require(isinstance(value, dict), value), plural=True)
+_OWN_FLAGS = {field.name for field, _ in declared(ClusterOptions)}
 
 
-def _list_of(kind: Kind) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list) and all(map(kind.accepts, value))
-
-
-def one_of(*choices: str) -> Kind:
-    return Kind(f"one of {', '.join(choices)}", lambda value: value in choices)
-
-
-def axis(kind: Kind) -> Kind:
-    return Kind(f"{kind.words}, or a list of such", kind.accepts, axis=True)
-
-
-TEXT = Kind(
-    "one line of text in quotes, not empty",
-    lambda v: isinstance(v, str) and v.strip() != "" and not re.search(r"[\x00-\x1f]", v),
-)
-FLAG = Kind("true or false", lambda v: isinstance(v, bool))
-SEED = Kind("a whole number from 0", lambda v: type(v) is int and 0 <= v < 2**32)
-COUNT = Kind("a whole number from 1", lambda v: type(v) is int and 1 <= v < 2**32)
-NUMBER = Kind("a number", lambda v: type(v) in (int, float) and abs(v) < 2**63 and math.isfinite(v))
-NAMES = Kind("a name in quotes or a list of names", lambda v: TEXT.accepts(v) or _list_of(TEXT)(v))
-VALUE = Kind("text, a number, true or false", lambda v: any(k.accepts(v) for k in (TEXT, NUMBER, FLAG)))
-VALUES = Kind("a list of values", _list_of(VALUE))
-TABLE = Kind("a table", lambda v: isinstance(v, dict))
-TABLES = Kind("a table or several", lambda v: TABLE.accepts(v) or _list_of(TABLE)(v))
+def keys_of(options: type[Options], *also: str) -> dict[str, Kind]:
+    """An option that changes no result is never an axis."""
+    return {
+        field.name: replace(option.kind, plural=True) if option.speed else option.kind
+        for field, option in declared(options)
+        if option.study or field.name in also
+    }
 
 
 def read_toml(path: Path) -> Table:
-    """TOML is UTF-8 by its standard, but Windows editors add a BOM or save UTF-16."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -63,14 +41,9 @@ def read_toml(path: Path) -> Table:
         raise InputError(f"{path} cannot be read: {error.strerror}. Give a study file in TOML.") from error
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is past the limit of {format_size(MAX_BYTES)}. Use a grid, or split it.")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    text = decode_text(data, path)
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode(encoding))
-        if "\0" in text:
-            raise UnicodeError
         return tomllib.loads(text)
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
         raise InputError(f"{path} nests lists or tables too deeply. Check its brackets.") from None
     except ValueError as error:
@@ -95,8 +68,10 @@ def _syntax_hint(text: str, problem: str) -> str:
     return f" The line is: {line[:120]}  {remedy}" if line else ""
 
 
-def check_keys(table: Table, kinds: Mapping[str, Kind], where: str, required: tuple[str, ...] = ()) -> Table:
-    """The table with its keys spelled as in `kinds`. A key may also be spelled as its flag is: per-class."""
+def check_keys(
+    table: Table, kinds: Mapping[str, Kind], where: str, *required: str, grid: bool = False
+) -> Table:
+    """The values as written, under keys spelled as in `kinds`. per-class is per_class."""
     checked: Table = {}
     for written, value in table.items():
         key, place = written.replace("-", "_"), f"{where}.{written}".lstrip(".")
@@ -104,16 +79,49 @@ def check_keys(table: Table, kinds: Mapping[str, Kind], where: str, required: tu
             raise InputError(f"{place} is not a known key. {suggest(key.lower(), kinds)}")
         if key in checked:
             raise InputError(f"{place} is given twice. Remove one spelling.")
-        values = as_list(value) if kinds[key].axis else [value]
-        if not values or not all(map(kinds[key].accepts, values)):
-            raise InputError(f"{place} is {_shown(value)}. It must be {kinds[key].words}.")
-        if any(values.index(item) != index for index, item in enumerate(values[:1000])):
-            raise InputError(f"{place} lists a value twice. Remove the repeat.")
-        checked[key] = value
-    for key in required:
-        if key not in checked:
-            raise InputError(f"{f'{where}.{key}'.lstrip('.')} is missing. Give {kinds[key].words}.")
+        checked[key] = check_value(value, kinds[key], place, axis=grid and not kinds[key].plural)
+    if missing := [key for key in required if key not in checked]:
+        raise InputError(f"{where}.{missing[0]} is missing. Give {kinds[missing[0]].words}.")
     return checked
+
+
+def check_value(value: Any, kind: Kind, place: str, *, axis: bool = False) -> Any:
+    values = as_list(value) if axis else [value]
+    if any(isinstance(v, str) and re.search(r"^\s*$|[\x00-\x1f]", v) for v in as_list(value)):
+        raise InputError(f"{place} is {_shown(value)}. Text must be one line, and not empty.")
+    try:
+        for one in require(values, values):
+            kind.read(one)
+        if kind.metavar:
+            json.dumps(value)  # TOML has dates, which no option takes
+    except (ValueError, TypeError, OverflowError) as error:
+        words = kind.words + ", or a list of such" * axis
+        hint = error if isinstance(error, HintError) else ""
+        raise InputError(f"{place} is {_shown(value)}. It must be {words}. {hint}".rstrip()) from None
+    if any(values.index(item) != index for index, item in enumerate(values[:1000])):
+        raise InputError(f"{place} lists a value twice. Remove the repeat.")
+    return value
+
+
+def axes_of(table: Table, kinds: Mapping[str, Kind]) -> dict[str, list[Any]]:
+    return {key: value for key, value in table.items() if isinstance(value, list) and not kinds[key].plural}
+
+
+def points(table: Table, axes: Mapping[str, list[Any]]) -> Iterator[Table]:
+    return (table | dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+def keywords(point: Table, kinds: Mapping[str, Kind], folder: Path) -> Table:
+    """The values as their kinds read them, with each path taken from `folder`."""
+    return {key: map_paths(kinds[key].read(value), folder.joinpath) for key, value in point.items()}
+
+
+def map_paths(value: Any, change: Callable[[Path], object]) -> Any:
+    if isinstance(value, dict):
+        return {key: map_paths(item, change) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_paths(item, change) for item in value)
+    return change(value) if isinstance(value, Path) else value
 
 
 def as_list(value: Any) -> list[Any]:
@@ -131,10 +139,16 @@ def _shown(value: object) -> str:
 
 
 @contextmanager
-def at_key(where: str) -> Iterator[None]:
-    """Put a key before the errors of a command's own checks, and spell their flags as keys."""
+def at_key(where: str, places: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Give a stage's errors their place. An option is a key of the table `where`, unless `places` has it."""
+
+    def spell(flag: Flag) -> str:
+        return str(flag) if flag.name in _OWN_FLAGS else flag.name
+
     try:
         yield
     except InputError as error:
-        message = re.sub(r"(?<![\w/-])--([a-z][a-z\d-]*)", lambda flag: flag[1].replace("-", "_"), str(error))
-        raise InputError(f"{where}: {message}") from error
+        message, option = error.spelled(spell), error.option
+        if option and option not in _OWN_FLAGS:
+            message = (places or {}).get(option, f"{where}.{option}") + message.removeprefix(option)
+        raise InputError(message if message.startswith(f"{where}.") else f"{where}: {message}") from error

@@ -1,12 +1,15 @@
 """A study's jobs, and which of them are finished.
 
-A job is finished if its record has the key of today's inputs, its output is there, and no job that made
-its inputs has to run. Keys read no image, so they may change when nothing did; the job then finds that out.
+A job is finished if its record has the key of today's options and data, names today's weights, its output is
+there, and no job that made its inputs has to run. Keys read no image, so they may change when nothing did;
+the job then finds that out.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -14,14 +17,18 @@ import numpy as np
 from tunnelprobe.backbones.trained import WEIGHTS, read_record
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.errors import TunnelprobeError
+from tunnelprobe.extraction.options import ExtractOptions, StoreOptions
 from tunnelprobe.files import fingerprint
-from tunnelprobe.probes.settings import REVISIONS
+from tunnelprobe.names import match_names
+from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.study import jobs
 from tunnelprobe.study.description import Study, StudyBackbone
 from tunnelprobe.study.folder import StudyFolder
-from tunnelprobe.study.inputs import Inputs
-from tunnelprobe.study.keys import Table
+from tunnelprobe.study.inputs import Inputs, trained_record
+from tunnelprobe.study.keys import Table, at_key
+from tunnelprobe.study.probing import count_probes
+from tunnelprobe.training.options import RecipeOptions
 
 State = Literal["done", "missing", "changed"]
 
@@ -52,42 +59,54 @@ def job_name(kind: str, backbone: str, dataset: str | None = None) -> str:
 
 def plan_study(study: Study, inputs: Inputs, folder: StudyFolder, *, drop_caches: bool) -> list[Step]:
     """A backbone's jobs come together, so that its cache can go before the next one's is made."""
+    fits = fingerprint([[fit.solvers, inputs.identity(FitOptions, fit.options)] for fit in study.fits])
     return [
         step
         for backbone in study.backbones
-        for step in _Planner(study, inputs, folder, backbone).steps(drop_caches)
+        for step in _BackboneJobs(study, inputs, folder, backbone).steps(fits, drop_caches)
     ]
 
 
-def _without(options: Table, *speed_only: str) -> Table:
-    return {name: value for name, value in options.items() if name not in speed_only}
-
-
 def _pending(*steps: Step) -> tuple[str, ...]:
-    return tuple(step.name for step in steps if step.state != "done")
+    return tuple(dict.fromkeys(step.name for step in steps if step.state != "done"))
 
 
-class _Planner:
+class _BackboneJobs:
     def __init__(self, study: Study, inputs: Inputs, folder: StudyFolder, backbone: StudyBackbone) -> None:
         self._study, self._inputs, self._folder, self._backbone = study, inputs, folder, backbone
         self._training = [] if backbone.train is None else [self._train()]
-        stamp = inputs.model_stamps[backbone.name]
-        model = [stamp, backbone.random_init, backbone.seed, [step.key for step in self._training]]
-        self._features = [model, _without(backbone.extract, "batch_size", "compile"), study.protocol]
+        self._outside = trained_record(backbone)
 
-    def steps(self, drop_caches: bool) -> Iterator[Step]:
-        backbone, readers = self._backbone, []
-        yield from self._training
-        for dataset in backbone.datasets:
-            features = fingerprint([self._features, self._inputs.data[dataset].stamp])
-            users = [self._fit(dataset, features)]
-            if dataset == backbone.datasets[0]:
-                users.append(self._compression(dataset, features))
-            extraction = self._extract(dataset, features, needed=bool(_pending(*users)))
-            yield extraction
-            for step in users:
-                yield replace(step, after=_pending(extraction))
-            readers += users
+    def _features(self, dataset: str) -> str:
+        """The weights are not in a key, since a first run knows them only once it has trained or fetched."""
+        given = self._backbone.extract | self._study.datasets[dataset].options | {"weights": None}
+        model = [step.key for step in self._training] or self._outside
+        stamp = self._inputs.data[dataset].stamp
+        return fingerprint([model, self._inputs.identity(ExtractOptions, given), self._study.protocol, stamp])
+
+    def _test_sets(self) -> list[str]:
+        found = []
+        for fit in self._study.fits:
+            with at_key(f"{fit.key}.test_on"):
+                wanted = fit.options.get("test_on", ())
+                found += match_names(wanted, self._backbone.datasets, "dataset", self._backbone.name)
+        return list(dict.fromkeys(found))
+
+    def steps(self, fits: str, drop_caches: bool) -> Iterator[Step]:
+        backbone, tested = self._backbone, self._test_sets()
+        features = {dataset: self._features(dataset) for dataset in backbone.datasets}
+        shared = [fits, *map(features.get, tested)]
+        users = {name: [self._fit(name, fingerprint([key, shared]))] for name, key in features.items()}
+        first, fitting = backbone.datasets[0], _pending(*chain(*users.values()))
+        users[first].append(self._compression(first, features[first]))
+        needed = {name for name in users if _pending(*users[name]) or (name in tested and fitting)}
+        extractions = {name: self._extract(name, features[name], needed=name in needed) for name in users}
+        test_sets, readers = [extractions[name] for name in tested], list(chain(*users.values()))
+        yield from self._training + test_sets
+        for name, extraction in extractions.items():
+            if name not in tested:
+                yield extraction
+            yield from (replace(step, after=_pending(extraction, *test_sets)) for step in users[name])
         places = (self._folder.cache(backbone.name), self._folder.doomed_cache(backbone.name))
         if drop_caches:
             state: State = "missing" if _pending(*readers) or any(p.exists() for p in places) else "done"
@@ -100,15 +119,20 @@ class _Planner:
         record = self._record(kind, dataset)
         if not record or not present:
             return "missing"
-        weights = self._record("train").get("weights") if self._training else None
-        same = (record.get("key"), record.get("weights")) == (key, weights)
-        return "done" if same and not _pending(*self._training) else "changed"
+        if record.get("key") != key or _pending(*self._training):
+            return "changed"
+        return "done" if self._outside or record.get("weights") == self._weights else "changed"
+
+    @cached_property
+    def _weights(self) -> str | None:
+        if self._training:
+            return self._record("train").get("weights")
+        return self._inputs.backbone_id(self._backbone) or "absent"
 
     def _train(self) -> Step:
         backbone, dataset = self._backbone, self._backbone.datasets[0]
-        key = fingerprint(
-            [backbone.model, backbone.train, self._inputs.data[dataset].stamp, self._study.protocol]
-        )
+        recipe = self._inputs.identity(RecipeOptions, backbone.train or {})
+        key = fingerprint([backbone.model, recipe, self._inputs.data[dataset].stamp, self._study.protocol])
         record, out = self._record("train"), self._folder.backbone(backbone.name)
         state: State = "missing"
         with suppress(TunnelprobeError, KeyError):
@@ -128,26 +152,24 @@ class _Planner:
         n_bytes: int | None = 0
         if state != "done":
             widths, n_images = self._inputs.widths(backbone), self._inputs.data[dataset].n_images
-            value_bytes = np.dtype(backbone.extract.get("store", "float16")).itemsize
-            n_bytes = sum(widths) * n_images * value_bytes if widths and n_images else None
+            value_bytes = np.dtype(backbone.extract.get("store", StoreOptions.store)).itemsize
+            n_bytes = sum(widths.values()) * n_images * value_bytes if widths and n_images else None
         arguments, after = {"dataset": self._study.datasets[dataset]}, _pending(*self._training)
         return Step(
             "extract", backbone, dataset, key, state, jobs.extract_features, arguments, after, 0, n_bytes
         )
 
-    def _fit(self, dataset: str, features: str) -> Step:
-        fits = self._study.fits
-        revisions = {solver: REVISIONS[solver] for fit in fits for solver in fit["solver"]}
-        key = fingerprint([features, [_without(fit, "memory") for fit in fits], revisions])
+    def _fit(self, dataset: str, key: str) -> Step:
         table = self._folder.probes(self._backbone.name, dataset)
         state = self._state("fit", dataset, key, present=table.exists() and store_beside(table).exists())
-        if state == "done":
-            n_probes = self._record("fit", dataset).get("probes")
-        else:
-            widths = self._inputs.widths(self._backbone)
-            n_probes = len(widths) * len(self._study.runs) if widths else None
-        arguments = {"dataset": dataset, "fits": fits}
+        n_probes = self._record("fit", dataset).get("probes") if state == "done" else self._n_probes
+        arguments = {"dataset": dataset, "fits": [fit.options for fit in self._study.fits]}
         return Step("fit", self._backbone, dataset, key, state, jobs.fit_probes, arguments, n_probes=n_probes)
+
+    @cached_property
+    def _n_probes(self) -> int | None:
+        widths = self._inputs.widths(self._backbone)
+        return count_probes(self._study.fits, list(widths), self._backbone.name) if widths else None
 
     def _compression(self, dataset: str, key: str) -> Step:
         present = self._folder.compression(self._backbone.name).exists()

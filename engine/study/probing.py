@@ -1,59 +1,76 @@
 """The `[[fit]]` tables of a study file, checked by `fit`'s own rules."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 from tunnelprobe.errors import InputError
+from tunnelprobe.files import fingerprint
+from tunnelprobe.identity import given_identity
+from tunnelprobe.names import match_names
 from tunnelprobe.probes.options import FitOptions
-from tunnelprobe.probes.settings import describe, solver_options
+from tunnelprobe.probes.settings import describe, solver_identity, solver_options
 from tunnelprobe.study.keys import (
-    COUNT,
-    NUMBER,
-    TEXT,
-    Kind,
     Table,
-    as_list,
     at_key,
-    axis,
+    axes_of,
     check_keys,
+    keys_of,
+    keywords,
+    map_paths,
     numbered,
+    points,
 )
 
 MAX_RUNS = 10_000
-
-_SOLVER_OPTIONS = {
-    **dict.fromkeys(["max_iterations", "neighbors", "batch_size", "epochs", "inner_folds"], COUNT),
-    **dict.fromkeys(["precision", "metric", "preset", "search"], TEXT),
-    **dict.fromkeys(["learning_rate", "weight_decay"], NUMBER),
-}
-FIT_KEYS = _SOLVER_OPTIONS | {
-    "solver": axis(TEXT),
-    "shots": axis(Kind('a whole number from 1 or "all"', lambda v: v == "all" or COUNT.accepts(v))),
-    "l2": axis(NUMBER),
-    "seeds": COUNT,
-    "memory": TEXT,
-}
+FIT_KEYS = keys_of(FitOptions, "layers")
+RUN_COLUMNS = ("solver", "settings", "shots", "seed")
 
 
-def read_fits(tables: Any, protocol: str | None) -> tuple[list[Table], list[Table]]:
-    """The keyword arguments of each call of `fit`, and a row for each probe that they give a layer."""
-    fits: list[Table] = []
-    runs: dict[tuple[Any, ...], str] = {}
-    for key, table in numbered("fit", tables):
-        options = check_keys(table, FIT_KEYS, key)
-        solvers = as_list(options.get("solver", "adamw" if protocol else "logistic"))
-        shots = [None if count == "all" else count for count in as_list(options.get("shots", "all"))]
-        seeds = options.get("seeds", 1)
-        with at_key(key):
-            request = FitOptions((), protocol=protocol, **options)
-        if len(runs) + len(solvers) * len(shots) * seeds > MAX_RUNS:
-            raise InputError(
-                f"{key} passes the limit of {MAX_RUNS:,} probes a layer. Use fewer shots or seeds."
-            )
-        for solver in (solver_options(request, name, None) for name in request.solvers):
-            for run in (
-                (solver.name, describe(solver), count, seed) for count in shots for seed in range(seeds)
-            ):
-                if runs.setdefault(run, key) != key:
-                    raise InputError(f"{key} repeats {solver.name} probes of {runs[run]}. Remove the repeat.")
-        fits.append(options | {"solver": solvers, "shots": shots, "seeds": seeds})
-    return fits, [dict(zip(("solver", "settings", "shots", "seed"), run, strict=True)) for run in runs]
+@dataclass(frozen=True)
+class Fit:
+    """One call of `fit`, by its keywords. `runs` has the `RUN_COLUMNS` of each probe that a layer gets."""
+
+    key: str
+    options: Table
+    solvers: list[list[object]]  # their identities
+    runs: list[tuple[Any, ...]]
+
+
+def read_fits(tables: Any, protocol: str | None, folder: Path) -> list[Fit]:
+    fits: dict[str, Fit] = {}
+    room = MAX_RUNS
+    for key, written in numbered("fit", tables):
+        table = check_keys(written, FIT_KEYS, key, grid=True)
+        for point in points(table, axes_of(table, FIT_KEYS)):
+            options = keywords(point, FIT_KEYS, folder)
+            with at_key(key):
+                request = FitOptions((), protocol=protocol, **options)
+                solvers = [solver_options(request, name, None) for name in request.solvers]
+            parts = solvers, request.shot_counts, range(min(request.seeds, MAX_RUNS + 1))
+            if (room := room - math.prod(map(len, parts))) < 0:
+                raise InputError(f"{key} passes the limit of {MAX_RUNS:,} probes a layer. Shorten its lists.")
+            runs = [(solver.name, describe(solver), *rest) for solver, *rest in product(*parts)]
+            fit = Fit(key, options, list(map(solver_identity, solvers)), runs)
+            same = fingerprint([fit.solvers, given_identity(FitOptions, map_paths(options, str))])
+            if (first := fits.setdefault(same, fit).key) != key:
+                raise InputError(f"{key} repeats the probes of {first}. Remove the repeat.")
+    return list(fits.values())
+
+
+def count_probes(fits: Sequence[Fit], layers: Sequence[str], backbone: str) -> int:
+    """At the least, for one dataset: a run may have several targets or test sets."""
+    probed: dict[tuple[Any, ...], set[str]] = {}
+    for fit in fits:
+        chosen = set()
+        with at_key(f"{fit.key}.layers"):
+            for pattern in fit.options.get("layers", ["*"]):
+                parts = [pattern] if pattern in layers else pattern.split("+")
+                found = match_names(parts, layers, "layer", backbone)
+                chosen |= {pattern} if parts[1:] else set(found)
+        for run in fit.runs:
+            probed.setdefault(run, set()).update(chosen)
+    return sum(map(len, probed.values()))

@@ -63,13 +63,15 @@ def test_paths_are_taken_from_the_files_folder(read, tmp_path):
         + 'name = "mine-{weights}"\n'
         + '[[backbones]]\nmodel = ["trained/vgg", "hf:facebook/dinov2-small", "package.nets:build"]\n'
     )
-    assert [(backbone.name, backbone.model, backbone.weights) for backbone in study.backbones[1:]] == [
-        ("mine-run-2", f"{tmp_path}/nets/my.py:build", f"{tmp_path}/run/2.pt"),
+    assert [
+        (backbone.name, backbone.model, backbone.extract.get("weights")) for backbone in study.backbones[1:]
+    ] == [
+        ("mine-run-2", f"{tmp_path}/nets/my.py:build", tmp_path / "run/2.pt"),
         ("vgg", f"{tmp_path}/trained/vgg", None),
         ("facebook-dinov2-small", "hf:facebook/dinov2-small", None),
         ("package.nets-build", "package.nets:build", None),
     ]
-    assert (study.datasets["b"].source, study.datasets["b"].subset) == (
+    assert (study.datasets["b"].source, study.datasets["b"].options) == (
         f"{tmp_path}/data/b",
         {"per_class": 5},
     )
@@ -84,7 +86,13 @@ def test_paths_are_taken_from_the_files_folder(read, tmp_path):
         ("train.epochs = []", r"train.epochs is \[\]"),
         ("train.size = [32, 32]", "train.size lists a value twice"),
         ("train.lr = nan", "train.lr is nan"),
-        ("train.lr = -1", r"backbones\[1\], training .*: lr -1 cannot be used"),
+        ("train.lr = -1", r"backbones\[1\].train.lr is -1. It must be a number above 0"),
+        ("train.warmup_epochs = 100", r": backbones\[1\].train.warmup_epochs 100 cannot be used"),
+        ("[train]\nwarmup_epochs = 100", r"backbones\[1\]: train.warmup_epochs 100 cannot be used"),
+        ("extract.batch_size = [8, 16]", r"extract.batch_size is \[8, 16\]"),
+        ("extract.per_class = 3", "extract.per_class is not a known key"),
+        ("extract.overwrite = true", "extract.overwrite is not a known key"),
+        ('name = "--no/flag"', '"--no/flag" cannot name'),
         ("train.batch-size = 4\ntrain.batch_size = 4", "given twice"),
         ('ood = ["bb"]', r'backbones\[1\].ood: "bb" is not in \[datasets\]'),
         ('ood = "a"', "no OOD dataset"),
@@ -94,14 +102,14 @@ def test_paths_are_taken_from_the_files_folder(read, tmp_path):
         ("seed = [1, 2]", "For training, write train.seed"),
         ('weights = "w.pt"\ntrain.epochs = 2', "train has no effect"),
         ('weights = "w.pt"\nrandom_init = true', "contradict"),
-        ("variables.x = [1]", "variables.x must be"),
+        ("variables.x = [1]", "variables.x is \\[1\\]. It must be"),
         ('[[backbones]]\nmodel = "paper:vit-t"', r"backbones\[2\].id is missing"),
         ('[[backbones]]\nid = "a"', r"backbones\[2\].model is missing"),
         ('[[compare]]\nvary = "depth"', r"compare\[1\].match is missing"),
         ('[extract]\nstore = "int8"', "extract.store is 'int8'. It must be one of float16"),
-        ('[fit]\nsolver = "ridg"', r"fit\[1\]: solver ridg cannot be used.* Did you mean ridge"),
-        ('[fit]\nsolver = "knn"\nl2 = 1', "l2 has no effect"),
-        ('[[fit]]\n[[fit]]\nshots = [5, "all"]', r"fit\[2\] repeats logistic probes of fit\[1\]"),
+        ('[fit]\nsolver = "ridg"', r"fit\[1\].solver is 'ridg'.* Did you mean ridge"),
+        ('[fit]\nsolver = "knn"\nl2 = 1', r"fit\[1\].l2 has no effect on solver knn"),
+        ('[[fit]]\n[[fit]]\nmemory = "1GB"', r"fit\[2\] repeats the probes of fit\[1\]"),
         ("[fits]", "fits is not a known key. Did you mean fit"),
         ('[datasets.".."]\nsource = "x"', "cannot name a dataset"),
         ('[datasets.A]\nsource = "x"', '2 are called "a"'),
@@ -115,14 +123,14 @@ def test_a_mistake_names_the_file_and_the_key(read, addition, message):
         read(DATASETS + BACKBONE + addition)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_from_a_windows_editor_is_the_same_study(read, encoding):
     text = 'title = "Étude"\n' + DATASETS + BACKBONE
     assert read(text.replace("\n", "\r\n"), encoding) == read(text)
 
 
 def test_limits_are_met_before_anything_is_expanded(read, monkeypatch):
-    values = list(range(1, 1001))
+    values = list(range(2, 1002))
     grid = "".join(f"train.{key} = {values}\n" for key in ("seed", "epochs", "size", "batch_size"))
     with pytest.raises(InputError, match=r"grid of 1,000,000,000,000.*limit of 10,000 backbones"):
         read(DATASETS + BACKBONE + grid)
@@ -169,8 +177,8 @@ PLACES = [
     ("", description._SECTIONS),
     ("datasets.b.", description._DATASET),
     ("backbones.", description._BACKBONE),
-    ("backbones.train.", description._TRAIN),
-    ("backbones.extract.", description._EXTRACT),
+    ("backbones.train.", description._STAGES["train"]),
+    ("backbones.extract.", description._STAGES["extract"]),
     ("fit.", FIT_KEYS),
     ("compare.", description._COMPARE),
 ]
