@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from tunnelprobe.data import limits
 from tunnelprobe.data.containers import DAMAGE, Container, RecordImages, damaged
-from tunnelprobe.data.conversion import channels_last, label_names
+from tunnelprobe.data.conversion import label_names
 from tunnelprobe.data.dataset import Images, ListedRows, Listing
 from tunnelprobe.data.splitting import SPLIT_WORDS, split_named_in
 from tunnelprobe.errors import InputError
@@ -107,7 +107,10 @@ def _npz_part(path: Path, image_member: str, label_member: str) -> ListedRows:
         (shape, fortran, dtype), offset = _npy_header(stream, path), stream.tell()
     if fortran:
         raise InputError(f"{path}: {image_member} is in Fortran order. Save np.ascontiguousarray of it.")
-    axes = channels_last(shape[1:], path)
+    if len(shape) not in (3, 4):
+        raise InputError(
+            f"{path}: an image has the shape {shape[1:]}. Give height × width, and any channels."
+        )
     with labels.stream() as stream:
         label_shape, fortran, label_dtype = _npy_header(stream, path)
         _check_counts(path, shape, label_shape[0] if label_shape else 0)
@@ -116,7 +119,7 @@ def _npz_part(path: Path, image_member: str, label_member: str) -> ListedRows:
         if len(data := stream.read(n_bytes)) < n_bytes:
             raise damaged(path, f"{label_member} ends early")
     names = label_names(np.frombuffer(data, label_dtype).reshape(label_shape), path)
-    pixels = RecordImages(images, offset, math.prod(shape[1:]) * dtype.itemsize, shape[1:], axes, dtype.str)
+    pixels = RecordImages(images, offset, math.prod(shape[1:]) * dtype.itemsize, shape[1:], dtype=dtype.str)
     return numbered_part(pixels, f"{path.name}/{Path(image_member).stem}", names)
 
 

@@ -18,7 +18,6 @@ from typing import IO, Any, Literal, cast
 
 import numpy as np
 
-from tunnelprobe.data.conversion import as_uint8
 from tunnelprobe.data.dataset import Images, ListedRows, RawImage
 from tunnelprobe.data.images import stamp_files
 from tunnelprobe.data.limits import check_expansion, check_file_size
@@ -111,7 +110,7 @@ class RecordImages:
     def read(self, index: int) -> RawImage:
         size = math.prod(self.shape) * np.dtype(self.dtype).itemsize
         values = np.frombuffer(self.container.read(self.offset + index * self.stride, size), self.dtype)
-        pixels = as_uint8(values.reshape(self.shape), self.locate(index))
+        pixels = values.reshape(self.shape)
         return pixels if self.axes is None else pixels.transpose(self.axes)
 
     def locate(self, index: int) -> str:

@@ -1,4 +1,4 @@
-"""From arrays of any type and axis order to uint8 pixels and class names."""
+"""From arrays of any type and axis order to pixels and class names."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunnelprobe.data.dataset import Pixels
-from tunnelprobe.errors import InputError
+from tunnelprobe.data.limits import UnreadableImageError
+from tunnelprobe.errors import Flag, InputError
+
+
+class UnsuitedImageError(UnreadableImageError):
+    """A sound image that the options do not suit. `remedy` is the parts of a sentence, with no full stop."""
+
+    def __init__(self, reason: str, *remedy: object) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+    @classmethod
+    def of_scale(cls, white: float) -> "UnsuitedImageError":
+        reason = f"its values lie outside 0 to {white:g}, so their scale is unknown"
+        return cls(reason, "Give the value that is white as ", Flag("white_level"))
 
 
 def label_names(labels: NDArray[Any], where: object) -> list[str]:
@@ -24,29 +38,54 @@ def label_names(labels: NDArray[Any], where: object) -> list[str]:
     return [v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v) for v in labels.tolist()]
 
 
-def channels_last(shape: Sequence[int], where: object) -> tuple[int, ...]:
+def channels_last(shape: Sequence[int], where: object, channels: int | None = None) -> tuple[int, ...]:
     """The axis order that makes an image of this shape height × width (× channels)."""
-    if len(shape) == 2 or (len(shape) == 3 and 1 <= shape[2] <= 4):
-        return tuple(range(len(shape)))
-    if len(shape) == 3 and 1 <= shape[0] <= 4:
-        return 1, 2, 0
+    if len(shape) == 2:
+        return 0, 1
+    if len(shape) != 3:
+        raise InputError(
+            f"{where}: an image has the shape {tuple(shape)}. "
+            "Give height × width, with any channels first or last."
+        )
+    if shape[0] == shape[2] == channels and shape[0] > 4:
+        raise InputError(
+            f"{where}: an image has the shape {tuple(shape)}, so its channels may be first or last. "
+            "Crop a row and a column off, or save the images as TIFF files."
+        )
+    for counts in ([channels], range(1, 5)):
+        if shape[2] in counts or shape[0] in counts:
+            return (0, 1, 2) if shape[2] in counts else (1, 2, 0)
     raise InputError(
-        f"{where}: an image has the shape {tuple(shape)}. "
-        "Give height × width, with 1 to 4 channels first or last."
+        f"{where}: an image has the shape {tuple(shape)}, and the model takes {channels or 3} channels.",
+        " Give ",
+        Flag("channels"),
+        f" {min(shape[0], shape[2])} and a model that takes as many.",
     )
 
 
-def as_uint8(image: NDArray[Any], where: object) -> Pixels:
-    """White is 1 in floats, 65535 in uint16, and 255 in other integers."""
-    if image.dtype == np.uint8:
-        return image
+def white_of(dtype: np.dtype[Any], *, in_file: bool = False) -> float:
+    """1 in floats, 65535 in uint16 and in a file's integers of over 8 bits, and 255 in other integers."""
+    if dtype.kind in "fb":
+        return 1
+    return 65535 if dtype.str[1:] == "u2" or (in_file and dtype.itemsize > 1) else 255
+
+
+def check_scale(image: NDArray[Any], where: object, *, any_range: bool = False) -> None:
     if image.dtype.kind not in "fbiu" or image.size == 0:
         raise InputError(f"{where} is {image.dtype} of shape {image.shape}. Give uint8 pixels.")
-    white = 1 if image.dtype.kind in "fb" else 65535 if image.dtype.str[1:] == "u2" else 255
-    if not (image.min() >= 0 and image.max() <= white):
+    if not (any_range or (image.min() >= 0 and image.max() <= white_of(image.dtype))):
         raise InputError(
             f"{where} is {image.dtype} from {image.min():g} to {image.max():g}. Give uint8 pixels, or floats "
-            "from 0 to 1, with no normalisation: the backbone's own is applied later."
+            "from 0 to 1, with no normalisation: the backbone's own is applied later. ",
+            "For another scale, give ",
+            Flag("white_level"),
+            ".",
         )
-    pixels: Pixels = np.rint(image.astype(np.float32) * (255 / white)).astype(np.uint8)
+
+
+def as_uint8(image: NDArray[Any], where: object) -> Pixels:
+    if image.dtype == np.uint8:
+        return image
+    check_scale(image, where)
+    pixels: Pixels = np.rint(image.astype(np.float32) * (255 / white_of(image.dtype))).astype(np.uint8)
     return pixels

@@ -15,10 +15,9 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from tunnelprobe.data.dataset import Pixels, RawImage
+from tunnelprobe.data.channels import EIGHT_BIT_RGB, Decoding
+from tunnelprobe.data.dataset import Pixels
 from tunnelprobe.data.decoding import (
-    EIGHT_BIT_RGB,
-    Decoding,
     Orientation,
     checked_framing,
     decode_pixels,
@@ -57,7 +56,7 @@ class Encoded:
 
 
 def prepare(
-    image: RawImage, preprocessing: Preprocessing, decoding: Decoding = EIGHT_BIT_RGB
+    image: bytes | Pixels, preprocessing: Preprocessing, decoding: Decoding = EIGHT_BIT_RGB
 ) -> Encoded | Pixels:
     """Work for DALI, or the finished pixels where DALI would fail or would differ from Pillow."""
     if isinstance(image, bytes) and preprocessing.interpolation in ("bilinear", "bicubic"):

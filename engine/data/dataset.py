@@ -1,20 +1,22 @@
 """A labelled image dataset, whatever it was read from."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from tunnelprobe.files import fingerprint
 
 DIGEST_BYTES = 16
 
 Pixels = NDArray[np.uint8]  # height × width, or height × width × channels
-RawImage = bytes | Pixels  # the content of an image file, or pixels that need no decoding
+RawImage = bytes | NDArray[Any] | Image  # a file's content, or values of any type and axis order
+Content = Callable[[RawImage, str], bytes | NDArray[Any]]  # what a digest covers, of an image and its place
 
 
 class Images(Protocol):
@@ -87,9 +89,9 @@ class ImageSplit:
         """If two stamps are equal, the rows were not touched in between. If not, compare `row_digest`."""
         return self.images.stamp(self.indices[start:stop])
 
-    def row_digest(self, row: int) -> bytes:
+    def row_digest(self, row: int, content: Content) -> bytes:
         try:
-            return digest(self.read(row))
+            return digest(content(self.read(row), self.locate(row)))
         except OSError:
             return digest(b"")
 
@@ -104,7 +106,7 @@ class ImageDataset:
     recipe: dict[str, Any]
 
 
-def digest(image: RawImage) -> bytes:
+def digest(image: bytes | NDArray[Any]) -> bytes:
     """A hash of an image's content."""
     content = image if isinstance(image, bytes) else repr(image.shape).encode() + image.tobytes()
     return hashlib.sha256(content).digest()[:DIGEST_BYTES]

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, TiffImagePlugin
 from torch.nn.functional import interpolate
 
-from tunnelprobe.data.dataset import Pixels, RawImage
+from tunnelprobe.data.conversion import UnsuitedImageError, white_of
+from tunnelprobe.data.dataset import Pixels
 from tunnelprobe.data.input_options import sides
 from tunnelprobe.data.limits import UnreadableImageError, check_pixels
 from tunnelprobe.data.preprocessing import Framing, Preprocessing
-from tunnelprobe.identity import added
+from tunnelprobe.data.tiff import samples_of
 
 # Pillow knows more formats, but some of them start other programs or are recognised by guesswork.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
@@ -29,34 +30,18 @@ _PNG_EXTRAS = (b"tRNS", b"acTL", b"eXIf", b"XML:com.adobe.xmp", b"Raw profile ty
 
 
 @dataclass(frozen=True)
-class Decoding:
-    """How stored values become pixels: 8-bit RGB, or else that many `channels` of float32 with white at 1."""
-
-    channels: int | None = added(None)
-
-    @property
-    def full_depth(self) -> bool:
-        return self.channels is not None
-
-    def pixels(self, image: RawImage) -> NDArray[Any]:
-        pixels = decode_pixels(image)
-        if not self.full_depth:
-            return pixels
-        if self.channels not in (1, 3):
-            raise UnreadableImageError(f"it has 3 channels, not {self.channels}")
-        values = pixels / np.float32(255)
-        return values if self.channels == 3 else values @ np.array([[0.299], [0.587], [0.114]], np.float32)
-
-
-EIGHT_BIT_RGB = Decoding()
-
-
-@dataclass(frozen=True)
 class Orientation:
     """What turns stored pixels upright: a transposition, and then flips of axes 0 (rows) and 1 (columns)."""
 
     transposed: bool = False
     flips: tuple[int, ...] = ()
+
+    @classmethod
+    def of_tag(cls, value: int) -> "Orientation":
+        return _EXIF_ORIENTATIONS.get(value, cls())
+
+    def upright(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        return np.ascontiguousarray(np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self.flips))
 
 
 _EXIF_ORIENTATIONS = {
@@ -70,7 +55,7 @@ _EXIF_ORIENTATIONS = {
 }
 
 
-def decode_pixels(image: RawImage) -> Pixels:
+def decode_pixels(image: bytes | Pixels) -> Pixels:
     """The whole image as upright RGB, height × width × 3. Raises OSError if it cannot."""
     if not isinstance(image, bytes):
         check_pixels(*image.shape[:2])
@@ -78,32 +63,44 @@ def decode_pixels(image: RawImage) -> Pixels:
     header = open_header(image)
     if is_plain(header, image) and header.format != "PNG" and (decode_jpeg := _torchvision_decoder()):
         with suppress(RuntimeError):  # Pillow is more lenient, and says better what is wrong
-            return _upright(decode_jpeg(image), header)
+            return orientation(header).upright(decode_jpeg(image))
     return pillow_pixels(header)
 
 
-def pillow_pixels(image: Image.Image) -> Pixels:
-    """An open Pillow image as upright RGB, height × width × 3."""
+def pillow_values(image: Image.Image) -> NDArray[Any]:
+    """An open Pillow image, upright: grey in its own type, or 8-bit RGB, with alpha if it has any."""
     try:
         image.load()
     except Exception as error:  # Pillow's decoders raise many types on damaged input
         raise UnreadableImageError(f"its {image.format} data cannot be decoded ({error})") from error
     if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these at 255
-        values = np.asarray(image)
-        white = 1 if image.mode == "F" else 65535
+        return orientation(image).upright(np.asarray(image))
+    mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
+    return orientation(image).upright(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def pillow_pixels(image: Image.Image) -> Pixels:
+    """An open Pillow image as upright RGB, height × width × 3."""
+    values = pillow_values(image)
+    if values.dtype != np.uint8:
+        white = white_of(values.dtype, in_file=True)
         if not (values.min() >= 0 and values.max() <= white):
-            raise UnreadableImageError(f"its values lie outside 0 to {white}, so their scale is unknown")
-        pixels = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-    else:
-        mode = "RGBA" if image.mode == "P" else "RGB"  # Pillow warns when a palette loses its transparency
-        pixels = np.asarray(image if image.mode == mode else image.convert(mode))
-    return _upright(_as_rgb(pixels), image)
+            raise UnsuitedImageError.of_scale(white)
+        values = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    return _as_rgb(values)
 
 
 def open_header(data: bytes) -> Image.Image:
-    """Parse the header only. This is `Image.open` with our pixel limit in place of Pillow's global one."""
+    """Parse the header only.
+
+    `Image.open` would warn from 89 million pixels and refuse a phone's 200 million. Its limit is a global,
+    which is not a library's to change, least of all from several threads. It also hides why a header failed.
+    """
     if not data:
         raise UnreadableImageError("the file is empty")
+    samples = samples_of(data)
+    if samples is not None and samples.bands > TiffImagePlugin.MAX_SAMPLESPERPIXEL:
+        raise samples.unsuited()  # before Pillow logs an error of its own
     for name in _FORMATS:
         if name not in Image.OPEN:
             Image.init()
@@ -112,6 +109,8 @@ def open_header(data: bytes) -> Image.Image:
             try:
                 header = factory(file := io.BytesIO(data), "")
             except Exception as error:  # Pillow's parsers raise many types on damaged input
+                if samples is not None:
+                    raise samples.unsuited() from error
                 raise UnreadableImageError(f"its {name} header cannot be used ({error})") from error
             check_pixels(header.height, header.width)
             # Decoders take the zeros of a half-filled file for pixels. A thumbnail's end is not counted.
@@ -139,7 +138,7 @@ def orientation(header: Image.Image) -> Orientation:
     if header.format == "TIFF" or not header.info.keys() & {"exif", "xmp", "Raw profile type exif"}:
         return Orientation()  # Pillow turns a TIFF as it loads it
     try:
-        return _EXIF_ORIENTATIONS.get(header.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
+        return Orientation.of_tag(header.getexif().get(ExifTags.Base.Orientation, 1))
     except (OSError, SyntaxError, TypeError, ValueError, struct.error):  # damaged metadata on sound pixels
         return Orientation()
 
@@ -177,11 +176,6 @@ def _as_rgb(pixels: Pixels) -> Pixels:
     if pixels.ndim == 2:
         pixels = pixels[:, :, None]
     return pixels[:, :, :1].repeat(3, axis=2) if pixels.shape[2] < 3 else pixels[:, :, :3].copy()
-
-
-def _upright(pixels: Pixels, header: Image.Image) -> Pixels:
-    turn = orientation(header)
-    return np.ascontiguousarray(np.flip(pixels.swapaxes(0, 1) if turn.transposed else pixels, turn.flips))
 
 
 @cache

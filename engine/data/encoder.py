@@ -56,6 +56,9 @@ class Encoder(Protocol):
     def batch_size(self, device: torch.device) -> int:
         """A power of two, so that batches tile shards."""
 
+    def digest(self, split: ImageSplit, row: int) -> bytes:
+        """The hash of a row's content that `decode` would give."""
+
     def decode(
         self, split: ImageSplit, rows: range, *, loader: str, device: torch.device, batch_size: int
     ) -> Generator[Decoded, None, None]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunnelprobe.data.channels import Decoding
 from tunnelprobe.data.dataset import ImageSplit
-from tunnelprobe.data.decoding import Decoding
 from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.input_options import InputOptions, sides, size_text
 from tunnelprobe.data.loading import Decoded, load_batches
@@ -109,6 +109,9 @@ class ImageEncoder:
         pixels = height * width * max(1, self.preprocessing.channels // 16)  # bands outweigh the first maps
         images = max(1, min(_MAX_BATCH[device.type], _BATCH_PIXELS[device.type] // pixels))
         return 1 << (images.bit_length() - 1)
+
+    def digest(self, split: ImageSplit, row: int) -> bytes:
+        return split.row_digest(row, self.decoding.content)
 
     def decode(
         self, split: ImageSplit, rows: range, *, loader: str, device: torch.device, batch_size: int

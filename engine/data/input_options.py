@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tunnelprobe.kinds import POSITIVE, Kind, number, several, whole
+from tunnelprobe.kinds import POSITIVE, Kind, number, require, several, whole
 from tunnelprobe.options import Option, ProtocolOptions
 
 MAX_SIZE = 8192
@@ -35,6 +35,16 @@ def _size(given: Any) -> Size:
     return as_size(SIDE.read(height), SIDE.read(width))
 
 
+def _colour(given: Any) -> tuple[int, ...]:
+    if isinstance(given, str) and not given[:1].isdigit():
+        from PIL.ImageColor import getrgb
+
+        given = getrgb(given)
+    levels = several(whole(0, 255), distinct=False).read(given)
+    return tuple(require(len(levels) in (1, 3), levels * (3 // len(levels))))
+
+
+_COLOUR = Kind("a colour, like white, #808080 or 255,0,0", "COLOUR", _colour, plural=True)
 _SIZE = Kind(f"a side of 1 to {MAX_SIZE:,} pixels, or height and width like 256x128", "PX|HxW", _size)
 _MEANS = several(number("a number", lambda _: True), distinct=False).named("M,...")
 _DEVIATIONS = several(POSITIVE, distinct=False).named("S,...")
@@ -69,4 +79,12 @@ class InputOptions(CropOptions):
     ] = None
     std: Annotated[
         float | Sequence[float] | None, Option(_DEVIATIONS, "Then divides each channel, on the same scale.")
+    ] = None
+    white_level: Annotated[
+        float | None,
+        Option(POSITIVE, "The stored value that is white, like 4095 for 12 bits. Default: the type's own."),
+    ] = None
+    background: Annotated[
+        str | Sequence[int] | None,
+        Option(_COLOUR, "The colour behind transparent pixels. Default: alpha is dropped."),
     ] = None

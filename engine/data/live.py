@@ -11,9 +11,8 @@ import torch
 from PIL import Image
 
 from tunnelprobe.data.arrays import numbered_part
-from tunnelprobe.data.conversion import as_uint8, channels_last, label_names
+from tunnelprobe.data.conversion import label_names
 from tunnelprobe.data.dataset import Listing, RawImage
-from tunnelprobe.data.decoding import pillow_pixels
 from tunnelprobe.errors import InputError
 
 _lock = threading.Lock()  # a user's Dataset was written for one caller at a time
@@ -32,18 +31,14 @@ class LiveImages:
                 f"{self.locate(index)} has the label {label}, but was listed with {self._labels[index]}. "
                 "A Dataset must give the same item each time."
             )
-        if isinstance(image, bytes):
-            return image
-        if isinstance(image, Image.Image):
-            return pillow_pixels(image)
         if isinstance(image, torch.Tensor):
             image = (image.float() if image.is_floating_point() else image).numpy(force=True)
-        if not isinstance(image, np.ndarray):
+        if not isinstance(image, bytes | np.ndarray | Image.Image):
             raise InputError(
                 f"{self.locate(index)} is a {type(image).__name__}. "
                 "Give a Pillow image, an array, a tensor or the bytes of an image file."
             )
-        return as_uint8(image.transpose(channels_last(image.shape, self.locate(index))), self.locate(index))
+        return image
 
     def locate(self, index: int) -> str:
         return f"item {index} of the {self._name} Dataset"

@@ -1,9 +1,9 @@
 """Batches of pixels in row order, read ahead of their consumer by a bounded number of batches."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -14,9 +14,11 @@ import torch
 from numpy.typing import NDArray
 
 from tunnelprobe.allocator import reusing_memory
+from tunnelprobe.data.channels import EIGHT_BIT_RGB, Decoding
+from tunnelprobe.data.conversion import UnsuitedImageError
 from tunnelprobe.data.dali import DaliDecoder, Encoded, prepare
-from tunnelprobe.data.dataset import ImageSplit, Pixels, RawImage, digest
-from tunnelprobe.data.decoding import EIGHT_BIT_RGB, Decoding, resize_and_crop
+from tunnelprobe.data.dataset import Content, ImageSplit, Pixels, digest
+from tunnelprobe.data.decoding import resize_and_crop
 from tunnelprobe.data.input_options import sides
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
 from tunnelprobe.data.synthetic import photo_like_jpeg
@@ -25,6 +27,7 @@ from tunnelprobe.errors import InputError, TunnelprobeError
 from tunnelprobe.extras import is_installed, require
 
 Loader = Literal["dali", "torch"]
+Frame = Callable[[int, Pixels], Pixels]  # from a row and its whole image, the part that is used
 
 _ROWS_A_TASK = 8
 _MAX_THREADS = 32
@@ -38,6 +41,16 @@ class Decoded:
     values: torch.Tensor
     digests: dict[int, bytes]  # of every row of the batch, skipped ones too
     skipped: dict[int, str]  # the reason for each
+    remedies: dict[int, tuple[object, ...]]  # for those of them that are sound, and want other options
+
+    def refusal(self, split: ImageSplit, row: int, otherwise: str = "") -> InputError:
+        """For a skipped row that may not be left out. `otherwise` follows the remedy for a damaged one."""
+        remedy = self.remedies.get(row, ("Repair or remove the image", otherwise))
+        return InputError(f"Cannot read {split.locate(row)}: {self.skipped[row]}. ", *remedy, ".")
+
+
+# Starts work on a span of rows, and returns the function that waits for its batch.
+_Begin = Callable[[Sequence[int]], Callable[[], Decoded]]
 
 
 def choose_loader(name: str, device: torch.device | str) -> Loader:
@@ -66,15 +79,57 @@ def load_batches(
     """One batch for every `batch_size` rows, less the unreadable. Closing the generator stops its threads."""
     device = torch.device(device)
     threads = threads or min(usable_cores(), _MAX_THREADS)
-    by_dali = choose_loader(loader, device) == "dali" and not decoding.full_depth  # DALI's part is 8-bit RGB
-    engine = _dali_loader if by_dali else _torch_loader
-    spans = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
-    ahead = max(2, -(-2 * threads * _ROWS_A_TASK // batch_size))
-    with reusing_memory(), engine(split, preprocessing, decoding, device, batch_size, threads) as begin:
-        pending = deque(map(begin, islice(spans, ahead)))
+    spans = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
+    if choose_loader(loader, device) == "dali" and not decoding.full_depth:  # DALI's part is 8-bit RGB
+        return _ahead(
+            _dali_loader(split, preprocessing, decoding, device, batch_size, threads), spans, threads
+        )
+    return load_framed(
+        split,
+        spans,
+        (*sides(preprocessing.size), preprocessing.channels),
+        lambda _, pixels: resize_and_crop(pixels, preprocessing),
+        decoding,
+        threads=threads,
+        pinned=device.type == "cuda",
+    )
+
+
+def load_framed(
+    split: ImageSplit,
+    spans: Sequence[Sequence[int]],
+    shape: tuple[int, ...],
+    frame: Frame,
+    decoding: Decoding = EIGHT_BIT_RGB,
+    *,
+    threads: int,
+    pinned: bool = False,
+) -> Generator[Decoded, None, None]:
+    """The torch loader: a batch for each span of any rows, whose images `frame` brings to `shape`."""
+    dtype = torch.float32 if decoding.full_depth else torch.uint8
+
+    def fill(out: Pixels, span: Sequence[int], position: int, image: bytes | Pixels) -> None:
+        out[position] = frame(span[position], decoding.pixels(image))
+
+    def begin(pool: ThreadPoolExecutor, span: Sequence[int]) -> Callable[[], Decoded]:
+        pixels = torch.empty((len(span), *shape), dtype=dtype, pin_memory=pinned)
+        reading = _Reading(pool, split, decoding.content, span, partial(fill, pixels.numpy(), span))
+        return partial(reading.batch, pixels)
+
+    with _threads(threads) as pool:
+        yield from _ahead(nullcontext(partial(begin, pool)), spans, threads)
+
+
+def _ahead(
+    engine: AbstractContextManager[_Begin], spans: Sequence[Sequence[int]], threads: int
+) -> Generator[Decoded, None, None]:
+    ahead = max(2, -(-2 * threads * _ROWS_A_TASK // max(map(len, spans), default=1)))
+    waiting = iter(spans)
+    with reusing_memory(), engine as begin:
+        pending = deque(map(begin, islice(waiting, ahead)))
         while pending:
             batch = pending.popleft()()
-            pending.extend(map(begin, islice(spans, 1)))
+            pending.extend(map(begin, islice(waiting, 1)))
             yield batch
 
 
@@ -96,23 +151,31 @@ class _Reading:
     """Reads and hashes a span of rows in a pool's threads, and hands each to `use` with its position."""
 
     def __init__(
-        self, pool: ThreadPoolExecutor, split: ImageSplit, span: range, use: Callable[[int, RawImage], None]
+        self,
+        pool: ThreadPoolExecutor,
+        split: ImageSplit,
+        content: Content,
+        span: Sequence[int],
+        use: Callable[[int, bytes | Pixels], None],
     ) -> None:
-        self.span = span
+        self.span, self._content = span, content
+        self._remedies: dict[int, tuple[object, ...]] = {}
         self.skipped: dict[int, str] = {}
         self._digests = dict.fromkeys(span, digest(b""))
         self._tasks: list[Future[None]] = [
             pool.submit(self._read, split, start, use) for start in range(0, len(span), _ROWS_A_TASK)
         ]
 
-    def _read(self, split: ImageSplit, start: int, use: Callable[[int, RawImage], None]) -> None:
+    def _read(self, split: ImageSplit, start: int, use: Callable[[int, bytes | Pixels], None]) -> None:
         for position, row in enumerate(self.span[start : start + _ROWS_A_TASK], start):
             try:
-                image = split.read(row)
+                image = self._content(split.read(row), split.locate(row))
                 self._digests[row] = digest(image)
                 use(position, image)
             except OSError as error:
                 self.skipped[row] = error.strerror or str(error)
+                if isinstance(error, UnsuitedImageError):
+                    self._remedies[row] = error.remedy
 
     def wait(self) -> None:
         for task in self._tasks:
@@ -125,11 +188,8 @@ class _Reading:
         if self.skipped:
             pixels = pixels[kept]
         rows = np.array(self.span, np.int64)[kept]
-        return Decoded(rows, pixels.permute(0, 3, 1, 2), self._digests, dict(sorted(self.skipped.items())))
-
-
-# Starts work on a span of rows, and returns the function that waits for its batch.
-_Begin = Callable[[range], Callable[[], Decoded]]
+        skipped = dict(sorted(self.skipped.items()))
+        return Decoded(rows, pixels.permute(0, 3, 1, 2), self._digests, skipped, self._remedies)
 
 
 @contextmanager
@@ -139,28 +199,6 @@ def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _torch_loader(
-    split: ImageSplit,
-    preprocessing: Preprocessing,
-    decoding: Decoding,
-    device: torch.device,
-    batch_size: int,
-    threads: int,
-) -> Iterator[_Begin]:
-    def fill(out: Pixels, position: int, image: RawImage) -> None:
-        out[position] = resize_and_crop(decoding.pixels(image), preprocessing)
-
-    def begin(span: range) -> Callable[[], Decoded]:
-        shape = (len(span), *sides(preprocessing.size), preprocessing.channels)
-        dtype = torch.float32 if decoding.full_depth else torch.uint8
-        pixels = torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
-        return partial(_Reading(pool, split, span, partial(fill, pixels.numpy())).batch, pixels)
-
-    with _threads(threads) as pool:
-        yield begin
 
 
 @contextmanager
@@ -174,7 +212,7 @@ def _dali_loader(
 ) -> Iterator[_Begin]:
     decoder = DaliDecoder(preprocessing, device, batch_size, threads)
 
-    def collect(images: dict[int, Encoded | Pixels], position: int, image: RawImage) -> None:
+    def collect(images: dict[int, Encoded | Pixels], position: int, image: bytes | Pixels) -> None:
         images[position] = prepare(image, preprocessing, decoding)
 
     def finish(reading: _Reading, images: dict[int, Encoded | Pixels]) -> Decoded:
@@ -183,9 +221,11 @@ def _dali_loader(
         reading.skipped |= {reading.span[position]: reason for position, reason in failures.items()}
         return reading.batch(pixels)
 
-    def begin(span: range) -> Callable[[], Decoded]:
+    def begin(span: Sequence[int]) -> Callable[[], Decoded]:
         images: dict[int, Encoded | Pixels] = {}
-        return driver.submit(finish, _Reading(pool, split, span, partial(collect, images)), images).result
+        return driver.submit(
+            finish, _Reading(pool, split, decoding.content, span, partial(collect, images)), images
+        ).result
 
     with _threads(1) as driver, _threads(threads) as pool:
         yield begin

@@ -69,8 +69,8 @@ def embed(
     rows = [torch.empty((0, settings["widths"][layer]))]
     with tapped(backbone, plan, device=target, precision=settings["precision"]) as forward:
         for batch in encoder.decode(split, range(len(paths)), loader="torch", device=target, batch_size=size):
-            for row, reason in batch.skipped.items():
-                raise InputError(f"Cannot read {split.locate(row)}: {reason}. Repair it or leave it out.")
+            for row in batch.skipped:
+                raise batch.refusal(split, row)
             rows.append(forward(encoder.collate([batch.values.to(target)]))[layer].cpu())
     return torch.cat(rows)
 

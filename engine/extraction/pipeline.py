@@ -142,10 +142,8 @@ class _Feed:
         ids, known = self._split.ids, self._stretch.skipped
         for row, reason in batch.skipped.items():
             if self._on_error == "stop" and ids[row] not in known:
-                raise InputError(
-                    f"Cannot read {self._split.locate(row)}: {reason}. Repair or remove the image, or pass "
-                    "--on-error skip to leave such images out. Finished work is kept."
-                )
+                otherwise = ", or pass --on-error skip to leave such images out. Finished work is kept"
+                raise batch.refusal(self._split, row, otherwise)
             entry = {"reason": reason, "digest": batch.digests[row].hex()}
             self.skipped[ids[row]] = shard.skipped[ids[row]] = entry
         kept = [position for position, row in enumerate(batch.rows.tolist()) if ids[row] not in known]

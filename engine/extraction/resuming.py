@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -213,7 +214,10 @@ class SplitState:
             known |= record.source["skipped"]
         changes, still = [], {}
         for row, sample_id in enumerate(self.images.ids if known else ()):
-            if sample_id in known and self.images.row_digest(row).hex() == known[sample_id]["digest"]:
+            if (
+                sample_id in known
+                and self.encoder.digest(self.images, row).hex() == known[sample_id]["digest"]
+            ):
                 still[sample_id] = known[sample_id]
             elif sample_id in known:
                 changes.append(f"{self.images.locate(row)} was skipped and has been replaced")
@@ -226,7 +230,7 @@ class SplitState:
     def _first_replaced(self, shard: int, record: ShardRecord) -> int | None:
         rows = self._rows_of(shard)
         with ThreadPoolExecutor(usable_cores()) as pool:
-            digests = list(pool.map(self.images.row_digest, rows))
+            digests = list(pool.map(partial(self.encoder.digest, self.images), rows))
         pairs = zip(rows, digests, self._stored(shard, record, "digests"), strict=True)
         return next((row for row, now, before in pairs if now != before.tobytes()), None)
 

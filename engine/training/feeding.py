@@ -2,9 +2,8 @@
 
 import math
 import tempfile
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
@@ -13,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from tunnelprobe.data.dataset import ImageSplit, Pixels
-from tunnelprobe.data.decoding import decode_pixels, resize_and_crop
+from tunnelprobe.data.decoding import resize_and_crop
 from tunnelprobe.data.input_options import sides
+from tunnelprobe.data.loading import Frame, load_framed
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.devices import free_memory, to_device
-from tunnelprobe.errors import InputError
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.training.augmentation import DRAWS, crop_batch, crop_boxes, crop_image
 
@@ -33,15 +32,6 @@ class Feed(Protocol):
         """The pixels of each batch of rows: NHWC, 0 to 255, on the device."""
 
 
-def _decode(split: ImageSplit, row: int) -> Pixels:
-    try:
-        return decode_pixels(split.read(row))
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {split.locate(row)}: {error.strerror or error}. Repair or remove the image."
-        ) from error
-
-
 def _allocate(shape: tuple[int, ...], scratch: Path) -> Pixels:
     """Room for decoded images: in memory, or in a nameless file that vanishes with the process."""
     if math.prod(shape) <= _MEMORY_SHARE * free_memory(torch.device("cpu")):
@@ -53,7 +43,7 @@ def _allocate(shape: tuple[int, ...], scratch: Path) -> Pixels:
         return np.memmap(file, np.uint8, "r+", shape=shape)
 
 
-class _Decoded:
+class _Held:
     """Images of one shape, served as they are or, given `crop_to`, randomly cropped."""
 
     def __init__(self, images: Pixels, device: torch.device, crop_to: int | None) -> None:
@@ -73,26 +63,38 @@ class _Decoded:
 
 
 class _Streamed:
-    """Full-size images, decoded and randomly cropped anew in each epoch, two batches ahead of their use."""
+    """Full-size images, decoded and randomly cropped anew in each epoch, ahead of their use."""
 
     def __init__(self, split: ImageSplit, size: int, device: torch.device) -> None:
         self._split, self._size, self._device = split, size, device
 
-    def _crop(self, row: int, draws: NDArray[np.float64]) -> torch.Tensor:
-        image = _decode(self._split, row)
-        return crop_image(image, crop_boxes(draws[None], image.shape[0], image.shape[1])[0], self._size)
-
     def batches(self, batches: Sequence[Rows], random: np.random.Generator) -> Iterator[torch.Tensor]:
-        pool = ThreadPoolExecutor(torch.get_num_threads())
-        pending: deque[list[Future[torch.Tensor]]] = deque()
-        try:
-            for number, rows in enumerate(batches, 1):
-                draws = random.random((len(rows), DRAWS))
-                pending.append([pool.submit(self._crop, *pair) for pair in zip(rows, draws, strict=True)])
-                while len(pending) > (2 if number < len(batches) else 0):
-                    yield to_device(torch.stack([crop.result() for crop in pending.popleft()]), self._device)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        draws = np.empty((len(self._split), DRAWS))
+        for rows in batches:
+            draws[rows] = random.random((len(rows), DRAWS))
+
+        def crop(row: int, image: Pixels) -> Pixels:
+            box = crop_boxes(draws[row, None], image.shape[0], image.shape[1])[0]
+            return crop_image(image, box, self._size).numpy()
+
+        shape = self._size, self._size, 3
+        for pixels in _load(self._split, [rows.tolist() for rows in batches], shape, crop):
+            yield to_device(pixels, self._device)
+
+
+class _OtherShapeError(Exception):
+    pass
+
+
+def _load(
+    split: ImageSplit, spans: Sequence[Sequence[int]], shape: tuple[int, ...], frame: Frame
+) -> Iterator[torch.Tensor]:
+    """NHWC batches. Training leaves no image out."""
+    with closing(load_framed(split, spans, shape, frame, threads=torch.get_num_threads())) as batches:
+        for batch in batches:
+            for row in batch.skipped:
+                raise batch.refusal(split, row)
+            yield batch.values.permute(0, 2, 3, 1)
 
 
 def open_feed(
@@ -106,22 +108,36 @@ def open_feed(
     task: str,
 ) -> Feed:
     """Without `augment` the pixels are those that `extract` gives the backbone."""
-
-    def prepare(row: int) -> Pixels:
-        image = _decode(split, row)
-        return image if augment else resize_and_crop(image, preprocessing)
-
-    shape, side = prepare(0).shape, sides(preprocessing.size)[0]
+    side = sides(preprocessing.size)[0]
+    shape = _first_shape(split) if augment else (side, side, 3)
     if augment and max(shape) > _SMALL_SIDE:
         return _Streamed(split, side, device)
+
+    def frame(row: int, image: Pixels) -> Pixels:
+        if augment and image.shape != shape:
+            raise _OtherShapeError
+        return image if augment else resize_and_crop(image, preprocessing)
+
     images = _allocate((len(split), *shape), scratch)
-    tally = Tally(progress, task, len(split), "images")
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, len(split), _DECODED_AT_ONCE):
-            decoded = list(pool.map(prepare, range(start, min(start + _DECODED_AT_ONCE, len(split)))))
-            if any(image.shape != shape for image in decoded):
-                tally.add(len(split) - start)
-                return _Streamed(split, side, device)
-            images[start : start + len(decoded)] = decoded
-            tally.add(len(decoded))
-    return _Decoded(images, device, side if augment else None)
+    spans = [range(len(split))[at : at + _DECODED_AT_ONCE] for at in range(0, len(split), _DECODED_AT_ONCE)]
+    tally, done = Tally(progress, task, len(split), "images"), 0
+    try:
+        for pixels in _load(split, spans, shape, frame):
+            images[done : done + len(pixels)] = pixels.numpy()
+            done += len(pixels)
+            tally.add(len(pixels))
+    except _OtherShapeError:
+        tally.add(len(split) - done)
+        return _Streamed(split, side, device)
+    return _Held(images, device, side if augment else None)
+
+
+def _first_shape(split: ImageSplit) -> tuple[int, ...]:
+    shapes = []
+
+    def note(row: int, image: Pixels) -> Pixels:
+        shapes.append(image.shape)
+        return image[:1, :1]
+
+    list(_load(split, [[0]], (1, 1, 3), note))
+    return shapes[0]

@@ -23,6 +23,7 @@ from tunnelprobe.backbones.trained import (
     read_record,
     save_trained,
 )
+from tunnelprobe.data.channels import EIGHT_BIT_RGB
 from tunnelprobe.data.dataset import ImageDataset, named
 from tunnelprobe.data.input_options import sides
 from tunnelprobe.data.options import SourceOptions
@@ -86,9 +87,10 @@ def _content(dataset: ImageDataset) -> str:
     content = hashlib.sha256(json.dumps(dataset.classes).encode())
     with ThreadPoolExecutor(8) as pool:
         for split in (dataset.splits["train"], dataset.splits[_validation_split(dataset)]):
+            digest = partial(split.row_digest, content=EIGHT_BIT_RGB.content)
             content.update(split.listing_fingerprint.encode())
             for start in range(0, len(split), 1024):
-                content.update(b"".join(pool.map(split.row_digest, range(len(split))[start : start + 1024])))
+                content.update(b"".join(pool.map(digest, range(len(split))[start : start + 1024])))
     return content.hexdigest()
 
 

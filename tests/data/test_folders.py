@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from image_files import LOADERS, encoded, loaded, mean_error, picture, tolerance, transformed, write_images
 
+from tunnelprobe.data.channels import EIGHT_BIT_RGB
 from tunnelprobe.data.preprocessing import paper_preprocessing
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.errors import InputError, TunnelprobeWarning
@@ -212,7 +213,9 @@ def test_a_copy_is_the_same_dataset_and_a_replaced_image_is_not(tmp_path):
     original = open_dataset(tree(tmp_path / "one", train="ab", test="ab")).splits["train"]
     copy = open_dataset(shutil.copytree(tmp_path / "one", tmp_path / "two")).splits["train"]
     assert copy.listing_fingerprint == original.listing_fingerprint
-    assert pickle.loads(pickle.dumps(copy)).row_digest(3) == original.row_digest(3)
+    assert pickle.loads(pickle.dumps(copy)).row_digest(3, EIGHT_BIT_RGB.content) == original.row_digest(
+        3, EIGHT_BIT_RGB.content
+    )
 
     stamps, file = (original.stamp(0, 2), original.stamp(2, 4)), tmp_path / "one/train/b/1.png"
     before = file.stat()
@@ -220,7 +223,7 @@ def test_a_copy_is_the_same_dataset_and_a_replaced_image_is_not(tmp_path):
         file.write_bytes(copy.read(3)[::-1])
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert (original.stamp(0, 2) == stamps[0], original.stamp(2, 4) == stamps[1]) == (True, False)
-    assert original.row_digest(3) != copy.row_digest(3)
+    assert original.row_digest(3, EIGHT_BIT_RGB.content) != copy.row_digest(3, EIGHT_BIT_RGB.content)
 
     write_images(tmp_path / "two", ["train/a/2.png"])
     assert open_dataset(tmp_path / "two").splits["train"].listing_fingerprint != copy.listing_fingerprint

@@ -22,6 +22,7 @@ from image_files import (
 from PIL import Image, ImageOps
 
 from tunnelprobe.data import dali, decoding, limits
+from tunnelprobe.data.channels import EIGHT_BIT_RGB
 from tunnelprobe.data.decoding import decode_pixels
 from tunnelprobe.data.loading import check_gpu_decoder, choose_loader
 from tunnelprobe.data.preprocessing import paper_preprocessing
@@ -146,7 +147,9 @@ def test_skipping_records_each_damaged_file_and_keeps_rows_aligned(tmp_path, loa
     assert ("empty" in skipped[1], "No such file" in skipped[13]) == (True, True)
     assert [batch.rows.tolist() for batch in found] == [[0, 2, 3], [], [8, 11], []]
     for batch in found:
-        assert batch.digests == {row: split.row_digest(row) for row in [*batch.rows, *batch.skipped]}
+        assert batch.digests == {
+            row: split.row_digest(row, EIGHT_BIT_RGB.content) for row in [*batch.rows, *batch.skipped]
+        }
         for row, pixels in zip(batch.rows, batch.values.permute(0, 2, 3, 1).cpu().numpy(), strict=True):
             assert mean_error(pixels, transformed(picture(row), RECIPE)) < tolerance(loader)
 
@@ -188,6 +191,8 @@ def test_reading_ahead_is_bounded_and_closing_ends_the_threads(tmp_path, loader)
     reads = []
 
     class Counting:
+        locate = str
+
         def read(self, index):
             reads.append(index)
             return split.read(0)

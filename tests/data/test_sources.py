@@ -17,6 +17,7 @@ from image_files import LOADERS, encoded, loaded, mean_error, picture, tolerance
 from scipy.io import savemat
 
 from tunnelprobe.data import limits, parquet
+from tunnelprobe.data.channels import EIGHT_BIT_RGB
 from tunnelprobe.data.decoding import decode_pixels
 from tunnelprobe.data.preprocessing import paper_preprocessing
 from tunnelprobe.data.sources import open_dataset
@@ -275,7 +276,8 @@ def test_layouts_equal_torchvisions_readers(tmp_path, monkeypatch, build, name, 
         split = dataset.splits["train"]
         assert split.labels.tolist() == [label for _, label in reference]
         for row, (image, _) in enumerate(reference):
-            assert np.array_equal(decode_pixels(split.read(row)), image.convert("RGB"))
+            content = EIGHT_BIT_RGB.content(split.read(row), "")
+            assert np.array_equal(decode_pixels(content), image.convert("RGB"))
 
 
 def test_the_papers_protocol_tests_flowers_on_val(tmp_path):
@@ -453,7 +455,7 @@ def test_samples_with_no_label_are_named(tmp_path):
 def test_unusable_torch_datasets_name_the_cause():
     normalised = [(torch.randn(3, 8, 8), row % 2) for row in range(4)]
     with pytest.raises(InputError, match="with no normalisation"):
-        open_dataset(normalised).splits["train"].read(0)
+        loaded(open_dataset(normalised).splits["train"], paper_preprocessing(8))
     with pytest.raises(InputError, match=r"its \.dataset"):
         open_dataset(torch.utils.data.DataLoader(normalised))
     with pytest.raises(InputError, match="not an image with a label"):
@@ -471,4 +473,4 @@ def test_subsets_of_an_image_folder_keep_their_class_names(tmp_path):
     subset = torch.utils.data.Subset
     dataset = open_dataset({"train": subset(whole, [4, 2, 3]), "test": subset(whole, [5])})
     assert (dataset.classes, dataset.splits["train"].labels.tolist()) == (("b", "c"), [1, 0, 0])
-    assert np.array_equal(dataset.splits["test"].read(0), picture(5))
+    assert np.array_equal(EIGHT_BIT_RGB.content(dataset.splits["test"].read(0), ""), picture(5))

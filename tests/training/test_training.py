@@ -197,10 +197,10 @@ def test_the_schedule_is_torchs_warm_up_and_cosine():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--model", "timm:resnet18"], "takes paper: models"),
+        (["--model", "timm:resnet18"], "Give a paper: model"),
         (["--model", "paper:vit-t", "--size", 30], "multiple of 8"),
         (["--epochs", 0], "--epochs 0"),
-        (["--keep", "first"], "best or last"),
+        (["--keep", "first"], "one of best, last"),
         (["--lr", "1e30", "--precision", "float32"], "diverged"),
     ],
 )
