@@ -16,7 +16,7 @@ bench = typer.Typer(help="Time tunnelprobe beside its peers. Alone, it runs `ben
 app.add_typer(bench, name="bench")
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="auto, cpu, cuda or cuda:N.")]
 
 
 def _show(table: "pl.DataFrame", as_json: bool) -> None:
@@ -40,38 +40,48 @@ def _default(context: typer.Context) -> None:
 
 @bench.command()
 def probes(
-    cache: Annotated[list[Path] | None, typer.Option(help="Your cache, in place of a workload.")] = None,
+    cache: Annotated[
+        list[Path] | None, typer.Option(metavar="CACHE.zarr", help="Your cache, in place of a workload.")
+    ] = None,
     workload: Annotated[
         str | None,
         typer.Option(
+            metavar="NAME",
             help="resnet (default): 9 layers. small: 1,000 probes. scaling: ten times the rows. "
             "folds: 5 folds × 9 penalties. few-shot: 5 shots × 10 seeds. many-classes: 1,000 classes. "
-            "folds and few-shot also run on a --cache."
+            "folds and few-shot also run on a --cache.",
         ),
     ] = None,
-    probes: Annotated[int | None, typer.Option(help="Layers in the workload.")] = None,
-    rows: Annotated[int | None, typer.Option(help="Train rows in the workload.")] = None,
+    probes: Annotated[int | None, typer.Option(metavar="N", help="Layers in the workload.")] = None,
+    rows: Annotated[int | None, typer.Option(metavar="N", help="Train rows in the workload.")] = None,
     peers: Annotated[
         str | None,
         typer.Option(
+            metavar="NAME,...",
             help="best: lbfgs, newton-cg and torch at three tolerances, each stopped once it has lost. "
             "all: the same, run to the end. One of those methods, or one setting, such as lbfgs:1e-3. "
-            "scikit-learn, scikit-learn-full, scikit-learn-cv, adamw, adamw-tensors, cuml; or none."
+            "scikit-learn, scikit-learn-full, scikit-learn-cv, adamw, adamw-tensors, cuml; or none.",
         ),
     ] = None,
     l2: Annotated[
         str | None,
-        typer.Option("--l2", help="The penalties. Default: 1,0.1,0.01,0.001,0.0001; nine for folds."),
+        typer.Option(
+            "--l2", metavar="F,...", help="The penalties. Default: 1,0.1,0.01,0.001,0.0001; nine for folds."
+        ),
     ] = None,
-    memory: Annotated[str | None, typer.Option(help="As for fit.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As for fit.")] = None,
     precision: Annotated[
-        str | None, typer.Option(help="As for fit. Default: each that the device has.")
+        str | None, typer.Option(metavar="NAME", help="As for fit. Default: each that the device has.")
     ] = None,
     baseline: Annotated[
         Path | None,
-        typer.Option(help="A folder that holds another version's tunnelprobe package, to time too."),
+        typer.Option(
+            metavar="DIR", help="A folder that holds another version's tunnelprobe package, to time too."
+        ),
     ] = None,
-    repeats: Annotated[int, typer.Option(help="A run under 15 s is the median of this many.")] = 3,
+    repeats: Annotated[
+        int, typer.Option(metavar="N", help="A run under 15 s is the median of this many.")
+    ] = 3,
     device: Device = "auto",
     json: Json = False,
 ) -> None:
@@ -83,10 +93,14 @@ def probes(
 
 @bench.command()
 def extract(
-    images: Annotated[Path | None, typer.Option(help="A folder of images. Default: generated JPEGs.")] = None,
-    n_images: Annotated[int | None, typer.Option(help="Repeat the images up to this count.")] = None,
-    size: Annotated[int, typer.Option(help="The input side, in pixels.")] = 224,
-    layers: Annotated[str, typer.Option(help="convs or auto.")] = "convs",
+    images: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder of images. Default: generated JPEGs.")
+    ] = None,
+    n_images: Annotated[
+        int | None, typer.Option(metavar="N", help="Repeat the images up to this count.")
+    ] = None,
+    size: Annotated[int, typer.Option(metavar="PX", help="The input side, in pixels.")] = 224,
+    layers: Annotated[str, typer.Option(metavar="NAME", help="convs or auto.")] = "convs",
     device: Device = "auto",
     json: Json = False,
 ) -> None:
@@ -96,9 +110,15 @@ def extract(
 
 @bench.command()
 def cache(
-    cache: Annotated[Path | None, typer.Option(help="Your cache. Default: features of the digits.")] = None,
-    dataset: Annotated[str | None, typer.Option(help="Which of the cache's datasets.")] = None,
-    solver: Annotated[str, typer.Option(help="The solver that measures accuracy.")] = "logistic",
+    cache: Annotated[
+        Path | None, typer.Option(metavar="CACHE.zarr", help="Your cache. Default: features of the digits.")
+    ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which of the cache's datasets.")
+    ] = None,
+    solver: Annotated[
+        str, typer.Option(metavar="NAME", help="The solver that measures accuracy.")
+    ] = "logistic",
     json: Json = False,
 ) -> None:
     """Size, speed and probe accuracy of each --store."""
@@ -106,7 +126,9 @@ def cache(
 
 
 @bench.command()
-def metrics(rows: Annotated[int, typer.Option(help="Probe rows.")] = 100_000, json: Json = False) -> None:
+def metrics(
+    rows: Annotated[int, typer.Option(metavar="N", help="Probe rows.")] = 100_000, json: Json = False
+) -> None:
     """Seconds to compute the metrics of a large probes table."""
     _run("metrics", json, rows=rows)
 

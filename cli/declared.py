@@ -3,28 +3,37 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import MISSING
-from typing import Annotated, Any
+from typing import Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperArgument, TyperCommand
 
 from tunnelprobe.errors import Flag
 from tunnelprobe.kinds import SWITCH
 from tunnelprobe.options import Options, declared
 
+_FIRST = ("Required", "Model", "Architecture", "Recipe", "Data", "Input", "Layers", "Probes")
+_LAST = ("Cache", Options.title, "Running")
 
-class _Grouped(TyperCommand):
+
+class GroupedCommand(TyperCommand):
     """typer draws its panels with rich, which is slow to import and reads brackets as markup."""
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(one.metavar or "" for one in self.params if isinstance(one, TyperArgument))]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
+        groups: dict[str, list[tuple[str, str]]] = {title: [] for title in _FIRST}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 title = "Required" if parameter.required else getattr(parameter, "rich_help_panel", None)
-                groups.setdefault(title or Options.title, []).append(record)
-        for title in sorted(groups, key=lambda title: title != "Required"):
-            with formatter.section(title):
-                formatter.write_dl(groups[title])
+                name = parameter.metavar if isinstance(parameter, TyperArgument) else None
+                row = name or record[0], record[1].removesuffix("[required]").rstrip()
+                groups.setdefault(title or Options.title, []).append(row)
+        for title in [*(title for title in groups if title not in _LAST), *_LAST]:
+            if groups.get(title):
+                with formatter.section(title):
+                    formatter.write_dl(groups[title])
 
 
 def command(
@@ -39,23 +48,18 @@ def command(
             if field.name in own:
                 continue
             home = next(one for one in options.__mro__ if field.name in inspect.get_annotations(one))
+            default = defaults.get(field.name, field.default)
             flag = typer.Option(
+                ... if default is MISSING else default,
                 *([] if option.kind is SWITCH else [str(Flag(field.name))]),
                 metavar=option.kind.metavar,
                 help=option.help,
                 rich_help_panel=getattr(home, "title", None),
             )
-            default = defaults.get(field.name, field.default)
-            parameters.append(
-                inspect.Parameter(
-                    field.name,
-                    inspect.Parameter.KEYWORD_ONLY,
-                    default=inspect.Parameter.empty if default is MISSING else default,
-                    annotation=Annotated[option.kind.shell, flag],
-                )
-            )
+            kind = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(field.name, kind, default=flag, annotation=option.kind.shell))
         vars(function)["__signature__"] = inspect.Signature(parameters)
         function.__annotations__ = {one.name: one.annotation for one in parameters}
-        app.command(name, cls=_Grouped)(function)
+        app.command(name)(function)
 
     return register

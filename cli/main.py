@@ -10,6 +10,7 @@ import typer
 
 import tunnelprobe
 from tunnelprobe.cli import analysis, bench, cache, extraction, probes, study
+from tunnelprobe.cli.declared import GroupedCommand
 from tunnelprobe.errors import TunnelprobeError, TunnelprobeWarning
 
 app = typer.Typer(
@@ -21,6 +22,8 @@ app = typer.Typer(
 )
 for commands in (extraction, cache, probes, analysis, study, bench):
     app.add_typer(commands.app)
+    for registered in (*commands.app.registered_commands, *bench.bench.registered_commands):
+        registered.cls = GroupedCommand
 
 _INTERRUPTED = 130
 _REMEDIES = {
@@ -53,6 +56,14 @@ class _Notes(logging.Handler):
         print(record.getMessage(), file=sys.stderr)
 
 
+def _help(arguments: list[str]) -> None:
+    """Go straight to the command. For a group's own flags, typer would first import pydantic."""
+    command, path = typer.main.get_command(app), ["tunnelprobe"]
+    while arguments and arguments[0] in (inner := getattr(command, "commands", {})):
+        command, path, arguments = inner[arguments[0]], [*path, arguments[0]], arguments[1:]
+    command.main(arguments, prog_name=" ".join(path))
+
+
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit status."""
     logger, notes = logging.getLogger("tunnelprobe"), _Notes()
@@ -62,6 +73,8 @@ def run(arguments: list[str]) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", TunnelprobeWarning)
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            if arguments[-1:] == ["--help"]:
+                _help(arguments)
             app(arguments, prog_name="tunnelprobe")
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:

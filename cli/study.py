@@ -9,14 +9,13 @@ from typer import Option
 import tunnelprobe
 from tunnelprobe.cli.console import print_table, progress_bars
 from tunnelprobe.cli.declared import command
+from tunnelprobe.options import ClusterOptions
 from tunnelprobe.training.options import TrainOptions
 
 if TYPE_CHECKING:
     import polars as pl
 
 app = typer.Typer()
-
-_Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 
 
 def _curve_lines(probes: "pl.DataFrame", row: dict[str, object]) -> list[str]:
@@ -34,7 +33,9 @@ def _curve_lines(probes: "pl.DataFrame", row: dict[str, object]) -> list[str]:
 
 
 @app.command()
-def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo-output")) -> None:
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")] = Path("demo-output"),
+) -> None:
     """Show a real tunnel on the bundled digits, with no download."""
     from tunnelprobe.analysis.verdict import verdict
     from tunnelprobe.study.demo import run_demo
@@ -56,36 +57,25 @@ def train(**given: Any) -> None:
     print_table(history)
 
 
-@app.command()
+@command(app, ClusterOptions)
 def study(
     file: Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The study file.")],
-    out: Annotated[Path, Option(help="The folder for backbones, caches, tables and the report.")],
-    workers: Annotated[int | None, Option(help="Run on this many local processes, one a GPU.")] = None,
-    scheduler: Annotated[str | None, Option(help="Run on the Dask cluster at this address.")] = None,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for backbones, caches, tables and report.")],
     dry_run: Annotated[bool, Option("--dry-run", help="List the jobs, probes and disk needed.")] = False,
     drop_caches: Annotated[
         bool | None,
         Option("--drop-caches/--keep-caches", help="Delete each cache once its probes are safe."),
     ] = None,
-    device: _Device = "auto",
+    **given: Any,
 ) -> None:
     """Train, extract, fit and analyse a grid of backbones. The same command again does only what is left."""
     from tunnelprobe.study.run import run_study
     from tunnelprobe.study.summary import describe_plan, describe_run
 
     with progress_bars() as progress:
-        jobs = run_study(
-            file,
-            out,
-            dry_run=dry_run,
-            drop_caches=drop_caches,
-            device=device,
-            workers=workers,
-            scheduler=scheduler,
-            progress=progress,
-        )
+        jobs = run_study(file, out, dry_run=dry_run, drop_caches=drop_caches, progress=progress, **given)
     if dry_run:
         print_table(jobs.select("job", "status", "n_probes", "n_bytes"))
-    print(*(describe_plan(jobs, workers or 1) if dry_run else describe_run(jobs, out)), sep="\n")
+    print(*(describe_plan(jobs, given["workers"] or 1) if dry_run else describe_run(jobs, out)), sep="\n")
     if "failed" in jobs["status"]:
         raise typer.Exit(1)

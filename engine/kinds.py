@@ -16,7 +16,7 @@ from tunnelprobe.names import as_names
 from tunnelprobe.sizes import parse_size
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kind:
     """`read` gives a value in its checked form, which it also accepts, or raises ValueError or TypeError."""
 

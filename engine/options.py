@@ -18,7 +18,7 @@ Declared = TypeVar("Declared")
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Option:
     """Annotates a field, whose own type and default are those of the keyword."""
 
@@ -42,6 +42,9 @@ class Options:
     """Each value is checked on entry and kept as its kind reads it. `title` heads a class's flags in help."""
 
     title: ClassVar[str] = "Options"
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = cls.__doc__ or cls.title  # or `dataclass` spells out the signature, which is slow
 
     def __post_init__(self) -> None:
         for field, option in declared(self):

@@ -13,6 +13,7 @@ from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, InputError, TunnelprobeError, warn
 from tunnelprobe.files import PathLike, fingerprint
 from tunnelprobe.locks import only_writer
+from tunnelprobe.options import ClusterOptions
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.sizes import format_size
 from tunnelprobe.study.description import Study, read_study
@@ -51,6 +52,7 @@ def run_study(
     `status` is done (by an earlier run), ran, failed, or skipped (it needs a failed job). A failure is a
     warning, and the other jobs go on. A dry run writes nothing, and marks jobs done, missing or changed.
     """
+    ClusterOptions(device=device, workers=workers, scheduler=scheduler)
     described, folder = read_study(study), StudyFolder(Path(out).expanduser().absolute())
     drop = described.drop_caches if drop_caches is None else drop_caches
     folder.check()

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -9,11 +10,26 @@ from tunnelprobe.cli import console
 EXTRACT = "extract --model paper:vit-t --size 8 --random-init --data a=digits --cache c.zarr"
 
 
-def test_help_imports_nothing_heavy():
-    code = "import sys; from tunnelprobe.cli.main import run; run(['fit', '--help']); print(*sys.modules)"
-    printed = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert "--all-layers" in printed
-    assert not {"torch", "numpy", "polars", "zarr", "matplotlib"} & set(printed.split())
+HELPS = """
+import sys, typer
+from tunnelprobe.cli.main import app, run
+
+def show(command, *path):
+    assert run([*path, "--help"]) == 0
+    for name, inner in getattr(command, "commands", {}).items():
+        show(inner, *path, name)
+
+show(typer.main.get_command(app))
+print(*sys.modules, file=sys.stderr)
+"""
+
+
+def test_every_help_names_its_values_and_imports_nothing_heavy():
+    done = subprocess.run([sys.executable, "-c", HELPS], check=True, capture_output=True, text=True)
+    assert "Usage: tunnelprobe bench probes" in done.stdout and "--all-layers" in done.stdout
+    assert not re.findall(r"<(?:list|str|int|float|path)\b.*", done.stdout)
+    heavy = {"torch", "numpy", "polars", "zarr", "matplotlib", "pydantic", "rich"}
+    assert not heavy & set(done.stderr.split())
 
 
 def test_work_done_before_this_run_does_not_count_as_speed(monkeypatch, capsys):

@@ -50,6 +50,14 @@ def test_lists_make_a_grid_and_own_settings_beat_shared_ones(read):
     assert (pretrained.train, pretrained.datasets) == (None, ("a", "b"))
 
 
+def test_a_plural_option_is_one_value_in_names_and_variables(read):
+    table = '[[backbones]]\nmodel = "timm:x"\nextract = { mean = [0.5, 0.5, 0], size = [8, "8x16"] }'
+    first, second = read(DATASETS + table).backbones
+    assert (first.extract["size"], second.extract["size"]) == (8, (8, 16))
+    assert second.name == "x_extract-mean0.5+0.5+0_extract-size8x16"
+    assert second.variables == {"model": "timm:x", "extract_mean": "0.5,0.5,0", "extract_size": "8x16"}
+
+
 def test_a_longer_list_renames_no_backbone(read):
     before = read(DATASETS + BACKBONE + "train.augment = false\n").backbones
     after = read(DATASETS + BACKBONE + "train.augment = [false, true]\n").backbones

@@ -188,6 +188,7 @@ def test_checkpoints_folders_and_controls_join_a_study(original, tmp_path, no_re
             "ambiguous",
         ),
         ('shots = [2, 4]\n[[shap]]\nvariables = "augmentation"', r'shap\[1\]: .*several values of "shots"'),
+        ('layers = "featurs.0"', r"fit\[1\].layers: There is no layer .*Did you mean features"),
         ('[report]\nby = "colour"', "report.by"),
         ('[[backbones]]\nmodel = "paper:vit-t"\nid = "own"\nvariables.accuracy = 1', "variables.accuracy"),
     ],
@@ -243,11 +244,29 @@ def test_the_digits_study_runs(cli, tmp_path):
     assert pl.read_csv(tmp_path / "compare.csv")["n_pairs"].to_list() == [8, 8, 8]
 
 
-def test_a_raised_solver_revision_fits_again(finished, monkeypatch):
+def test_a_raised_solver_revision_fits_again(finished, no_report, monkeypatch):
+    before = set(pl.read_parquet(finished / "out/probes.parquet")["probe_key"])
     monkeypatch.setitem(REVISIONS, "knn", 99)
     assert not having(run(finished, dry_run=True), "changed")
     monkeypatch.setitem(REVISIONS, "ridge", 99)
-    assert set(run(finished, dry_run=True).filter(status="changed")["kind"]) == {"fit"}
+    assert {job.split()[0] for job in having(run(finished), "ran")} == {"fit"}
+    after = set(pl.read_parquet(finished / "out/probes.parquet")["probe_key"])
+    assert len(after) == len(before) and not after & before
+
+
+def test_a_finished_study_of_trained_backbones_loads_none_to_plan(original, monkeypatch):
+    monkeypatch.delattr("tunnelprobe.study.inputs.load_planned")
+    assert set(run(original, dry_run=True)["status"]) == {"done"}
+
+
+def test_fits_may_be_grids_choose_layers_and_overlap(finished, no_report):
+    text = STUDY + '[[fit]]\nsolver = ["ridge", "knn"]\nneighbors = [1, 3]\nlayers = "features.2"'
+    planned = run(finished, text.replace("\n[fit]", "\n[[fit]]"), dry_run=True)["n_probes"].sum()
+    assert set(run(finished)["status"]) == {"done", "ran"}
+    probes = pl.read_parquet(finished / "out/probes.parquet")
+    assert planned == probes.height == 20 + 2 * 4
+    knn = probes.filter(solver="knn")
+    assert (set(knn["layer"]), knn["settings"].n_unique()) == ({"features.2"}, 2)
 
 
 @pytest.mark.parametrize("failing", [False, True])

@@ -1,0 +1,112 @@
+"""What is done again follows from what a backbone and a file hold, and not from their names or times."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+import torch
+from torchvision import models
+
+from tunnelprobe.kinds import COUNT, PATH, several
+from tunnelprobe.options import Option, Options
+from tunnelprobe.study.description import read_study
+from tunnelprobe.study.inputs import Inputs
+from tunnelprobe.study.keys import keys_of, keywords
+from tunnelprobe.study.run import run_study
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*the rank of some layers is capped")
+
+STUDY = """
+datasets.a = { source = "digits:0-1", per_class = 5 }
+fit.solver = "ridge"
+[[backbones]]
+name = "net"
+"""
+FACTORY = """
+from pathlib import Path
+import torch
+from torch import nn
+
+def network():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3))
+
+def build():
+    module = network()
+    module.load_state_dict(torch.load(Path(__file__).with_name("own.pt")))
+    return module
+"""
+
+
+def factory(folder):
+    (folder / "net.py").write_text(FACTORY)
+    exec(FACTORY, names := {})
+    torch.save(names["network"]().state_dict(), folder / "own.pt")
+    return 'model = "net.py:build"\nextract = { size = 8, layers = ["0", "2"] }'
+
+
+def checkpoint(folder):
+    factory(folder)
+    return 'model = "net.py:network"\nweights = "own.pt"\nextract = { size = 8, layers = ["0", "2"] }'
+
+
+def hugging_face_folder(folder):
+    transformers = pytest.importorskip("transformers")
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.ViTConfig(image_size=8, patch_size=4, **shape)
+    transformers.ViTModel(config).save_pretrained(folder / "vit")
+    transformers.ViTImageProcessor(size={"height": 8, "width": 8}).save_pretrained(folder / "vit")
+    return 'model = "hf:vit"'
+
+
+def hub(folder):
+    file = folder / "hub/checkpoints" / models.SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(models.squeezenet1_1().state_dict(), file)
+    return (
+        'model = "torchvision:squeezenet1_1"\nextract = { size = 32, layers = "features.[03]" }'
+    )
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.delattr(torch.hub, "download_url_to_file")
+    monkeypatch.setattr("tunnelprobe.study.findings.write_report", lambda _, out, **__: out.touch())
+
+    def run(backbone, **options):
+        (tmp_path / "study.toml").write_text(STUDY + backbone)
+        return set(run_study(tmp_path / "study.toml", tmp_path / "out", device="cpu", **options)["status"])
+
+    return run
+
+
+@pytest.mark.parametrize("save", [factory, checkpoint, hugging_face_folder, hub])
+def test_other_weights_are_noticed_and_the_same_ones_saved_again_are_not(run, tmp_path, save):
+    def saved(seed):
+        torch.manual_seed(seed)
+        return save(tmp_path)
+
+    assert run(saved(0), drop_caches=True) == {"ran"}
+    assert run(saved(0)) == {"done"}
+    assert run(saved(1)) == {"ran"}
+
+
+def test_a_first_dry_run_needs_no_published_weights(run):
+    assert run('model = "torchvision:squeezenet1_1"\nextract.size = 32', dry_run=True) == {"missing"}
+
+
+@dataclass(frozen=True)
+class LaterOptions(Options):
+    tables: Annotated[tuple | None, Option(several(PATH), "Files.")] = None
+    threads: Annotated[int, Option(COUNT, "Changes no result.", speed=True)] = 1
+
+
+def test_a_path_inside_a_kind_is_taken_from_the_studys_folder_and_counts_by_its_content(tmp_path):
+    (tmp_path / "study.toml").write_text(STUDY + 'model = "timm:resnet18"')
+
+    def identity(name, content, **more):
+        (tmp_path / name).write_text(content)
+        given = keywords({"tables": [name], **more}, keys_of(LaterOptions), tmp_path)
+        return Inputs(read_study(tmp_path / "study.toml"), dry_run=True).identity(LaterOptions, given)
+
+    assert identity("a.csv", "1") == identity("b.csv", "1", threads=4) != identity("a.csv", "2")
