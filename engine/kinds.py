@@ -79,18 +79,18 @@ def several(kind: Kind, *, distinct: bool = True) -> Kind:
 
     def read(given: Any) -> tuple[Any, ...]:
         if isinstance(given, str):
-            given = [_typed(word.strip(), kind) for word in given.split(",") if word.strip()]
-        values = list(map(kind.read, given if isinstance(given, Iterable) else [given]))
+            given = [word for word in given.split(",") if word.strip()]
+        values = [kind.read(_typed(one, kind)) for one in (given if isinstance(given, Iterable) else [given])]
         return tuple(require(values, dict.fromkeys(values) if distinct else values))
 
     return Kind(f"{kind.words}, or several such", f"{kind.metavar},...", read, plural=True)
 
 
-def _typed(word: str, kind: Kind) -> Any:
+def _typed(value: Any, kind: Kind) -> Any:
     try:
-        return kind.shell(word)
+        return kind.shell(value.strip()) if isinstance(value, str) else value
     except ValueError:
-        return word
+        return value.strip()
 
 
 def pairs(metavar: str, example: str, value_of: Callable[[str], Any] = str) -> Kind:

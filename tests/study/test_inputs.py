@@ -62,9 +62,7 @@ def hub(folder):
     file = folder / "hub/checkpoints" / models.SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2]
     file.parent.mkdir(parents=True, exist_ok=True)
     torch.save(models.squeezenet1_1().state_dict(), file)
-    return (
-        'model = "torchvision:squeezenet1_1"\nextract = { size = 32, layers = "features.[03]" }'
-    )
+    return 'model = "torchvision:squeezenet1_1"\nextract = { size = 32, layers = "features.[03]" }'
 
 
 @pytest.fixture
