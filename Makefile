@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # mypy and import-linter cannot follow setuptools' package-dir table, so they read a tree of links.
 TREE ?= build/tree
+LOWEST ?= build/lowest
+TESTS ?= -n 2 -m "not slow"
 
-.PHONY: install demo test test-all gpu-check lint types
+.PHONY: install demo test test-all test-lowest gpu-check lint types
 
 install: .venv/installed
 
@@ -22,6 +24,13 @@ test: install
 test-all: install
 	$(BIN)/pytest -n 2
 	$(BIN)/pytest -n 2 -m gpu --simulate-gpu
+
+# Each `name>=version` of pyproject.toml is held at that version, in an environment of its own.
+test-lowest:
+	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
+	sed -nE '/^requires/d; s/.*"([a-z0-9-]+)(\[[a-z]+\])?>=([0-9.]+).*/\1==\3/p' pyproject.toml > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet -c $(LOWEST)/pins.txt -e ".[dev]"
+	$(LOWEST)/bin/pytest $(TESTS)
 
 gpu-check: install
 	$(BIN)/python -m tunnelprobe.bench.gpu_check --out build/gpu-check.json
