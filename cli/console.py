@@ -1,4 +1,4 @@
-"""What every command shares: results on stdout, progress on stderr, and comma-separated flags."""
+"""What every command shares: results on stdout, and progress on stderr."""
 
 import sys
 import time
@@ -16,22 +16,16 @@ _LOG_INTERVAL_SECONDS = 10
 
 def print_table(table: "pl.DataFrame") -> None:
     """Print every row and column, with no cell cut short."""
-    from rich.cells import cell_len
+    from tabulate import tabulate
 
     def text(value: object) -> str:
         if isinstance(value, float):
             return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
         return "-" if value is None else str(value)
 
-    columns = []
-    for column in table:
-        cells = [column.name, *map(text, column)]
-        width = max(map(cell_len, cells))
-        pads = [" " * (width - cell_len(cell)) for cell in cells]
-        right = column.dtype.is_numeric()
-        columns.append([pad + cell if right else cell + pad for cell, pad in zip(cells, pads, strict=True)])
-    for row in zip(*columns, strict=True):
-        print("  ".join(row).rstrip())
+    rows = [list(map(text, row)) for row in table.iter_rows()]
+    sides = ["right" if dtype.is_numeric() else "left" for dtype in table.dtypes]
+    print(tabulate(rows, table.columns, "plain", disable_numparse=True, colalign=sides if rows else None))
 
 
 class _Pace:

@@ -1,10 +1,11 @@
 """The entry point: gathers the commands, and turns errors into messages and exit codes."""
 
 import errno
+import io
 import logging
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -93,5 +94,21 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
+class _Outlet(io.FileIO):
+    """Once its reader has left, as `head` does, output is dropped and the work goes on."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
 def main() -> None:
+    for name in ("stdout", "stderr"):
+        if stream := getattr(sys, name):
+            outlet = io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
+            setattr(
+                sys, name, io.TextIOWrapper(outlet, stream.encoding, "backslashreplace", line_buffering=True)
+            )
     sys.exit(run(sys.argv[1:]))

@@ -1,10 +1,11 @@
 """What the text in a table's cells means: numbers in either decimal style, booleans, and never formulas."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import compress
 
 import polars as pl
 
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import InputError, warn
 
 _MISSING = ["na", "n/a", "#n/a", "<na>", "nan", "null", "-"]
 _FORMULA = r"'*[=+\-@\t\r]"
@@ -19,54 +20,85 @@ _PLAIN = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
-def _tidy(column: pl.Series) -> pl.Series:
+# A call into Polars costs more than a small column does, so each step takes all the columns at once.
+_EACH = pl.all()
+
+
+def _those(table: pl.DataFrame, holds: pl.Expr) -> pl.DataFrame:
+    """The columns of which something holds."""
+    found = table.select(holds).row(0) if table.width else ()
+    return pl.DataFrame(list(compress(table, found)))
+
+
+def _among(table: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+    """By name alone: Polars takes "^a$" and "*" for patterns."""
+    return pl.DataFrame([table.get_column(name) for name in names])
+
+
+def _tidy(table: pl.DataFrame) -> pl.DataFrame:
     """Plain digits, signs and spaces, and null for the usual spellings of a missing number."""
-    text = column.str.strip_chars()
-    if text.str.len_bytes().sum() != text.str.len_chars().sum():
-        text = text.str.normalize("NFKC").str.replace_all("−", "-", literal=True)
-    return text.set(text.str.to_lowercase().is_in([*_MISSING, ""]).fill_null(False), None)
+    table = table.select(_EACH.str.strip_chars())
+    foreign = _those(table, _EACH.str.len_bytes().sum() != _EACH.str.len_chars().sum())
+    table = table.with_columns(foreign.select(_EACH.str.normalize("NFKC").str.replace_all("−", "-")))
+    return table.select(pl.when(~_EACH.str.to_lowercase().is_in([*_MISSING, ""])).then(_EACH))
 
 
-def _decimal_marks(text: pl.Series) -> str:
-    """The decimal marks under which every cell is a number: none, one, or both as for "1,234" or "12"."""
-    return "".join(
-        mark
-        for mark, pattern in _PATTERNS.items()
-        if text.head(20).str.contains(pattern).all() and text.str.contains(pattern).all()
+def _matching(text: pl.DataFrame, pattern: str) -> set[str]:
+    """The columns in which every cell matches. Most others show in their first rows."""
+    holds = _EACH.str.contains(pattern).all()
+    return set(_those(_among(text, _those(text.head(20), holds).columns), holds).columns)
+
+
+def _parse(text: pl.DataFrame, mark: str) -> list[pl.Series]:
+    grouped = _those(text, _EACH.str.contains("[, ]" if mark == "." else "[,. ]").any())
+    plain = _EACH.str.replace_all("[, ]" if mark == "." else "[. ]", "").str.replace(",", ".", literal=True)
+    text = text.with_columns(grouped.select(plain))
+    decimals = _those(text, _EACH.str.contains("[.eE]").any()).cast(pl.Float64)
+    whole = _among(text, set(text.columns) - set(decimals.columns))
+    integers = zip(whole.cast(pl.Int64, strict=False), whole, strict=True)
+    # One that is too long for an integer is an identifier.
+    return [*decimals, *(one if one.null_count() == cells.null_count() else cells for one, cells in integers)]
+
+
+def infer_types(table: pl.DataFrame, *, keep: Collection[str], separator: str, where: str) -> pl.DataFrame:
+    """Type each text column by all of its cells."""
+    text = _those(
+        _tidy(_among(table, [name for name in table.columns if name not in keep])), _EACH.count() > 0
     )
+    points, commas = (_matching(text, pattern) for pattern in _PATTERNS.values())
+    marks = dict.fromkeys(points - commas, ".") | dict.fromkeys(commas - points, ",")
+    clear = set(marks.values())
+    if separator == "," and "." in clear:
+        marks = dict.fromkeys(points - commas, ".")  # the rest are quoted lists, such as "1,2"
+    either = _among(text, sorted(points & commas))
+    marks |= dict.fromkeys(either.columns, ".")
+    for column in _those(either, _EACH.str.contains("[.,]").any()):
+        marks[column.name] = _settle(column, separator, clear, where)
+    typed = list(
+        _among(text, _matching(text, "(?i-u)^(true|false)$")).select(_EACH.str.len_bytes() == len("true"))
+    )
+    for mark in _PATTERNS:
+        typed += _parse(_among(text, [name for name in marks if marks[name] == mark]), mark)
+    return pl.DataFrame({column.name: column for column in (*table, *typed)})
 
 
-def _parse(text: pl.Series, mark: str) -> pl.Series:
-    if text.str.contains("[, ]" if mark == "." else "[,. ]").any():
-        text = text.str.replace_all("[, ]" if mark == "." else "[. ]", "").str.replace(",", ".", literal=True)
-    if text.str.contains("[.eE]").any():
-        return text.cast(pl.Float64)
-    integers = text.cast(pl.Int64, strict=False)
-    return integers if integers.null_count() == text.null_count() else text  # too long: an identifier
+def _settle(text: pl.Series, separator: str, clear: set[str], where: str) -> str:
+    """The decimal mark of a column such as 1.234 or 1,234, or none if it stays text.
 
-
-def infer_types(table: pl.DataFrame, *, keep: Collection[str], separator: str) -> pl.DataFrame:
-    """Type each text column by all of its cells. "1,234" follows the decimal mark of the other columns."""
-    tidied = {column.name: _tidy(column) for column in table if column.name not in keep}
-    marks = {name: _decimal_marks(text) for name, text in tidied.items() if text.count()}
-    evidence = {mark for mark in marks.values() if len(mark) == 1}
-    typed = []
-    for name, mark in marks.items():
-        text = tidied[name]
-        if len(mark) == 2:
-            if len(evidence) == 1:
-                (mark,) = evidence
-            elif not text.str.contains(",", literal=True).any():
-                mark = "."
-            else:
-                mark = "," if separator == ";" and not evidence else ""
-        elif mark == "," and separator == "," and "." in evidence:
-            mark = ""  # a quoted list, such as "1,2"
-        if mark:
-            typed.append(_parse(text, mark))
-        elif (lower := text.str.to_lowercase()).is_in(["true", "false"]).all():
-            typed.append(lower == "true")
-    return table.with_columns(typed)
+    Where the `clear` marks of other columns bear on it, the user is told, since "2,2" may be a list.
+    """
+    marked = text.filter(text.str.contains("[.,]"))
+    has_commas = marked.str.contains(",", literal=True).any()
+    alone = "." if not has_commas else "," if separator == ";" and len(clear) < 2 else ""
+    if len(clear) != 1 or alone in clear:
+        return alone
+    mark = "." if separator == "," and not has_commas else min(clear)
+    warn(
+        f'{where}: "{marked[0]}" in the column "{text.name}" could hold decimals or thousands. It is read '
+        f"as {_parse(marked.head(1).to_frame(), mark)[0][0]}. To be sure, save it with no thousands "
+        "separator, and with the decimal mark of the other columns."
+    )
+    return mark
 
 
 def numbers(table: pl.DataFrame, name: str, where: str) -> pl.Series:
@@ -76,7 +108,7 @@ def numbers(table: pl.DataFrame, name: str, where: str) -> pl.Series:
         values = column.cast(pl.Float64).fill_nan(None)
         bad = values.is_infinite()
     elif column.dtype in (pl.String, pl.Categorical, pl.Enum):
-        text = _tidy(column.cast(pl.String))
+        text = _tidy(column.cast(pl.String).to_frame()).to_series()
         values = text.cast(pl.Float64, strict=False)
         bad = ~text.str.contains(_PLAIN) | values.is_infinite()
         # In a column of decimal commas, the cell to blame is the one that is no number in any style.
@@ -95,26 +127,19 @@ def numbers(table: pl.DataFrame, name: str, where: str) -> pl.Series:
 
 def escape_formulas(table: pl.DataFrame) -> pl.DataFrame:
     """Put an apostrophe before text that a spreadsheet would run. `unescape_formulas` takes it off."""
-
-    def escape(text: pl.Series) -> pl.Series:
-        return text.zip_with(
-            text.str.contains(_PLAIN).fill_null(True), text.str.replace(f"^({_FORMULA})", "'${1}")
-        )
-
-    names = escape(pl.Series(table.columns, dtype=pl.String))
-    return pl.DataFrame(
-        (escape(c.cast(pl.String)) if c.dtype in (pl.String, pl.Categorical, pl.Enum) else c).alias(name)
-        for name, c in zip(names, table, strict=True)
+    text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
+    escaped = (
+        pl.when(text.str.contains(_PLAIN)).then(text).otherwise(text.str.replace(f"^({_FORMULA})", "'${1}"))
     )
+    return _with_header(table, escaped)
 
 
 def unescape_formulas(table: pl.DataFrame) -> pl.DataFrame:
-    """For a table that is all text."""
+    return _with_header(table, pl.col(pl.String).str.replace(f"^'({_FORMULA})", "${1}"))
 
-    def unescape(text: pl.Series) -> pl.Series:
-        return text.str.replace(f"^'({_FORMULA})", "${1}") if text.str.starts_with("'").any() else text
 
-    names = unescape(pl.Series(table.columns, dtype=pl.String))
-    if names.is_duplicated().any():
-        names = pl.Series(table.columns)
-    return pl.DataFrame([unescape(column).alias(name) for name, column in zip(names, table, strict=True)])
+def _with_header(table: pl.DataFrame, change: pl.Expr) -> pl.DataFrame:
+    """Change the cells, and the columns' names too unless two would then be the same."""
+    names = pl.Series(table.columns, dtype=pl.String).to_frame().select(change).to_series()
+    table = table.with_columns(change)
+    return table if names.is_duplicated().any() else pl.DataFrame(dict(zip(names, table, strict=True)))

@@ -18,6 +18,7 @@ from typing import Any
 
 from tunnelprobe.errors import InputError, TunnelprobeError, TunnelprobeWarning, warn
 from tunnelprobe.extras import require
+from tunnelprobe.kinds import COUNT
 
 _log = logging.getLogger(__name__)
 _CONNECT_SECONDS = 15
@@ -255,8 +256,8 @@ def open_cluster(
         return
     if workers is not None and scheduler is not None:
         raise InputError("--workers starts a cluster and --scheduler joins one. Give only one of them.")
-    if workers is not None and workers < 1:
-        raise InputError(f"--workers {workers} is too few. Give 1 or more, or leave it out.")
+    if workers is not None:
+        COUNT.check("workers", workers)
     if device.startswith("cuda:"):
         raise InputError(f"--device {device}: each worker has its own GPU. Use --device auto.")
     distributed = require("dask", "--workers" if scheduler is None else "--scheduler")

@@ -1,6 +1,5 @@
 """What the hardware offers: devices, number formats, cores and free memory."""
 
-import os
 import re
 import resource
 from collections.abc import Iterator
@@ -56,11 +55,9 @@ def exact_float32() -> Iterator[None]:
 
 def usable_cores() -> int:
     """Cores that this process may use: its affinity and container quota, not the machine's count."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, max(1, round(int(quota) / int(period))))
-    return cores
+    import joblib
+
+    return int(joblib.cpu_count())
 
 
 def free_memory(device: torch.device) -> int:

@@ -40,6 +40,11 @@ def _decode(data: bytes, source: object) -> str:
     return str(best)
 
 
+def printable(path: PathLike) -> str:
+    """A path as text that a table can hold: bytes that are not UTF-8 are spelled out."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def spare_inputs(out: Path, inputs: Iterable[object]) -> None:
     """Refuse to write over one of the files among `inputs`, by whatever path or link it is named."""
     paths = [Path(one).expanduser() for one in inputs if isinstance(one, str | os.PathLike)]

@@ -4,7 +4,8 @@ import csv
 import io
 import re
 import unicodedata
-from collections import Counter
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -62,7 +63,7 @@ def read_table(
         raise InputError(f"{where} has a header but no rows. Check that it was written in full.")
     text = [name for name in text_columns if name in table.columns]
     if separator is not None:
-        return infer_types(table, keep=text, separator=separator)
+        return infer_types(table, keep=text, separator=separator, where=where)
     for name in text:
         if table.schema[name].is_nested() or table.schema[name] in (pl.Binary, pl.Object):
             raise InputError(f'{where}: the column "{name}" holds {table.schema[name]}. It must hold text.')
@@ -99,7 +100,7 @@ def check_output(out: PathLike | None, command: str, inputs: Iterable[object] = 
     path = check_table_path(out)
     spare_inputs(path, inputs)
     try:
-        with without_notes():
+        with without_notes(), warnings.catch_warnings(action="ignore"):
             held = read_table(path, optional=list(WRITERS)).columns if path.is_file() else None
     except InputError:
         return  # no table, such as an empty or damaged file
@@ -123,10 +124,11 @@ def write_table(table: pl.DataFrame, path: PathLike) -> None:
 
 def _spellings(columns: list[str], wanted: list[str], where: str) -> dict[str, str]:
     renames: dict[str, str] = {}
+    others = defaultdict(list)
+    for column in sorted(set(columns) - set(wanted)):
+        others[column_key(column)].append(column)
     for name in wanted:
-        if name in columns:
-            continue
-        found = [c for c in columns if c not in wanted and column_key(c) == column_key(name)]
+        found = [] if name in columns else others[column_key(name)]
         if len(found) > 1:
             raise InputError(f'{where}: both "{found[0]}" and "{found[1]}" could be "{name}". Rename one.')
         if found:
@@ -158,9 +160,10 @@ def _check_shape(path: Path, n_rows: int, n_columns: int) -> None:
 
 def _read_parquet(path: Path) -> pl.DataFrame:
     try:
-        scan = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
-        _check_shape(path, scan.select(pl.len()).collect().item(), len(scan.collect_schema()))
-        return scan.collect()
+        with path.open("rb") as file:  # Polars takes a path for a glob, and wants it in UTF-8
+            scan = pl.scan_parquet(file)
+            _check_shape(path, scan.select(pl.len()).collect().item(), len(scan.collect_schema()))
+            return scan.collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} cannot be read as Parquet ({cause}). Write or copy it again.") from error

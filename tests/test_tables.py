@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
-from tunnelprobe import InputError, tables
+from tunnelprobe import InputError, TunnelprobeWarning, tables
 from tunnelprobe.cells import numbers
 from tunnelprobe.tables import read_table, write_table
 
@@ -77,11 +77,9 @@ def test_a_late_decimal_makes_the_column_float(saved):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("a;b\n1.234;0,5\n", 1234),
         ("a;b\n1.234;0.5\n", 1.234),
         ("a;b\n1,234;x\n", 1.234),
         ("a;b\n1 234,5;x\n", 1234.5),
-        ('a,b\n"1,234",0.5\n', 1234),
         ('a,b\n"1,234",x\n', "1,234"),
         ('a,b\n"1,2",0.5\n', "1,2"),
         ("a,b\n−1E-3,x\n", -0.001),
@@ -91,8 +89,29 @@ def test_a_late_decimal_makes_the_column_float(saved):
         ("a,b\nNA,x\nEU,x\n", "NA"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_a_cell_is_read_in_the_style_of_its_table(saved, content, expected):
     assert read_table(saved(content))["a"][0] == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('a,b\n91.250,"2,2"\n', 91.25),
+        ('a,b\n"1,234",0.5\n', 1234),
+        ('a,b\n"1,234","2,2"\n', 1.234),
+        ("a;b\n1.234;0,5\n", 1234),
+        ("a;b\n1,234;0.5\n", 1234),
+        ("a\tb\n1.234\t0,5\n", 1234),
+    ],
+)
+def test_another_column_never_decides_a_number_in_silence(saved, content, expected):
+    with pytest.warns(TunnelprobeWarning, match=f'column "a" .* read as {expected}\\. '):
+        assert read_table(saved(content))["a"][0] == expected
+
+
+def test_names_that_look_like_patterns_are_names(saved):
+    assert read_table(saved("^a$,*,a\n1,0.5,x\n")).rows(named=True) == [{"^a$": 1, "*": 0.5, "a": "x"}]
 
 
 def test_text_columns_stay_text(saved):

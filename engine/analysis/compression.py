@@ -10,6 +10,7 @@ from tunnelprobe.cache.opening import Caches, open_caches
 from tunnelprobe.cache.reading import Cache, StoredFeatures
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
+from tunnelprobe.kinds import number, whole
 from tunnelprobe.names import Names, as_names, match_names
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.tables import check_output, write_table
@@ -18,7 +19,7 @@ IntArray = NDArray[np.int64]
 
 _MAX_FEATURES = 8000  # as in Masarczyk et al. 2023
 _TSNE_CLASSES, _TSNE_ROWS = 8, 800
-_MEASURES = {
+MEASURES = {
     "numerical_rank": pl.Int64,
     "effective_rank": pl.Float64,
     "within_between": pl.Float64,
@@ -27,7 +28,7 @@ _MEASURES = {
 _SCHEMA = {
     **dict.fromkeys(["backbone", "dataset", "split", "layer"], pl.String),
     **dict.fromkeys(["layer_index", "n_features", "n_rows"], pl.Int64),
-    **_MEASURES,
+    **MEASURES,
 }
 
 
@@ -55,10 +56,8 @@ def compression(
     `threshold` is the share of the covariance's largest eigenvalue that counts toward numerical rank.
     """
     check_output(out, "compression")
-    if max_rows < 2 or not 0 < threshold < 1 or seed < 0:
-        raise InputError(
-            "--max-rows must be at least 2, --threshold between 0 and 1, and --seed not negative."
-        )
+    max_rows, seed = whole(2).check("max_rows", max_rows), whole(0).check("seed", seed)
+    number("a number between 0 and 1", lambda share: 0 < share < 1).check("threshold", threshold)
     jobs = [
         (
             cache,
@@ -103,7 +102,7 @@ def measure_layer(
     features -= features.mean(axis=0)
     spectrum = np.linalg.eigvalsh(features.T @ features if width <= n else features @ features.T)
     if spectrum[-1] <= 0:
-        return dict.fromkeys(_MEASURES) | {"numerical_rank": 0}
+        return dict.fromkeys(MEASURES) | {"numerical_rank": 0}
     singular = np.sqrt(spectrum[spectrum > 1e-13 * spectrum[-1]])  # below this is rounding
     shares = singular / singular.sum()
 

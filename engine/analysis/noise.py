@@ -1,5 +1,6 @@
 """Is one layer really better than another? A paired bootstrap over the test images."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,7 +106,7 @@ def _read_right(curve: dict[str, list]) -> NDArray[np.bool_] | str:  # type: ign
     for index, accuracy, key, *folders in zip(
         *(curve[name] for name in ("layer_index", "accuracy", "probe_key", "beside", "store")), strict=True
     ):
-        found = (read_predictions(Path(folder), key) for folder in folders if folder and key)
+        found = (read_predictions(Path(os.fsdecode(folder)), key) for folder in folders if folder and key)
         kept = next((pair for pair in found if pair is not None), None)
         if kept is None:
             return f"no kept predictions for layer {index}, so no interval"

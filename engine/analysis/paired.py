@@ -11,7 +11,7 @@ from tunnelprobe.analysis.results import RECIPE
 from tunnelprobe.analysis.rows import Where, find_level, levels_of, select_rows, sorted_levels
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.tables import TableSource, check_output, describe, write_table
@@ -55,9 +55,13 @@ def compare(
     check_output(out, "compare", [table])
     keys, measured, units = as_names(match), as_names(metric), as_names(unit)
     if not keys or not measured:
-        raise InputError("--match and --metric each need at least one column.")
+        raise InputError(Flag("match"), " and ", Flag("metric"), " each need at least one column.")
     if vary in (*keys, *measured):
-        raise InputError(f'"{vary}" is the column to vary, so it cannot be in --match or --metric too.')
+        raise InputError(
+            f'"{vary}" is the column to vary, so it cannot be in ',
+            Flag("match" if vary in keys else "metric"),
+            " too.",
+        )
     rows = select_rows(table, [vary, *keys, *measured, *units], where)
     rows = rows.with_columns(numbers(rows, name, describe(table)) for name in measured)
     cells = levels_of(rows[vary])
@@ -81,7 +85,9 @@ def compare(
     if not any(row["n_pairs"] for row in found):
         raise InputError(
             f'no two rows differ in "{vary}", agree in {", ".join(keys)} and have a value of '
-            f"{', '.join(measured)}. Take the columns that change with it out of --match."
+            f"{', '.join(measured)}. Take the columns that change with it out of ",
+            Flag("match"),
+            ".",
         )
     conditions = [where] if isinstance(where, str | pl.Expr) else where
     result = pl.DataFrame(found, schema=_SCHEMA)
@@ -123,14 +129,19 @@ def _level_pairs(column: pl.Series, levels: str | Sequence[object] | None) -> li
         names = sorted_levels(column)
         if not 2 <= len(names) <= MAX_LEVELS:
             raise InputError(
-                f'--vary needs 2 to {MAX_LEVELS} levels, and "{column.name}" has {len(names)}. '
-                "Check the column and --where, or name two with --levels."
+                Flag("vary"),
+                f' needs 2 to {MAX_LEVELS} levels, and "{column.name}" has {len(names)}. '
+                "Check the column and ",
+                Flag("where"),
+                ", or name two with ",
+                Flag("levels"),
+                ".",
             )
     else:
         typed = levels.split(",") if isinstance(levels, str) else levels
-        names = [find_level(column, level, "--levels") for level in typed]
+        names = [find_level(column, level, Flag("levels")) for level in typed]
         if len(names) < 2 or len(set(names)) < len(names):
-            raise InputError("--levels needs two different levels, such as --levels 32,224.")
+            raise InputError(Flag("levels"), " needs two different levels, such as 32,224.")
     return list(combinations(names, 2))
 
 
@@ -150,13 +161,20 @@ def _pair(
             outcomes = {*METRIC_COLUMNS, *measured} - {"backbone", "dataset", "id_dataset", *RECIPE}
             differing = [c.name for c in rivals if c.name not in outcomes and c.n_unique() > 1]
             remedy = (
-                f"They differ in {', '.join(differing)}: add the ones that matter to --match, or use --where."
+                (
+                    f"They differ in {', '.join(differing)}: add the ones that matter to ",
+                    Flag("match"),
+                    ", or use ",
+                    Flag("where"),
+                )
                 if differing
-                else "Remove the repeated rows, or add a column that tells them apart to --match."
+                else ("Remove the repeated rows, or add a column that tells them apart to ", Flag("match"))
             )
             raise InputError(
                 f"the pairs for {title} are ambiguous: {rivals.height} rows have "
-                f"{_key_text(rivals, [vary, *keys])}. {remedy}"
+                f"{_key_text(rivals, [vary, *keys])}. ",
+                *remedy,
+                ".",
             )
         paired.append(matched)
         alone.append(side.join(other, on=keys, how="anti", nulls_equal=True))

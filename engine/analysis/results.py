@@ -1,6 +1,8 @@
 """Probes tables, ours or another tool's, checked and brought to one shape."""
 
 import logging
+import os
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +11,8 @@ import polars as pl
 
 from tunnelprobe.cells import numbers
 from tunnelprobe.columns import PROBE_COLUMNS
-from tunnelprobe.errors import InputError, suggest, warn
+from tunnelprobe.errors import Flag, InputError, suggest, warn
+from tunnelprobe.files import printable
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.tables import TableSource, describe, read_table
 
@@ -45,6 +48,11 @@ def as_list(tables: Tables | None) -> list[TableSource]:
     return list(tables) if isinstance(tables, Sequence) and not isinstance(tables, str) else [tables]
 
 
+def composed(table: pl.DataFrame) -> pl.DataFrame:
+    """Text in one spelling: macOS writes an accent apart from its letter."""
+    return table.with_columns(pl.col(pl.String).str.normalize("NFC"))
+
+
 def read_results(sources: Tables, id: str | None = None, accuracy: str = "accuracy") -> Results:
     tables = [_read_one(source, accuracy) for source in as_list(sources)]
     if not tables:
@@ -53,23 +61,22 @@ def read_results(sources: Tables, id: str | None = None, accuracy: str = "accura
     _check_identity(probes)
     probes = _drop_repeats(probes)
     if id is not None:
+        id = unicodedata.normalize("NFC", id)
         if id not in probes["dataset"]:
             raise InputError(
-                f"--id {id} is not a dataset of the probes. {suggest(id, probes['dataset'].unique().sort())}"
+                Flag("id"),
+                f" {id} is not a dataset of the probes. {suggest(id, probes['dataset'].unique().sort())}",
             )
         probes = probes.with_columns(id_dataset=pl.lit(id))
     elif (clash := _varying(probes, ["backbone"], "id_dataset")) is not None:
         raise InputError(f'the backbone "{clash["backbone"]}" has two ID datasets. Name one with --id.')
 
     extra = [c for c in probes.columns if c not in (*PROBE_COLUMNS, *_TEXT, *_INTEGERS, "beside", "plain")]
-    constant = [
-        name
-        for name in extra
-        if not probes.schema[name].is_nested()
-        and probes[name].count()
-        and _varying(probes, ["backbone"], name) is None
-    ]
-    variables = probes.group_by("backbone").agg(pl.col(constant).drop_nulls().first()).sort("backbone")
+    flat = [c.name for c in probes[extra] if not c.dtype.is_nested() and c.count()]
+    by_backbone = composed(probes[["backbone", *flat]]).group_by("backbone")
+    n_values = by_backbone.agg(pl.all().drop_nulls().n_unique()).drop("backbone")
+    constant = [column.name for column in n_values if column.max() == 1]
+    variables = by_backbone.agg(pl.all().drop_nulls().first())[["backbone", *constant]].sort("backbone")
     return Results(_locate_layers(probes.drop(extra)), variables)
 
 
@@ -87,7 +94,7 @@ def _read_one(source: TableSource, accuracy: str) -> pl.DataFrame:
         table = _score_by(table, accuracy)
     is_file = not isinstance(source, pl.DataFrame)
     if "backbone" not in table.columns:
-        table = table.with_columns(backbone=pl.lit(Path(where).stem if is_file else "backbone"))
+        table = table.with_columns(backbone=pl.lit(printable(Path(where).stem) if is_file else "backbone"))
     if table.schema.get("shots") == pl.String:
         table = table.with_columns(pl.col("shots").replace("all", None))
     given = table.columns
@@ -98,7 +105,7 @@ def _read_one(source: TableSource, accuracy: str) -> pl.DataFrame:
         *(_integers(table, name, where) for name in _INTEGERS if name in given),
         *(table[name].str.normalize("NFC") for name in _NAMES if name in given),
         plain=pl.lit("last_layer" not in given),
-        beside=pl.lit(str(store_beside(Path(where).expanduser())) if is_file else None, pl.String),
+        beside=pl.lit(os.fsencode(store_beside(Path(where).expanduser())) if is_file else None, pl.Binary),
     )
     for name in ("backbone", "dataset", "layer_index" if "layer_index" in given else "layer"):
         if table[name].has_nulls():

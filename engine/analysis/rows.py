@@ -2,13 +2,14 @@
 
 import operator
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import polars as pl
 
-from tunnelprobe.analysis.results import RECIPE
+from tunnelprobe.analysis.results import RECIPE, composed
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.tables import TableSource, column_key, describe, read_table
 
 Where = str | pl.Expr | Sequence[str | pl.Expr]
@@ -33,8 +34,9 @@ def sorted_levels(column: pl.Series) -> list[str]:
     return levels_of(column.unique().sort(nulls_last=True)).drop_nulls().unique(maintain_order=True).to_list()
 
 
-def find_level(column: pl.Series, typed: object, flag: str) -> str:
-    levels, text = sorted_levels(column), level_text(typed).strip()
+def find_level(column: pl.Series, typed: object, *flag: object) -> str:
+    """The level that `typed` spells. `flag` opens the message if there is none."""
+    levels, text = sorted_levels(column), unicodedata.normalize("NFC", level_text(typed).strip())
     if text in levels:
         return text
     if column.dtype == pl.Boolean:
@@ -45,7 +47,7 @@ def find_level(column: pl.Series, typed: object, flag: str) -> str:
     ):
         text = level_text(number)
     if text not in levels:
-        raise InputError(f'{flag}: "{column.name}" is never {text}. {suggest(text, levels)}')
+        raise InputError(*flag, f': "{column.name}" is never {text}. {suggest(text, levels)}')
     return text
 
 
@@ -57,13 +59,13 @@ def select_rows(source: TableSource, columns: Sequence[str], where: Where) -> pl
             raise InputError(f'{describe(source)}: the column "{name}" holds lists. Give one value a cell.')
     table = table.with_columns(
         pl.col(pl.Categorical, pl.Enum).cast(pl.String), pl.col(pl.Float32, pl.Float64).fill_nan(None)
-    )
+    ).pipe(composed)
     _refuse_totals(table, describe(source))
     conditions = [where] if isinstance(where, str | pl.Expr) else where
     masks = [c if isinstance(c, pl.Expr) else _mask(table, c, describe(source)) for c in conditions]
     kept = table.filter(*masks) if masks else table
     if kept.is_empty():
-        raise InputError(f"no row of {describe(source)} meets every --where. Loosen one.")
+        raise InputError(f"no row of {describe(source)} meets every ", Flag("where"), ". Loosen one.")
     return kept
 
 
@@ -71,27 +73,29 @@ def _refuse_totals(table: pl.DataFrame, source: str) -> None:
     """A spreadsheet's last row would pass for one more experiment. "mean" may also be a pooling."""
     has_gaps = any(column[-1] is None and column.null_count() == 1 for column in table)
     words = ["total", "grand total", "sum", *(["average", "mean"] if has_gaps else [])]
-    for column in table.select(pl.col(pl.String)):
-        found = column.str.to_lowercase().str.strip_chars(" :").is_in(words)
-        if found[-1] and found.sum() == 1:
+    text = table.select(pl.col(pl.String))
+    found = pl.all().str.to_lowercase().str.strip_chars(" :").is_in(words)
+    for column, only_last in zip(text, text.select(found.last() & (found.sum() == 1)), strict=True):
+        if only_last[0]:
             raise InputError(f'{source} ends in a row called "{column[-1]}", which is no result. Remove it.')
 
 
 def _mask(table: pl.DataFrame, condition: str, source: str) -> pl.Series:
-    flag = f'--where "{condition}"'
+    flag = Flag("where"), f' "{condition}"'
     parts = re.fullmatch(r"\s*(.+?)\s*(==|!=|<=|>=|=|<|>)\s*(.+?)\s*", condition)
     if parts is None:
-        raise InputError(f'{flag} is not a condition. Write it like "dataset=pets,cars" or "depth>=12".')
+        raise InputError(*flag, ' is not a condition. Write it like "dataset=pets,cars" or "depth>=12".')
     name, sign, value = parts.groups()
+    value = unicodedata.normalize("NFC", value)
     table = read_table(table, optional=[name])
     if name not in table.columns:
-        raise InputError(f'{flag}: {source} has no column "{name}". {suggest(name, table.columns)}')
+        raise InputError(*flag, f': {source} has no column "{name}". {suggest(name, table.columns)}')
     if sign in _ORDERINGS:
         bound = pl.Series([value]).cast(pl.Float64, strict=False)[0]
         if bound is None:
-            raise InputError(f"{flag}: {sign} needs a number. Use = or != for text.")
+            raise InputError(*flag, f": {sign} needs a number. Use = or != for text.")
         return pl.Series(_ORDERINGS[sign](numbers(table, name, source), bound))
     cells = levels_of(table[name])
     typed = [value] if value in cells else value.split(",")
-    found = cells.is_in([find_level(table[name], level, flag) for level in typed]).fill_null(False)
+    found = cells.is_in([find_level(table[name], level, *flag) for level in typed]).fill_null(False)
     return ~found if sign == "!=" else found

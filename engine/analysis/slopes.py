@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from tunnelprobe.analysis.results import RECIPE
 from tunnelprobe.analysis.rows import Where, levels_of, select_rows, sorted_levels
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import PathLike
+from tunnelprobe.kinds import Kind, whole
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.tables import TableSource, check_output, describe, write_table
@@ -28,6 +29,7 @@ MAX_LEVELS = 200
 _MIN_ROWS = 4
 _MIN_GROUPS = 4
 _FOLDS = 5
+_RESAMPLES = Kind("0, or a whole number from 10", "N", lambda value: whole(10).read(value) if value else 0)
 _MOVE_TOGETHER = 0.7  # absolute correlation of ranks or of level indicators
 
 
@@ -62,12 +64,11 @@ def shap_slope(
     """
     check_output(out, "shap", [table])
     names, groups, forced = as_names(variables), as_names(group), as_names(categorical)
-    if not names or target in names or not set(forced) <= set(names):
-        raise InputError(
-            "--variables must name the columns to explain by: any in --categorical, not the target."
-        )
-    if resamples < 0 or 0 < resamples < 10 or not 0 <= seed < 2**32:
-        raise InputError("--resamples must be 0 or at least 10, and --seed from 0 to 4294967295.")
+    if not names or target in names:
+        raise InputError(Flag("variables"), " must name the columns to explain by, and not the target.")
+    if not set(forced) <= set(names):
+        raise InputError(Flag("categorical"), " must name columns that are in ", Flag("variables"), ".")
+    resamples, seed = _RESAMPLES.check("resamples", resamples), whole(0, 2**32 - 1).check("seed", seed)
     source = describe(table)
     rows = select_rows(table, [target, *names, *groups], where)
     if group is None and "backbone" in rows.columns and rows["backbone"].n_unique() > 1:
@@ -123,10 +124,11 @@ def _usable_rows(rows: pl.DataFrame, target: str, names: list[str], source: str)
     for name in RECIPE:
         explained = name in names or (name == "settings" and any(other in names for other in RECIPE))
         if name in rows.columns and not explained and rows[name].n_unique() > 1:
-            remedy = f"Keep one with --where {name}={sorted_levels(rows[name])[0]}, or add it to --variables."
+            one = f" {name}={sorted_levels(rows[name])[0]}"
+            remedy = "Keep one with ", Flag("where"), one, ", or add it to ", Flag("variables"), "."
             if name in ("solver", "shots"):
-                raise InputError(f'{source} mixes several values of "{name}". {remedy}')
-            warn(f'{source} pools several values of "{name}". {remedy}')
+                raise InputError(f'{source} mixes several values of "{name}". ', *remedy)
+            warn(f'{source} pools several values of "{name}". {"".join(map(str, remedy))}')
     rows = rows.with_columns(numbers(rows, target, source))
     if "shots" in names and rows["shots"].has_nulls():
         rows = rows.with_columns(levels_of(rows["shots"]))
@@ -153,7 +155,9 @@ def _encode(rows: pl.DataFrame, name: str, categorical: bool, source: str) -> _V
             try:
                 column = numbers(rows, name, source)
             except InputError as error:
-                raise InputError(f"{error} If these are categories, name it in --categorical.") from None
+                raise InputError(
+                    f"{error} If these are categories, name it in ", Flag("categorical"), "."
+                ) from None
     if column.dtype != pl.String and not categorical:
         rank = column.rank("dense").cast(pl.Float64).to_numpy() - 1
         return _Variable(name, rank[:, None], {None: rank / max(rank.max(), 1)})

@@ -7,7 +7,7 @@ import polars as pl
 from tunnelprobe.analysis.results import RECIPE
 from tunnelprobe.analysis.rows import Where, select_rows
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.tables import TableSource, check_output, describe, write_table
@@ -54,14 +54,15 @@ def summarize(
     check_output(out, "summarize", [table])
     keys = as_names(group)
     if not keys or retained in keys:
-        raise InputError(f'--group must name the columns that identify a backbone, without "{retained}".')
+        raise InputError(
+            Flag("group"), f' must name the columns that identify a backbone, without "{retained}".'
+        )
     rows = select_rows(table, [*keys, retained], where)
     values = numbers(rows, retained, describe(table))
     if not values.is_between(0, 100.001).all() or (values <= 1).all():
         raise InputError(f'{describe(table)}: "{retained}" must hold percentages, from 0 to 100.')
     if values.has_nulls():
-        message = f'Rows left out for an empty "{retained}": {values.null_count()}.'
-        warn(message)
+        warn(f'Rows left out for an empty "{retained}": {values.null_count()}.')
     keys += [name for name in RECIPE if name in rows.columns and name not in keys]
     rows = rows.select(*keys, values.alias("retained")).drop_nulls("retained")
     summary = mean_intervals(rows, keys, ["retained"]).with_columns(strength=strength(pl.col("retained")))

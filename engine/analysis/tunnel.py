@@ -10,6 +10,7 @@ from tunnelprobe.analysis.results import CURVE, RECIPE, RUN, Results, Tables, as
 from tunnelprobe.analysis.summary import mean_intervals, strength
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
+from tunnelprobe.kinds import choice
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables import check_output, write_table
 
@@ -40,8 +41,7 @@ def metrics(
     `accuracy` names the column to measure, such as "balanced_accuracy". A metric that is undefined
     is null, and `note` says why.
     """
-    if per not in ("dataset", "backbone", "layer"):
-        raise InputError(f"--per {per} is not known. Use dataset, backbone or layer.")
+    choice("dataset", "backbone", "layer").check("per", per)
     check_output(out, "metrics", as_list(probes))
     results = read_results(probes, id, accuracy)
     if per == "layer":

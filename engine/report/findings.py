@@ -1,43 +1,28 @@
 """Everything that a report shows, worked out once as tables."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import polars as pl
 
+from tunnelprobe.analysis.compression import MEASURES, default_datasets, tsne_maps
 from tunnelprobe.analysis.compression import compression as measure_compression
-from tunnelprobe.analysis.compression import default_datasets, tsne_maps
-from tunnelprobe.analysis.paired import compare
+from tunnelprobe.analysis.effects import find_effects
 from tunnelprobe.analysis.results import RECIPE, Results, Tables, as_list, read_results
-from tunnelprobe.analysis.rows import level_text
-from tunnelprobe.analysis.slopes import shap_slope
-from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, measure, per_backbone, with_variables
+from tunnelprobe.analysis.tunnel import measure, per_backbone
 from tunnelprobe.cache.opening import Caches, open_caches
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cells import numbers
-from tunnelprobe.errors import InputError, TunnelprobeWarning, suggest, warn
+from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.names import Names, as_names, match_names
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables import TableSource, column_key, describe, read_table
 
-_MIN_BACKBONES_FOR_SHAP = 8
-_MOST_LEVELS_COMPARED = 6
 _TEST_TEXT = ["variable", "level_a", "level_b", "metric", "magnitude", "stars", "unit", "matched_on", "where"]
 _TEST_NUMBERS = ["n_pairs", "p_value", "p_holm", "cliffs_delta"] + [
     name + end for name in ("mean_a", "mean_b", "difference") for end in ("", "_low", "_high")
 ]
 _RANK_TEXT = ["backbone", "dataset", "split", "layer"]
-_RANK_NUMBERS = [
-    "layer_index",
-    "n_features",
-    "n_rows",
-    "numerical_rank",
-    "effective_rank",
-    "within_between",
-    "nc1",
-]
+_RANK_NUMBERS = ["layer_index", "n_features", "n_rows", *MEASURES]
 _SLOPE_TEXT = ["target", "variable", "level", "baseline", "group"]
 _SLOPE_NUMBERS = ["slope", "slope_low", "slope_high", "model_r2", "held_out_r2"]
 
@@ -98,29 +83,12 @@ def work_out(
             in_order = [layer for layer in cache.layers if layer in layers]
             maps[cache.backbone, datasets[0]] = tsne_maps(cache, datasets[0], in_order, progress)
 
-    variables = [c.name for c in results.variables.drop("backbone") if c.drop_nulls().n_unique() > 1]
-    variables = [name for name in variables if name not in METRIC_COLUMNS]
-    remarks: list[str] = []
-    if variables and ood["retained"].count():
-        rows = with_variables(ood, results).drop_nulls("retained")
-        rows = rows.join(rows.head(1), on=RECIPE[:3], how="semi", nulls_equal=True)
-        if rows.height < ood["retained"].count() and (comparisons is None or slopes is None):
-            kept = ", ".join(f"{n} {level_text(rows[n][0])}" for n in RECIPE[:3] if rows[n][0] is not None)
-            remarks.append(f"These use one probe recipe only: {kept}.")
-        with _collecting(remarks):
-            if comparisons is None:
-                tests = _compare_each(rows, variables)
-            if slopes is None and rows["backbone"].n_unique() >= _MIN_BACKBONES_FOR_SHAP:
-                with suppress(InputError):  # such as a target that never varies
-                    bars = [
-                        shap_slope(
-                            rows, target="retained", variables=variables, resamples=25, progress=progress
-                        )
-                    ]
+    found = find_effects(ood, results, paired=comparisons is None, shap=slopes is None, progress=progress)
+    tests, bars = tests + found.comparisons, bars + found.slopes
     table = None
     if ranks:
         table = pl.concat(ranks, how="diagonal_relaxed").unique(_RANK_TEXT, keep="last", maintain_order=True)
-    return Findings(results, curves, summary, overlays, opened, table, maps, tests, bars, remarks)
+    return Findings(results, curves, summary, overlays, opened, table, maps, tests, bars, found.remarks)
 
 
 def _overlay_column(results: Results, name: str) -> str:
@@ -129,7 +97,9 @@ def _overlay_column(results: Results, name: str) -> str:
         column for column in known if column_key(column) == column_key(name)
     ]
     if not found:
-        raise InputError(f"--by {name} is not a column with one value per backbone. {suggest(name, known)}")
+        raise InputError(
+            Flag("by"), f" {name} is not a column with one value per backbone. {suggest(name, known)}"
+        )
     return found[0]
 
 
@@ -143,8 +113,7 @@ def _matching_caches(caches: Caches, results: Results) -> list[Cache]:
                 "differ. Name the cache that was fitted."
             )
         if cache.backbone not in identities:
-            message = f'{cache.path} holds the backbone "{cache.backbone}", which is not in the probes table.'
-            warn(message)
+            warn(f'{cache.path} holds the backbone "{cache.backbone}", which is not in the probes table.')
     return opened
 
 
@@ -160,31 +129,3 @@ def _telling_layers(cache: Cache, summary: pl.DataFrame) -> list[str]:
     known = len(starts) and 1 < starts[0] <= len(cache.layers)
     middle = starts[0] - 1 if known else len(cache.layers) // 2
     return [cache.layers[0], cache.layers[middle], cache.last_layer or cache.layers[-1]]
-
-
-def _compare_each(rows: pl.DataFrame, variables: list[str]) -> list[pl.DataFrame]:
-    """Test each variable for which there are backbones that agree in every other."""
-    settable = [name for name in variables if name != "overparameterization"]  # follows from the others
-    tests = []
-    for name in settable:
-        if rows[name].n_unique() <= _MOST_LEVELS_COMPARED:
-            match = [*(other for other in settable if other != name), "dataset"]
-            for same_id in (["id_dataset"], []):
-                with suppress(InputError):  # no pairs, or ambiguous ones: a job for `compare`
-                    tests.append(
-                        compare(rows, vary=name, match=match + same_id, metric="retained", unit="backbone")
-                    )
-                    if not same_id:
-                        message = f'The backbones paired for "{name}" also differ in their ID dataset.'
-                        warn(message)
-                    break
-    return tests
-
-
-@contextmanager
-def _collecting(remarks: list[str]) -> Iterator[None]:
-    """Warnings about analyses that nobody asked for belong on the page, beside them."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TunnelprobeWarning)
-        yield
-    remarks += dict.fromkeys(str(w.message) for w in caught if w.category is TunnelprobeWarning)

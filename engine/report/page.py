@@ -7,6 +7,7 @@ from tunnelprobe.analysis.results import Tables, as_list
 from tunnelprobe.cache.opening import Caches
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import PathLike, replacing, spare_inputs
+from tunnelprobe.kinds import choice, several
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.report import sections, style
@@ -41,14 +42,13 @@ def write_report(
     from `compare` and `shap_slope`; left as None, they are worked out where the backbones' variables allow.
     `figures` is a folder to save each figure in, in each of `formats`: pdf, svg or png.
     """
-    path, suffixes = Path(out).expanduser(), [name.lower() for name in as_names(formats)]
+    path = Path(out).expanduser()
+    suffixes = several(choice(*style.FORMATS)).check("formats", [name.lower() for name in as_names(formats)])
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {path} is not the name of a page. Name a file such as report.html.")
     spare_inputs(
         path, [one for given in (probes, comparisons, slopes, compression) for one in as_list(given)]
     )
-    if not suffixes or not set(suffixes) <= set(style.FORMATS):
-        raise InputError(f"--formats {','.join(suffixes)} is not known. Choose from pdf, svg and png.")
     if figures is not None and Path(figures).expanduser().is_file():
         raise InputError(f"--figures {figures} is a file. Name a folder.")
     findings = work_out(

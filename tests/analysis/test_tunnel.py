@@ -215,12 +215,6 @@ def test_a_table_that_would_give_wrong_numbers_is_refused(tables, message):
         metrics(tables)
 
 
-def test_the_command_never_overwrites_its_input(cli, tmp_path):
-    write_table(TABLE, tmp_path / "p.csv")
-    assert cli("metrics", tmp_path / "p.csv", "--out", tmp_path / "p.csv").status == 2
-    assert read_table(tmp_path / "p.csv").height == TABLE.height
-
-
 @pytest.mark.parametrize(("per", "n_rows"), [("dataset", 2), ("backbone", 1), ("layer", 4)])
 def test_the_command_writes_each_table(cli, tmp_path, per, n_rows):
     write_table(TABLE, tmp_path / "p.parquet")

@@ -1,8 +1,11 @@
+import os
 import re
 import subprocess
 import sys
 
+import polars as pl
 import pytest
+from probe_tables import curves, save_with_predictions
 
 from tunnelprobe import ProgressEvent
 from tunnelprobe.cli import console
@@ -64,3 +67,31 @@ def test_a_missing_extra_gives_its_install_line(cli, monkeypatch, tmp_path, comm
     assert result.status == 2
     assert f'pip install ".[{extra}' in result.err.splitlines()[-1]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_table_is_printed_whole_and_aligned_as_a_terminal_shows_it(capsys):
+    long = "[b]" + "x" * 300
+    console.print_table(pl.DataFrame({"name": ["猫犬", "1.10"], "n": [0.5, None], "note": [long, "007"]}))
+    assert capsys.readouterr().out.splitlines() == [
+        "name      n  note",
+        f"猫犬    0.5  {long}",
+        "1.10      -  007",
+    ]
+
+
+def with_readers_gone(folder, command, *streams):
+    read, write = os.pipe()
+    os.close(read)
+    pipes = {"stderr": subprocess.PIPE} | dict.fromkeys(streams, write)
+    code = "from tunnelprobe.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, *command.split()], cwd=folder, **pipes)
+    os.close(write)
+    return done.returncode, done.stderr
+
+
+def test_a_closed_pipe_changes_neither_the_files_nor_the_status(tmp_path):
+    save_with_predictions(curves({"id": [0.5, 0.9], "pets": [0.7, 0.6]}), tmp_path / "p.csv")
+    assert with_readers_gone(tmp_path, "--help", "stdout") == (0, b"")
+    assert with_readers_gone(tmp_path, "metrics p.csv --out m.csv", "stdout", "stderr")[0] == 0
+    assert pl.read_csv(tmp_path / "m.csv")["best_layer"].to_list() == [1]
+    assert with_readers_gone(tmp_path, "metrics absent.csv", "stdout", "stderr")[0] == 2

@@ -147,7 +147,7 @@ def test_mistakes_are_named_before_anything_is_written(cache, tmp_path):
     for options, message in [
         ({"out": tmp_path / "p.csv"}, "not the name of a page"),
         ({"by": "solvr"}, "Did you mean solver"),
-        ({"formats": "jpg"}, "pdf, svg and png"),
+        ({"formats": "jpg"}, "one of pdf, svg, png"),
         ({"tsne": "auto"}, "--cache"),
         ({"caches": cache}, 'not the "net" that was probed'),
         ({"slopes": TABLE}, 'no column "target"'),
