@@ -11,8 +11,8 @@ from pathlib import Path
 import polars as pl
 import sklearn
 import torch
-from joblib import parallel_config  # type: ignore[import-untyped]
-from joblib.externals.loky import get_reusable_executor  # type: ignore[import-untyped]
+from joblib import parallel_config
+from joblib.externals.loky import get_reusable_executor
 
 from tunnelprobe.bench import probe_peers
 from tunnelprobe.bench.contest import LAYER_KEY, Contest, Result

@@ -128,18 +128,19 @@ def numbers(table: pl.DataFrame, name: str, where: str) -> pl.Series:
 def escape_formulas(table: pl.DataFrame) -> pl.DataFrame:
     """Put an apostrophe before text that a spreadsheet would run. `unescape_formulas` takes it off."""
     text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
-    escaped = (
-        pl.when(text.str.contains(_PLAIN)).then(text).otherwise(text.str.replace(f"^({_FORMULA})", "'${1}"))
-    )
-    return _with_header(table, escaped)
+    quoted = text.str.replace(f"^({_FORMULA})", "'${1}")
+    escape = pl.when(text.str.contains(_PLAIN)).then(text).otherwise(quoted)
+    return _renamed(table.with_columns(escape), escape)
 
 
 def unescape_formulas(table: pl.DataFrame) -> pl.DataFrame:
-    return _with_header(table, pl.col(pl.String).str.replace(f"^'({_FORMULA})", "${1}"))
+    """For a table that is all text."""
+    unescape = _EACH.str.replace(f"^'({_FORMULA})", "${1}")
+    quoted = _those(table, _EACH.str.starts_with("'").any())
+    return _renamed(table.with_columns(quoted.select(unescape)), unescape)
 
 
-def _with_header(table: pl.DataFrame, change: pl.Expr) -> pl.DataFrame:
-    """Change the cells, and the columns' names too unless two would then be the same."""
+def _renamed(table: pl.DataFrame, change: pl.Expr) -> pl.DataFrame:
+    """Change the columns' names as if they were cells, unless two would then be the same."""
     names = pl.Series(table.columns, dtype=pl.String).to_frame().select(change).to_series()
-    table = table.with_columns(change)
     return table if names.is_duplicated().any() else pl.DataFrame(dict(zip(names, table, strict=True)))

@@ -212,7 +212,7 @@ def test_a_worker_sees_one_gpu():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"workers": 0}, "too few"),
+        ({"workers": 0}, "a whole number from 1"),
         ({"workers": 2, "scheduler": "tcp://127.0.0.1:8786"}, "only one"),
         ({"workers": 2, "device": "cuda:1"}, "its own GPU"),
     ],
