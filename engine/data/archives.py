@@ -11,6 +11,7 @@ from tunnelprobe.data import limits
 from tunnelprobe.data.containers import DAMAGE, Container, Member, MemberImages, damaged
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.folders import is_clutter, is_image_name, list_class_folders
+from tunnelprobe.data.labels import check_labels
 from tunnelprobe.errors import InputError
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -46,14 +47,13 @@ def list_tar(path: Path) -> Listing:
         rows[_key(image.name)].append(row)
     for key, found in rows.items():
         if len(found) > 1:
-            names = " and ".join(images[row].name for row in found[:2])
-            raise InputError(f"{path}: the sample {key} has several images, {names}. Keep one a sample.")
+            both = " and ".join(images[row].name for row in found[:2])
+            raise InputError(f"{path}: the sample {key} has several images, {both}. Keep one a sample.")
         if key not in labels:
             raise InputError(f"{path}: the sample {key} has no label. Add {key}.cls, or remove the sample.")
-    ids = [f"{path.name}/{key}" for key in rows]
-    return Listing(
-        "webdataset", {"train": ListedRows(members, range(len(images)), ids, [labels[key] for key in rows])}
-    )
+    ids, names = [f"{path.name}/{key}" for key in rows], [labels[key] for key in rows]
+    check_labels(names, path, "sample")
+    return Listing("webdataset", {"train": ListedRows(members, range(len(images)), ids, names)})
 
 
 class _BoundedReads:

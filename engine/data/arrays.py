@@ -5,17 +5,20 @@ import re
 import struct
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import polars as pl
 from numpy.lib import format as npy
 
 from tunnelprobe.data import limits
+from tunnelprobe.data.columns import as_text
 from tunnelprobe.data.containers import DAMAGE, Container, RecordImages, damaged
-from tunnelprobe.data.conversion import label_names
 from tunnelprobe.data.dataset import Images, ListedRows, Listing
-from tunnelprobe.data.splitting import SPLIT_WORDS, split_named_in
+from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in
+from tunnelprobe.data.labels import NO_LABEL, check_labels, label_names
 from tunnelprobe.errors import InputError
 
 IDX_IMAGES = re.compile(r"(.*)images[-.]idx3-ubyte(\.gz)?")
@@ -24,8 +27,11 @@ _IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 
 
-def numbered_part(images: Images, prefix: str, names: Sequence[str]) -> ListedRows:
-    return ListedRows(images, range(len(names)), [f"{prefix}/{row}" for row in range(len(names))], names)
+def numbered_part(
+    images: Images, prefix: str, names: Sequence[str], columns: pl.DataFrame | None = None, origin: str = ""
+) -> ListedRows:
+    ids = [f"{prefix}/{row}" for row in range(len(names))]
+    return ListedRows(images, range(len(names)), ids, names, columns, origin)
 
 
 def list_idx(folder: Path, files: Sequence[str]) -> Listing:
@@ -47,7 +53,8 @@ def list_idx(folder: Path, files: Sequence[str]) -> Listing:
         _check_counts(images.path, (count, height, width), n_labels)
         axes = (1, 0) if prefix.startswith("emnist") else None  # EMNIST is stored transposed
         pixels = RecordImages(images, 16, height * width, (height, width), axes)
-        parts[split] = numbered_part(pixels, split, [str(label) for label in labels.read(8, count)])
+        names = [str(label) for label in labels.read(8, count)]
+        parts[split] = numbered_part(pixels, split, names, origin=f"the file {name}")
     return Listing("idx", parts)
 
 
@@ -85,7 +92,8 @@ def list_npz(path: Path) -> Listing:
             "For features, use import."
         )
     parts = {split: _npz_part(path, member, labels[split]) for split, member in images.items()}
-    return Listing("npz", parts)
+    listing = Listing("npz", parts)
+    return replace(listing, label_column="label") if "label" in listing.column_names else listing
 
 
 def _by_split(members: Sequence[str], words: set[str]) -> dict[str, str]:
@@ -118,9 +126,17 @@ def _npz_part(path: Path, image_member: str, label_member: str) -> ListedRows:
         limits.check_file_size(n_bytes)
         if len(data := stream.read(n_bytes)) < n_bytes:
             raise damaged(path, f"{label_member} ends early")
-    names = label_names(np.frombuffer(data, label_dtype).reshape(label_shape), path)
+    values = np.frombuffer(data, label_dtype).reshape(label_shape, order="F" if fortran else "C")
+    if values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind in "iubf":  # several targets
+        names = [NO_LABEL] * len(values)
+        table = {f"label_{n}": label_names(column, path) for n, column in enumerate(values.T)}
+    else:
+        check_labels(names := label_names(values, path), f"{label_member} in {path}")
+        table = {"label": names} if values.dtype.kind == "f" else {}
+    columns = as_text(pl.DataFrame(table)) if table else None
     pixels = RecordImages(images, offset, math.prod(shape[1:]) * dtype.itemsize, shape[1:], dtype=dtype.str)
-    return numbered_part(pixels, f"{path.name}/{Path(image_member).stem}", names)
+    array = Path(image_member).stem
+    return numbered_part(pixels, f"{path.name}/{array}", names, columns, f"the array {array}")
 
 
 def _npy_header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import IO, Any, Literal, cast
 
 import numpy as np
+import polars as pl
 
-from tunnelprobe.data.dataset import Images, ListedRows, RawImage
+from tunnelprobe.data.dataset import Images, ListedRows, RawImage, column_names
 from tunnelprobe.data.images import stamp_files
 from tunnelprobe.data.limits import check_expansion, check_file_size
 from tunnelprobe.errors import InputError
@@ -206,9 +207,12 @@ def chain(parts: Sequence[ListedRows]) -> ListedRows:
     if len(parts) == 1:
         return parts[0]
     starts = [0, *accumulate(max(part.indices, default=0) + 1 for part in parts[:-1])]
+    names = column_names(parts)
+    tables = [table for part in parts if (table := part.all_columns(names)) is not None]
     return ListedRows(
         ChainedImages([part.images for part in parts], starts),
         [start + index for start, part in zip(starts, parts, strict=True) for index in part.indices],
         [sample for part in parts for sample in part.ids],
         [name for part in parts for name in part.names],
+        pl.concat(tables) if tables else None,
     )

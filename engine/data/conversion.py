@@ -1,4 +1,4 @@
-"""From arrays of any type and axis order to pixels and class names."""
+"""From arrays of any type and axis order to pixels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,20 +22,6 @@ class UnsuitedImageError(UnreadableImageError):
     def of_scale(cls, white: float) -> "UnsuitedImageError":
         reason = f"its values lie outside 0 to {white:g}, so their scale is unknown"
         return cls(reason, "Give the value that is white as ", Flag("white_level"))
-
-
-def label_names(labels: NDArray[Any], where: object) -> list[str]:
-    """One class name a row, from a column of integers or text."""
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.dtype.kind == "f" and np.isfinite(labels).all() and (labels == labels.round()).all():
-        labels = labels.astype(np.int64)
-    if labels.ndim != 1 or labels.dtype.kind not in "iubUS":
-        raise InputError(
-            f"{where}: the labels are {labels.dtype} of shape {labels.shape}. "
-            "Give one integer or name an image; for one-hot labels, that is their argmax."
-        )
-    return [v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v) for v in labels.tolist()]
 
 
 def channels_last(shape: Sequence[int], where: object, channels: int | None = None) -> tuple[int, ...]:

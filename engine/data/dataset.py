@@ -1,12 +1,13 @@
 """A labelled image dataset, whatever it was read from."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 from PIL.Image import Image
 
@@ -35,22 +36,31 @@ class Images(Protocol):
         """A cheap token that changes whenever these images might have."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ListedRows:
-    """One split as its source lists it: some of its images, with an id and a class name each."""
+    """One split as its source lists it. `names` are the rows' classes, and are empty if there are none."""
 
     images: Images
     indices: Sequence[int]
     ids: Sequence[str]
     names: Sequence[str]
+    columns: pl.DataFrame | None = None
+    origin: str = ""
 
     def take(self, rows: Sequence[int]) -> "ListedRows":
-        return ListedRows(
-            self.images,
-            [self.indices[row] for row in rows],
-            [self.ids[row] for row in rows],
-            [self.names[row] for row in rows],
+        return replace(
+            self,
+            indices=[self.indices[row] for row in rows],
+            ids=[self.ids[row] for row in rows],
+            names=[self.names[row] for row in rows],
+            columns=None if self.columns is None else self.columns.select(pl.all().gather(list(rows))),
         )
+
+    def all_columns(self, names: Sequence[str]) -> pl.DataFrame | None:
+        """These columns, with nulls for those that only other rows of the dataset have."""
+        own = {} if self.columns is None else self.columns.to_dict()
+        absent = pl.repeat(None, len(self.ids), dtype=pl.String, eager=True)
+        return pl.DataFrame({name: own.get(name, absent) for name in names}) if names else None
 
 
 @dataclass(frozen=True)
@@ -60,16 +70,41 @@ class Listing:
     kind: str
     parts: Mapping[str, ListedRows]
     class_order: Sequence[str] | None = None  # None: by number if all names are integers, else by name
+    label_column: str | None = None
+    followed: frozenset[str] = frozenset()  # the options for tables that it had a use for
+    unread_split: str | None = None  # a clause on what looks like a split of its own, and was not followed
+
+    @property
+    def labelled(self) -> bool:
+        return any(any(part.names) for part in self.parts.values())
+
+    @property
+    def column_names(self) -> list[str]:
+        return column_names(self.parts.values())
+
+    @property
+    def filled_columns(self) -> set[str]:
+        tables = [part.columns for part in self.parts.values() if part.columns is not None]
+        return {column.name for table in tables for column in table if column.count()}
+
+
+def column_names(parts: Iterable[ListedRows]) -> list[str]:
+    tables = [part.columns for part in parts if part.columns is not None]
+    return list(dict.fromkeys(name for table in tables for name in table.columns))
 
 
 @dataclass(frozen=True, eq=False)
 class ImageSplit:
-    """The rows of one split. `labels` are positions in the dataset's `classes`."""
+    """The rows of one split. `labels` are positions in the dataset's `classes`, or 0 if it has none.
+
+    `columns` are those of the source's table, as text, with a row for each of these. No fingerprint has them.
+    """
 
     images: Images
     indices: Sequence[int] = field(repr=False)
     ids: Sequence[str] = field(repr=False)
     labels: NDArray[np.int64]
+    columns: pl.DataFrame | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -98,12 +133,16 @@ class ImageSplit:
 
 @dataclass(frozen=True, eq=False)
 class ImageDataset:
-    """`splits` has "train" and "test", and perhaps "val". `recipe` records how they were chosen."""
+    """`splits` has "train" and "test", and perhaps "val". `recipe` records how they were chosen.
+
+    `origins` says the same to a person, in a phrase for each split, and is in no fingerprint.
+    """
 
     kind: str
     classes: tuple[str, ...]
     splits: dict[str, ImageSplit]
     recipe: dict[str, Any]
+    origins: dict[str, str] = field(default_factory=dict)
 
 
 def digest(image: bytes | NDArray[Any]) -> bytes:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tunnelprobe.data.dataset import Images, ListedRows, Listing
+from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in
 from tunnelprobe.data.images import FileImages
-from tunnelprobe.data.splitting import SPLIT_WORDS, split_named_in
 from tunnelprobe.errors import InputError, warn
 
 logger = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ IMAGE_SUFFIXES = (
 # Listed though they cannot be decoded, so that they are named as unreadable and not silently left out.
 _FOREIGN_SUFFIXES = (".heic", ".heif", ".jxl")
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+MASK_WORDS = {"mask", "masks", "segmentation", "segmentations", "gt", "groundtruth", "trimap", "trimaps"}
 _NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled", "test", "val"}
 
 # An image: its position among the images, and what is left of its path below the folder in hand.
@@ -141,7 +142,8 @@ def _classes(images: Images, folders: dict[str, list[Entry]], prefix: str, where
             "If they are classes, arrange them as train/CLASS and test/CLASS, or write a manifest."
         )
     ids = [f"{prefix}{name}/{path}" for name, path, _ in rows]
-    return ListedRows(images, [index for _, _, index in rows], ids, [name for name, _, _ in rows])
+    origin = f"the folder {prefix}" if prefix else "the class folders"
+    return ListedRows(images, [row[2] for row in rows], ids, [row[0] for row in rows], origin=origin)
 
 
 def _check_unlabelled(unlabelled: dict[str, str], parts: dict[str, ListedRows], where: str) -> None:

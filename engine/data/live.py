@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from tunnelprobe.data.arrays import numbered_part
-from tunnelprobe.data.conversion import label_names
 from tunnelprobe.data.dataset import Listing, RawImage
+from tunnelprobe.data.labels import check_labels, label_names
 from tunnelprobe.errors import InputError
 
 _lock = threading.Lock()  # a user's Dataset was written for one caller at a time
@@ -65,6 +65,7 @@ def list_live(dataset: Any, split: str) -> Listing:
     name_of = {str(label): name for label, name in enumerate(classes)}
     if not set(labels) <= set(name_of):
         name_of = {}
+    check_labels(labels, f"The {split} Dataset", "item")
     part = numbered_part(
         LiveImages(dataset, split, labels), split, [name_of.get(label, label) for label in labels]
     )

@@ -1,86 +1,125 @@
-"""A table of image paths and labels, with an optional split."""
+"""A table with a row for each file: which column names the file, which the label, and which the split."""
 
-import re
-import unicodedata
+import logging
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
+import polars as pl
+
+from tunnelprobe.data.columns import find_column, named_columns, read_cells, some_of, words_of
 from tunnelprobe.data.dataset import ListedRows, Listing
+from tunnelprobe.data.finding import Finder
+from tunnelprobe.data.folders import MASK_WORDS
+from tunnelprobe.data.given_splits import split_by_columns, split_of_file
 from tunnelprobe.data.images import FileImages
-from tunnelprobe.data.splitting import SPLIT_WORDS, by_split_column
-from tunnelprobe.errors import InputError, warn
-from tunnelprobe.tables import column_key, read_table
+from tunnelprobe.data.labels import NO_LABEL, check_labels, typed_names
+from tunnelprobe.data.lists import read_list
+from tunnelprobe.data.options import SourceOptions
+from tunnelprobe.errors import Flag, InputError, suggest
 
-_COLUMNS = ("path", "label", "split")
-_ODD_SHARE = 0.2  # of the rows; past it, words among integer labels look intended
+logger = logging.getLogger(__name__)
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".pq")
+
+_INPUT_COLUMNS = ("path", "file_name")
 
 
-def list_manifest(path: Path) -> Listing:
-    table = read_table(path, required=_COLUMNS[:2], text_columns=_COLUMNS)
-    if "split" not in table.columns:
-        for name in table.columns:  # ignoring such a column would mix the user's test images into train
-            values = {str(value).strip().lower() for value in table[name].unique()}
-            if name not in _COLUMNS and (len(values & set(SPLIT_WORDS)) > 1 or "split" in column_key(name)):
-                raise InputError(
-                    f'{path}: the column "{name}" looks like a split. Name it split, or remove it.'
-                )
-    cells = {}
-    for name in (name for name in _COLUMNS if name in table.columns):
-        cells[name] = table[name].str.strip_chars().fill_null("").to_list()
-        if "" in cells[name]:
-            raise InputError(
-                f"{path}: data row {cells[name].index('') + 1} has no {name}. Fill it in or remove the row."
-            )
-
-    root = path.absolute().parent
-    files = [_on_disk(root, file) for file in cells["path"]]
-    images = FileImages(root, files)
-    if not any(Path(images.locate(row)).is_file() for row in range(min(len(files), 1000))):
+def list_manifest(path: Path, options: SourceOptions, dataset: Finder | None = None) -> Listing:
+    """`dataset` holds the files of the folder in which the table was found, if it was not given itself."""
+    own = Finder(path.absolute().parent)
+    finders = [own] if dataset is None else [dataset] if dataset.root == own.root else [own, dataset]
+    if options.root is not None:
+        finders.insert(0, Finder(Path(options.root).absolute()))
+    table = _read(path, options, finders)
+    named = named_columns(table.columns, options)
+    column, finder = _find_input(table, named.get("input_column"), finders, path, options)
+    cells = _stripped(table[column])
+    if "" in cells:
         raise InputError(
-            f"{path} lists {cells['path'][0]}, but there is no {images.locate(0)}, nor any after it. "
-            "Paths are read from the manifest's folder: move the manifest, or correct them."
+            f"{path}: data row {cells.index('') + 1} has no {column}. Fill it in or remove the row."
         )
+    label = named.get("label_column") or find_column(table.columns, "label")
+    if label is not None:
+        names = typed_names(_stripped(table[label]), path)
+        check_labels(names, path, "data row", 1)
+    else:
+        names = [NO_LABEL] * len(cells)
+
+    whole = ListedRows(FileImages(finder.root, cells), range(len(cells)), cells, names, table, path.name)
+    listing = split_by_columns("manifest", whole, path, [column, label])
+    files, base = list(cells), (dataset or finder).root
+    own_split = split_of_file(str(path.absolute().relative_to(dataset.root)) if dataset else path.name)
+    for split, part in listing.parts.items():
+        found = finder.find(part.ids, split if len(listing.parts) > 1 else own_split, path)
+        for row, file in zip(part.indices, found, strict=True):
+            files[row] = file
     file, count = Counter(files).most_common(1)[0]
     if count > 1:
         raise InputError(f"{path} lists {file} {count} times. Give each image one row, with one label.")
+    inside = finder.root.relative_to(base) if finder.root.is_relative_to(base) else Path()
+    ids = [f"{inside}/{file}" for file in files] if inside.name else files
+    if table.width == 1 and label is None:  # a bare list: each file's folder is its class
+        names = [file.rpartition("/")[0].rpartition("/")[2] for file in files]
+        names = names if all(names) and len(set(names)) > 1 else [NO_LABEL] * len(files)
 
-    whole = ListedRows(images, range(len(files)), files, _class_names(cells["label"], path))
-    return Listing(
-        "manifest", by_split_column(whole, cells["split"], path) if "split" in cells else {"train": whole}
+    whole = replace(whole, images=FileImages(finder.root, files), ids=ids, names=names)
+    parts = {split: replace(whole.take(p.indices), origin=p.origin) for split, p in listing.parts.items()}
+    followed = {*named, *(["root"] if options.root is not None and finder is finders[0] else [])}
+    return replace(listing, parts=parts, label_column=label, followed=frozenset(followed))
+
+
+def _stripped(column: pl.Series) -> list[str]:
+    return column.str.strip_chars().fill_null("").to_list()
+
+
+def _read(path: Path, options: SourceOptions, finders: list[Finder]) -> pl.DataFrame:
+    failure = None
+    try:
+        table = read_cells(path, (*_INPUT_COLUMNS, "label", "split"))
+        if find_column(table.columns, options.input_column, *_INPUT_COLUMNS):
+            return table
+    except InputError as error:
+        failure = error
+    for finder in finders:
+        if (listed := read_list(path, finder)) is not None:
+            return listed
+    if failure:
+        raise failure
+    return table
+
+
+def _find_input(
+    table: pl.DataFrame, given: str | None, finders: list[Finder], path: Path, options: SourceOptions
+) -> tuple[str, Finder]:
+    """The column that is named for it, or else the only one whose cells name files, and where they lie."""
+    named = given or find_column(table.columns, *_INPUT_COLUMNS)
+    columns = [named] if named else [c for c in table.columns if not MASK_WORDS.intersection(words_of(c))]
+    heads = {name: _stripped(table[name].drop_nulls().head(1000)) for name in columns}
+    # Labels 0 and 1 are not the images 0.png and 1.png.
+    heads = {name: cells for name, cells in heads.items() if named or len(set(cells)) > len(cells) / 2}
+    rooted = options.root is not None
+    for stage in (finders[:rooted], finders[rooted:]):
+        for names_files, finder in [(test, f) for test in (Finder.has_paths, Finder.has_ids) for f in stage]:
+            found = [name for name, cells in heads.items() if names_files(finder, cells)]
+            if len(found) > 1:
+                problem = f"{path}: each of the columns {some_of(found)} names files. Choose one with "
+                raise InputError(problem, Flag("input_column"), ".")
+            if found:
+                if not named:
+                    logger.info("%s: the column %s names the files.", path, found[0])
+                return found[0], finder
+    root, remedy = finders[0].root, (Flag("root"), " the folder that holds them.")
+    if named:
+        raise InputError(
+            f"{path} lists {next(iter(heads[named]), 'nothing')}, but neither that nor those after it are in "
+            f"{root}. Paths are read from the manifest's folder: correct them, or give ",
+            *remedy,
+        )
+    if wanted := options.input_column:
+        problem = f" {wanted}: {path} has no such column. {suggest(wanted, table.columns)}"
+        raise InputError(Flag("input_column"), problem)
+    raise InputError(
+        f"{path} has no column path, and none of {some_of(table.columns)} names files in {root}. Give ",
+        *(Flag("input_column"), " the column that names them, and ", *remedy),
     )
-
-
-def _on_disk(root: Path, file: str) -> str:
-    """The spelling that exists: a manifest may come from Windows, or its accents from macOS."""
-    if "\\" in file or not file.isascii():
-        forward = file.replace("\\", "/")
-        spellings = (
-            file,
-            forward,
-            unicodedata.normalize("NFC", forward),
-            unicodedata.normalize("NFD", forward),
-        )
-        file = next((spelling for spelling in spellings if (root / spelling).exists()), file)
-    return file.removeprefix("./")
-
-
-def _class_names(labels: list[str], path: Path) -> list[str]:
-    names = {label: " ".join(unicodedata.normalize("NFC", label).split()) for label in dict.fromkeys(labels)}
-    words = {label for label in names if not re.fullmatch(r"-?[0-9]+([.,]0)?", label)}
-    if not words:  # integers, which a spreadsheet may have turned into floats
-        names = {label: re.sub(r"[.,]0$", "", label) for label in names}
-    odd_rows = [row for row, label in enumerate(labels) if label in words]
-    if 0 < len(odd_rows) < _ODD_SHARE * len(labels):
-        warn(
-            f'{path}: most labels are integers, but data row {odd_rows[0] + 1} has "{labels[odd_rows[0]]}", '
-            "which is read as a class of its own. If it stands for a missing label, remove such rows."
-        )
-    spellings: dict[str, str] = {}
-    for name in names.values():
-        key = unicodedata.normalize("NFKC", name.casefold() if len(name) > 1 else name)  # "a" is not "A"
-        if (other := spellings.setdefault(key, name)) != name:
-            raise InputError(
-                f'{path} has the labels "{other}" and "{name}", which differ only in case or typeface. '
-                "Spell them alike, or rename one if they are two classes."
-            )
-    return [names[label] for label in labels]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tunnelprobe.kinds import COUNT, NAMES, SEED, Kind
+from tunnelprobe.files import PathLike
+from tunnelprobe.kinds import COUNT, NAMES, PATH, SEED, TEXT, Kind
 from tunnelprobe.options import Option, ProtocolOptions
 
 
@@ -24,7 +25,16 @@ class SourceOptions(ProtocolOptions):
 
     title = "Data"
 
+    input_column: Annotated[str | None, Option(TEXT, "A table's column of inputs. Default: path.")] = None
+    label_column: Annotated[str | None, Option(TEXT, "A table's column of classes. Default: label.")] = None
+    root: Annotated[
+        PathLike | None, Option(PATH.named("DIR"), "Where a table's files lie. Default: beside it.")
+    ] = None
+    group: Annotated[
+        str | None, Option(TEXT.named("COLUMN"), "Keep rows that share it on one side of a drawn test split.")
+    ] = None
     per_class: Annotated[int | None, Option(COUNT, "Keep N training images of each class.")] = None
+    test_per_class: Annotated[int | None, Option(COUNT, "Keep N test images of each class.")] = None
     classes: Annotated[
         int | str | Sequence[str] | None, Option(_CLASSES, "Keep N classes drawn at random, or these.")
     ] = None

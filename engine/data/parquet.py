@@ -5,19 +5,22 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from tunnelprobe.data.arrays import numbered_part
+from tunnelprobe.data.columns import as_text, find_column, named_columns, some_of
 from tunnelprobe.data.containers import damaged
-from tunnelprobe.data.conversion import label_names
 from tunnelprobe.data.dataset import Listing, RawImage
+from tunnelprobe.data.given_splits import split_by_columns, split_named_in
 from tunnelprobe.data.images import stamp_files
+from tunnelprobe.data.labels import NO_LABEL, check_labels, label_names
 from tunnelprobe.data.limits import UnreadableImageError
-from tunnelprobe.data.splitting import by_split_column
-from tunnelprobe.errors import InputError
+from tunnelprobe.data.options import SourceOptions
+from tunnelprobe.errors import Flag, InputError
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 _BLOCK_BYTES = 16_000_000
@@ -70,59 +73,75 @@ class ParquetImages:
         return stamp_files([self._path])
 
 
-def image_column(path: Path) -> pl.Expr | None:
-    """The column of image files. None means that this is a table of another kind, such as a manifest."""
+def list_parquet(path: Path, options: SourceOptions) -> Listing | None:
+    """One file. None means that it is a table of another kind, such as a manifest."""
     with _scanning(path) as scan:
         schema = scan.collect_schema()
+        named = named_columns(schema.names(), options)
+        inputs = _input_columns(schema)
+        column = named.get("input_column", "image" if "image" in inputs else next(iter(inputs), None))
+        if column not in inputs:
+            return None
+        if len(inputs) > 1 and column not in ("image", named.get("input_column")):
+            problem = f"{path} has several columns of images: {some_of(inputs)}. Choose one with "
+            raise InputError(problem, Flag("input_column"), ".")
+        flat = [name for name, dtype in schema.items() if _is_small(dtype)]
+        n_rows, typed = scan.select(pl.len()).collect().item(), scan.select(flat).collect()
+        metadata = pl.read_parquet_metadata(path).get("huggingface")
+    classes = {name: found for name in flat if (found := _class_names(metadata, name, typed[name].dtype))}
+    table = as_text(typed.with_columns(_by_name(typed[name], classes[name], path) for name in classes))
+    label = find_column(table.columns, options.label_column, *_LABEL_COLUMNS)
+    if label is None or (typed[label].dtype.is_signed_integer() and (typed[label] == -1).all()):
+        names = [NO_LABEL] * n_rows  # as Hugging Face marks an unlabelled split
+    elif label not in classes and (typed[label].dtype.is_float() or typed[label].dtype == pl.Boolean):
+        names = label_names(typed[label].to_numpy(), path)
+    else:
+        names = table[label].fill_null(NO_LABEL).to_list()
+    check_labels(names, path)
+    images = ParquetImages(path, inputs[column], n_rows)
+    whole = numbered_part(images, path.name, names, table if table.width else None, path.name)
+    # A shard that is named for its split may record, in a column, the one that its rows once had.
+    taken = set(table.columns) - {"split"} if split_named_in(path.name) else {label}
+    listing = split_by_columns("parquet", whole, path, taken)
+    followed = frozenset(option for option, name in named.items() if name in (column, *table.columns))
+    return replace(listing, class_order=classes.get(label or ""), label_column=label, followed=followed)
+
+
+def _input_columns(schema: pl.Schema) -> dict[str, pl.Expr]:
     found = {name: pl.col(name) for name, dtype in schema.items() if dtype == pl.Binary}
     for name, dtype in schema.items():
         if isinstance(dtype, pl.Struct) and dtype.to_schema().get("bytes") == pl.Binary:
             found[name] = pl.col(name).struct.field("bytes")
-    if len(found) > 1 and "image" not in found:
-        raise InputError(
-            f"{path} has several columns of images: {', '.join(found)}. Name the one to use image."
-        )
-    return found.get("image", next(iter(found.values()), None))
+    return found
 
 
-def list_parquet(path: Path) -> Listing:
-    """One file. It has no parts if it is unlabelled, which Hugging Face marks with the label -1."""
-    images = image_column(path)
-    with _scanning(path) as scan:
-        columns = scan.collect_schema().names()
-        name = next((name for name in _LABEL_COLUMNS if name in columns), None)
-        if images is None or name is None:
-            raise InputError(
-                f"{path} has the columns {', '.join(columns)}. "
-                "It needs one of image bytes, and one named label."
-            )
-        labels = scan.select(name).collect().to_series()
-        splits = scan.select("split").collect().to_series().cast(pl.String) if "split" in columns else None
-        classes = _class_names(pl.read_parquet_metadata(path).get("huggingface"), name)
-    unlabelled = labels.is_null() | (labels == -1 if classes and labels.dtype.is_signed_integer() else False)
-    if unlabelled.all() or (labels.dtype.is_signed_integer() and (labels == -1).all()):
-        return Listing("parquet", {})
-    if unlabelled.any():
-        raise InputError(f"{path}: row {unlabelled.arg_max()} has no label. Label it or remove it.")
-    values = labels.to_numpy()
-    names = label_names(
-        values.astype(str) if labels.dtype in (pl.String, pl.Categorical, pl.Enum) else values, path
-    )
-    if classes and labels.dtype.is_integer():
-        if not 0 <= values.min() <= values.max() < len(classes):
-            raise damaged(path, f"it has labels outside its {len(classes)} classes")
-        names = [classes[label] for label in values]
-    whole = numbered_part(ParquetImages(path, images, len(names)), path.name, names)
-    parts = (
-        {"train": whole} if splits is None else by_split_column(whole, splits.fill_null("").to_list(), path)
-    )
-    return Listing("parquet", parts, classes if labels.dtype.is_integer() else None)
+def _is_small(dtype: Any) -> bool:
+    """Bytes, embeddings and boxes would not be kept, so they are not read."""
+    if isinstance(dtype, pl.List):
+        return dtype.inner.is_integer() or dtype.inner in (pl.String, pl.Categorical, pl.Enum)
+    return not dtype.is_nested() and dtype != pl.Binary
 
 
-def _class_names(metadata: str | None, column: str) -> list[str] | None:
+def _class_names(metadata: str | None, column: str, dtype: pl.DataType) -> list[str] | None:
+    """Hugging Face stores a class as its number, and keeps the names in the file's metadata."""
+    if not (dtype.inner if isinstance(dtype, pl.List) else dtype).is_integer():
+        return None
     try:
-        names: list[Any] = json.loads(metadata or "")["info"]["features"][column]["names"]
-    except (ValueError, KeyError, TypeError):
+        feature = json.loads(metadata or "")["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # of a list
+        names: list[Any] = feature["names"]
+    except (ValueError, LookupError, TypeError, AttributeError):
         return None
     counts = Counter(names)  # two classes may share a name, as ImageNet's two cranes do
     return [f"{name} ({label})" if counts[name] > 1 else str(name) for label, name in enumerate(names)]
+
+
+def _by_name(numbers: pl.Series, classes: Sequence[str], path: Path) -> pl.Series:
+    nested = numbers.dtype.is_nested()
+    found = set((numbers.explode() if nested else numbers).drop_nulls().unique())
+    if not found <= {-1, *range(len(classes))}:
+        raise damaged(path, f"{numbers.name} has labels outside its {len(classes)} classes")
+    names = {number: classes[number] for number in found - {-1}}
+    if nested:
+        return numbers.list.eval(pl.element().replace_strict(names, default=None, return_dtype=pl.String))
+    return numbers.replace_strict(names, default=None, return_dtype=pl.String)

@@ -1,12 +1,11 @@
 """Opening a dataset: tell what kind of source it is, and hand it to that kind's reader."""
 
-import logging
 import os
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,38 +13,77 @@ import numpy as np
 
 from tunnelprobe.data.archives import TAR_SUFFIXES, list_tar, list_zip
 from tunnelprobe.data.arrays import IDX_IMAGES, list_idx, list_npz
-from tunnelprobe.data.containers import chain
+from tunnelprobe.data.columns import COLUMN_OPTIONS
 from tunnelprobe.data.dataset import ImageDataset, ListedRows, Listing
 from tunnelprobe.data.folders import is_image_name, list_folder, walk
+from tunnelprobe.data.given_splits import SPLIT_WORDS
 from tunnelprobe.data.images import ArrayImages
 from tunnelprobe.data.layouts import find_layout
-from tunnelprobe.data.manifest import list_manifest
+from tunnelprobe.data.manifest import TABLE_SUFFIXES, list_manifest
 from tunnelprobe.data.options import DataOptions
-from tunnelprobe.data.parquet import image_column, list_parquet
-from tunnelprobe.data.splitting import SPLIT_WORDS, assemble, split_named_in
-from tunnelprobe.errors import InputError
-
-logger = logging.getLogger(__name__)
+from tunnelprobe.data.parquet import list_parquet
+from tunnelprobe.data.shards import list_shards
+from tunnelprobe.data.splitting import assemble
+from tunnelprobe.errors import Flag, InputError, suggest, warn
 
 Source = Any  # a path, "digits", a torch Dataset, or a mapping from each split to one of those
-
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 
 
 def open_dataset(source: Source, **given: Any) -> ImageDataset:
     """List a source's images and labels. The keywords are those of `DataOptions`."""
+    return open_datasets({"The dataset": source}, **given)["The dataset"]
+
+
+def open_datasets(sources: Mapping[str, Source], **given: Any) -> dict[str, ImageDataset]:
+    """An option for tables applies to each source that has a use for it. At least one must."""
     options = DataOptions(**given)
-    where = os.fspath(source) if isinstance(source, str | os.PathLike) else "The dataset"
+    places = {name: _place(source, name) for name, source in sources.items()}
+    listings = {name: _list_source(source, places[name], options) for name, source in sources.items()}
+    for option in (*COLUMN_OPTIONS, "root"):
+        if (value := getattr(options, option)) is not None:
+            reasons = [
+                _why_unused(option, value, listing, places[name])
+                for name, listing in listings.items()
+                if option not in listing.followed
+            ]
+            if len(reasons) == len(sources):
+                raise InputError(Flag(option), f" {value}: {' '.join(reasons)}")
+            for reason in reasons:
+                warn(f"{Flag(option)} {value} is not used for every dataset: {reason}")
+    return {name: assemble(listing, places[name], options) for name, listing in listings.items()}
+
+
+def reopen_dataset(source: Source, **given: Any) -> ImageDataset:
+    """One of the sources that `open_datasets` took, for a worker."""
+    options, where = DataOptions(**given), _place(source, "The dataset")
+    return assemble(_list_source(source, where, options), where, options)
+
+
+def _place(source: Source, name: str) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else name
+
+
+def _why_unused(option: str, value: Any, listing: Listing, where: str) -> str:
+    if option == "root" and listing.kind == "manifest":
+        return f"the files of {where} are not in that folder, but beside their table."
+    if option == "root" or not listing.column_names:
+        return f"{where} is not read from a table{' of paths' * (option == 'root')}."
+    return f"{where} has no such column. {suggest(value, listing.column_names)}"
+
+
+def _list_source(source: Source, where: str, options: DataOptions) -> Listing:
+    if options.root is not None and not Path(options.root).is_dir():
+        raise InputError(Flag("root"), f" {options.root} is not a folder. Give the one that holds the files.")
     try:
-        listing = _list_splits(source) if isinstance(source, Mapping) else _list(source, "train")
+        listing = _list_splits(source, options) if isinstance(source, Mapping) else _list(source, options)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or where}: {error.strerror or error}.") from error
     if listing.kind in options.conventions.tested_on_val:
         listing = replace(listing, parts={split: listing.parts[split] for split in ("train", "val")})
-    return assemble(listing, where, per_class=options.per_class, classes=options.classes, seed=options.seed)
+    return listing
 
 
-def _list(source: Source, split: str) -> Listing:
+def _list(source: Source, options: DataOptions, split: str = "train") -> Listing:
     if not isinstance(source, str | os.PathLike):
         from tunnelprobe.data.live import list_live
 
@@ -61,16 +99,16 @@ def _list(source: Source, split: str) -> Listing:
         near = get_close_matches(path.name, [sibling.name for sibling in path.parent.glob("*")], n=1)
         remedy = f"Did you mean {path.parent / near[0]}?" if near else "Give a local folder or file."
         raise InputError(f'The data source "{source}" does not exist. {remedy}')
-    return _list_directory(path) if path.is_dir() else _list_file(path)
+    return _list_directory(path, options) if path.is_dir() else _list_file(path, options)
 
 
-def _list_splits(sources: Mapping[str, Source]) -> Listing:
+def _list_splits(sources: Mapping[str, Source], options: DataOptions) -> Listing:
     listings: dict[str, Listing] = {}
     for name, source in sources.items():
         split = SPLIT_WORDS.get(str(name).lower())
         if split is None or split in listings:
             raise InputError(f'"{name}" is not a split, or is given twice. Use train, val and test.')
-        listings[split] = _list(source, split)
+        listings[split] = _list(source, options, split)
         if len(listings[split].parts) != 1:
             raise InputError(
                 f"The source given for {name} must hold one labelled split. Give {source} alone."
@@ -79,11 +117,14 @@ def _list_splits(sources: Mapping[str, Source]) -> Listing:
         raise InputError(
             "The dataset has no train split. Give a mapping with train, and test if there is one."
         )
-    parts = {split: next(iter(listing.parts.values())) for split, listing in listings.items()}
+    parts = {
+        split: replace(next(iter(listings[split].parts.values())), origin=_place(source, "the Dataset"))
+        for split, source in zip(listings, sources.values(), strict=True)
+    }
     return replace(listings["train"], parts=parts)
 
 
-def _list_file(path: Path) -> Listing:
+def _list_file(path: Path, options: DataOptions) -> Listing:
     name = path.name.lower()
     if name.endswith(TAR_SUFFIXES):
         return list_tar(path)
@@ -91,17 +132,17 @@ def _list_file(path: Path) -> Listing:
         return list_zip(path)
     if name.endswith(".npz"):
         return list_npz(path)
-    if name.endswith((".parquet", ".pq")) and image_column(path) is not None:
-        return list_parquet(path)
-    if name.endswith(_TABLE_SUFFIXES):
-        return list_manifest(path)
+    if name.endswith((".parquet", ".pq")) and (listing := list_parquet(path, options)):
+        return listing
+    if name.endswith(TABLE_SUFFIXES):
+        return list_manifest(path, options)
     raise InputError(
         f"{path} is not a kind of file that holds a dataset. Give its folder, a .csv or .parquet manifest, "
         "or a .npz, .tar, .tar.gz or .zip file."
     )
 
 
-def _list_directory(folder: Path) -> Listing:
+def _list_directory(folder: Path, options: DataOptions) -> Listing:
     if (listing := find_layout(folder)) is not None:
         return listing
     files = sorted(walk(folder))
@@ -115,41 +156,8 @@ def _list_directory(folder: Path) -> Listing:
         return list_idx(folder / idx_folders[0], inside)
     for suffixes in ((".parquet",), (".tar",), (".npz",), TAR_SUFFIXES, (".zip",)):
         if shards := [file for file in files if file.lower().endswith(suffixes)]:
-            return _list_shards(folder, shards)
+            return list_shards(folder, shards, partial(_list_file, options=options))
     return list_folder(folder, images)
-
-
-def _list_shards(folder: Path, shards: list[str]) -> Listing:
-    """Files that each hold part of a split, which is named by the file or by a folder above it."""
-    splits = {
-        shard: next(filter(None, map(split_named_in, reversed(shard.split("/")))), None) for shard in shards
-    }
-    if any(splits.values()) and not all(splits.values()):
-        unnamed = next(shard for shard in shards if splits[shard] is None)
-        raise InputError(
-            f"{folder}: {unnamed} is in no split. Put train, val or test in its name, or move it away."
-        )
-    places: dict[str | None, Path] = {}
-    for shard, split in splits.items():
-        if (place := places.setdefault(split, Path(shard).parent)) != Path(shard).parent:
-            raise InputError(
-                f"{folder} has {split or 'data'} files in both {place} and {Path(shard).parent}. "
-                "Give the folder of one dataset."
-            )
-    listings = {shard: _list_file(folder / shard) for shard in shards}
-    if len(shards) == 1 and splits[shards[0]] is None:
-        return listings[shards[0]]
-    parts: dict[str, list[ListedRows]] = defaultdict(list)
-    for shard, listing in listings.items():
-        if not listing.parts:
-            logger.info("%s is unlabelled and left out.", folder / shard)
-        elif len(listing.parts) > 1 and listing.kind != "parquet":
-            raise InputError(f"{folder / shard} is a whole dataset. Give that file in place of its folder.")
-        for split, part in listing.parts.items():  # a file that names no split lists its rows as train
-            named = splits[shard] if set(listing.parts) == {"train"} else None
-            parts[named or split].append(part)
-    first = next((listing for listing in listings.values() if listing.parts), listings[shards[0]])
-    return replace(first, parts={split: chain(found) for split, found in parts.items()})
 
 
 def _list_digits(first: int, last: int) -> Listing:

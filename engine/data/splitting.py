@@ -1,89 +1,148 @@
 """From a source's listing to a dataset: the test split, seeded subsets, and labels mapped by class name."""
 
-import hashlib
 import logging
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tunnelprobe.data import drawing, groups
+from tunnelprobe.data.columns import named_columns, some_of
 from tunnelprobe.data.dataset import ImageDataset, ImageSplit, ListedRows, Listing
-from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.data.labels import NO_LABEL, other_task
+from tunnelprobe.data.options import DataOptions
+from tunnelprobe.errors import Flag, InputError, suggest, warn
 
 logger = logging.getLogger(__name__)
 
-TEST_SHARE = 0.2
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training", "trainval"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+Parts = dict[str, ListedRows]
 
 
-def split_named_in(name: str) -> str | None:
-    """The split that a name such as `Train`, `seg_test` or `validation-00001` stands for."""
-    found = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS}
-    return found.pop() if len(found) == 1 else None
-
-
-def by_split_column(whole: ListedRows, column: Sequence[str], where: object) -> dict[str, ListedRows]:
-    rows: dict[str, list[int]] = defaultdict(list)
-    for row, word in enumerate(column):
-        if word.lower() not in SPLIT_WORDS:
-            raise InputError(f'{where}: data row {row + 1} has the split "{word}". Use train, val or test.')
-        rows[SPLIT_WORDS[word.lower()]].append(row)
-    return {split: whole.take(found) for split, found in rows.items()}
-
-
-def assemble(
-    listing: Listing, where: str, *, per_class: int | None, classes: int | Sequence[str] | None, seed: int
-) -> ImageDataset:
+def assemble(listing: Listing, where: str, options: DataOptions) -> ImageDataset:
     parts = {split: _with_clean_names(part) for split, part in listing.parts.items() if len(part.indices)}
     if "train" not in parts:
         found = f"only {' and '.join(parts)} images" if parts else "no images"
         raise InputError(f"{where} has {found}. Probes need labelled training images: add a train split.")
-    known = _in_order(set(parts["train"].names), listing.class_order)
+    if not _are_classes(parts, listing, where):
+        parts = {split: replace(part, names=[NO_LABEL] * len(part.ids)) for split, part in parts.items()}
+    known = _in_order(set(parts["train"].names) - {NO_LABEL}, listing.class_order)
     recipe: dict[str, Any] = {}
+    seed = options.seed
 
-    if classes is not None:
-        known = recipe["classes"] = _choose_classes(known, classes, seed, where)
+    for option in ("classes", "per_class", "test_per_class"):
+        if not known and getattr(options, option) is not None:
+            raise InputError(Flag(option), f" needs classes, and {where} has none. ", *_remedy(listing))
+    if options.classes is not None:
+        known = recipe["classes"] = _choose_classes(known, options.classes, seed, where)
         parts = {split: _only_classes(part, set(known)) for split, part in parts.items()}
-    _check_classes(parts, known, where)
+    if not listing.column_names or any(any(part.names) for part in parts.values()):
+        _check_classes(parts, known, where)
 
+    if group := named_columns(listing.column_names, options).get("group"):
+        recipe["group"] = group
+        groups.warn_of_divided(parts, group, where)
     if "test" not in parts and "val" in parts:
         parts["test"] = parts.pop("val")
         recipe["test"] = "val"
         logger.info("%s has no labelled test split, so val serves as test.", where)
     elif "test" not in parts:
-        parts["train"], parts["test"] = _hold_out(parts["train"], seed)
-        recipe |= {"test": "held out", "test_share": TEST_SHARE, "seed": seed}
-        logger.info(
-            "%s has no test split, so 20%% of each class is held out (seed %d): %d train and %d test images.",
-            *(where, seed, len(parts["train"].ids), len(parts["test"].ids)),
-        )
+        if listing.unread_split:
+            warn(f"{where} gets a new test split, though {listing.unread_split}.")
+        parts = _hold_out(parts["train"], group, seed, where)
+        recipe |= {"test": "held out", "test_share": drawing.TEST_SHARE, "seed": seed}
     if not parts["test"].ids:
         raise InputError(
             f"{where} has no test image of the classes in use. Add images, or use other classes."
         )
 
-    if per_class is not None:
-        groups = _shuffled_by_class(parts["train"], f"subset {seed}")
-        parts["train"] = parts["train"].take(sorted(row for rows in groups for row in rows[:per_class]))
-        recipe |= {"per_class": per_class, "seed": seed}
+    for split, option in (("train", "per_class"), ("test", "test_per_class")):
+        if (count := getattr(options, option)) is not None:
+            origin = f"{parts[split].origin or f'its own {split} split'}; at most {count} a class"
+            subset = drawing.first_of_each_class(parts[split], count, f"subset {seed}")
+            parts[split] = replace(subset, origin=origin)
+            recipe |= {option: count, "seed": seed}
+    if not known:
+        logger.info("%s has no classes. %s", where, "".join(map(str, _remedy(listing))))
 
-    label_of = {name: label for label, name in enumerate(known)}
+    label_of = {name: label for label, name in enumerate(known or [NO_LABEL])}
+    parts = {split: parts[split] for split in ("train", "val", "test") if split in parts and parts[split].ids}
     splits = {
         split: ImageSplit(
-            part.images, part.indices, part.ids, np.array([label_of[n] for n in part.names], np.int64)
+            part.images,
+            part.indices,
+            part.ids,
+            np.array([label_of[name] for name in part.names], np.int64),
+            part.all_columns(listing.column_names),
         )
-        for split in ("train", "val", "test")
-        if (part := parts.get(split)) is not None and part.ids
+        for split, part in parts.items()
     }
-    return ImageDataset(listing.kind, tuple(known), splits, recipe)
+    origins = {split: part.origin or f"its own {split} split" for split, part in parts.items()}
+    return ImageDataset(listing.kind, tuple(known), splits, recipe, origins)
+
+
+def _remedy(listing: Listing) -> tuple[object, ...]:
+    table = listing.parts["train"].all_columns(listing.column_names)
+    repeating = [] if table is None else [c.name for c in table if 1 < c.n_unique() <= len(c) / 2]
+    only = len(repeating) == 1 and repeating[0] != listing.label_column
+    return (
+        f"Its columns ({some_of(listing.column_names)}) are kept for `fit --target`, as classes, multilabel "
+        "or regression. ",
+        Flag("label_column"),
+        f" {repeating[0]} makes that one the classes." if only else " makes one of them the classes.",
+    )
+
+
+def _are_classes(parts: Parts, listing: Listing, where: str) -> bool:
+    """Measurements and lists of names stay classes, with a warning, only where they can work as such."""
+    counts = Counter(name for part in parts.values() for name in part.names)
+    if listing.kind == "folders" or (found := other_task(counts)) is None:
+        return True
+    task, example = found
+    usable = (
+        NO_LABEL not in counts
+        and set(counts) == set(parts["train"].names)
+        and sum(n == 1 for n in counts.values()) <= len(counts) / 2
+    )
+    target = f"--target {listing.label_column}" if listing.label_column else "--targets TABLE --target COLUMN"
+    read = "each is read as a class" if usable or not listing.column_names else "they are not read as classes"
+    warn(
+        f"{where}: the labels look like {'measurements' if task == 'regression' else 'lists of names'}, such "
+        f'as "{example}", and {read}. Probe them with `fit {target} --task {task}`.'
+    )
+    return usable or not listing.column_names
+
+
+def _hold_out(whole: ListedRows, group: str | None, seed: int, where: str) -> Parts:
+    share = f"{drawing.TEST_SHARE:.0%} of {'each class' if whole.names[0] else 'the rows'}"
+    if group is None:
+        held = drawing.held_rows(whole, seed)
+    else:
+        held = drawing.held_groups(whole.names, groups.groups_of(whole, group, where), seed)
+        share = f"about {share}, in whole groups of {group}"
+        if not held:
+            raise InputError(
+                Flag("group"),
+                f" {group}: no group of {where} can be tested on and leave each class in train. "
+                "Name a column with several groups in a class.",
+            )
+    train = whole.take([row for row in range(len(whole.ids)) if row not in held])
+    test = whole.take(sorted(held))
+    logger.info(
+        "%s has no test split, so %s is held out (seed %d): %d train and %d test images.",
+        *(where, f"{share}," if group else share, seed, len(train.ids), len(test.ids)),
+    )
+    if group is None:
+        groups.warn_of_unnamed(train, test, where)
+    elif untested := sorted(set(train.names) - set(test.names)):
+        warn(f"{where}: no group of {group} can be spared to test the classes {some_of(untested, 5)}.")
+    return {
+        "train": replace(train, origin=f"the rest of {whole.origin or 'the rows'}"),
+        "test": replace(test, origin=f"{share}, drawn with seed {seed}"),
+    }
 
 
 def _clean(name: str) -> str:
@@ -96,7 +155,8 @@ def _clean(name: str) -> str:
 
 
 def _with_clean_names(part: ListedRows) -> ListedRows:
-    return replace(part, ids=list(map(_clean, part.ids)), names=list(map(_clean, part.names)))
+    ids, names = list(map(_clean, part.ids)), list(map(_clean, part.names))
+    return replace(part, ids=ids, names=names, origin=_clean(part.origin))
 
 
 def _in_order(names: set[str], order: Sequence[str] | None) -> list[str]:
@@ -110,14 +170,14 @@ def _in_order(names: set[str], order: Sequence[str] | None) -> list[str]:
 def _choose_classes(known: list[str], wanted: int | Sequence[str], seed: int, where: str) -> list[str]:
     if isinstance(wanted, int):
         if not 2 <= wanted <= len(known):
-            raise InputError(
-                f"--classes {wanted}: {where} has {len(known)} classes. Ask for 2 to {len(known)}."
-            )
-        chosen = set(sorted(known, key=lambda name: _rank(f"classes {seed}", name))[:wanted])
+            problem = f" {wanted}: {where} has {len(known)} classes. Ask for 2 to {len(known)}."
+            raise InputError(Flag("classes"), problem)
+        chosen = set(drawing.shuffled(known, f"classes {seed}")[:wanted])
     else:
         chosen = set(map(_clean, wanted))
         if missing := sorted(chosen.difference(known)):
-            raise InputError(f'--classes: {where} has no class "{missing[0]}". {suggest(missing[0], known)}')
+            problem = f': {where} has no class "{missing[0]}". {suggest(missing[0], known)}'
+            raise InputError(Flag("classes"), problem)
     return [name for name in known if name in chosen]
 
 
@@ -125,8 +185,10 @@ def _only_classes(part: ListedRows, names: set[str]) -> ListedRows:
     return part.take([row for row, name in enumerate(part.names) if name in names])
 
 
-def _check_classes(parts: dict[str, ListedRows], known: list[str], where: str) -> None:
+def _check_classes(parts: Parts, known: list[str], where: str) -> None:
     for split, part in parts.items():
+        if NO_LABEL in part.names:
+            raise InputError(f"{where}: {part.ids[part.names.index(NO_LABEL)]} has no label. Give it one.")
         if extra := sorted(set(part.names).difference(known)):
             more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
             raise InputError(
@@ -136,24 +198,3 @@ def _check_classes(parts: dict[str, ListedRows], known: list[str], where: str) -
     if len(known) < 2:
         found = f'only one class, "{known[0]}"' if known else "no class in use"
         raise InputError(f"{where} has {found}. A probe needs at least two classes to tell apart.")
-
-
-def _hold_out(part: ListedRows, seed: int) -> tuple[ListedRows, ListedRows]:
-    """A stratified split. A class with two or more images is on both sides; a lone image stays in train."""
-    held: set[int] = set()
-    for rows in _shuffled_by_class(part, f"split {seed}"):
-        if len(rows) > 1:
-            held.update(rows[: max(1, round(TEST_SHARE * len(rows)))])
-    return part.take([row for row in range(len(part.ids)) if row not in held]), part.take(sorted(held))
-
-
-def _shuffled_by_class(part: ListedRows, salt: str) -> Iterable[list[int]]:
-    groups: dict[str, list[int]] = defaultdict(list)
-    for row in sorted(range(len(part.ids)), key=lambda row: _rank(salt, part.ids[row])):
-        groups[part.names[row]].append(row)
-    return groups.values()
-
-
-def _rank(salt: str, name: str) -> bytes:
-    """Sorting by a hash shuffles alike on every machine, and smaller subsets lie inside larger ones."""
-    return hashlib.sha256(f"{salt}:{name}".encode()).digest()

@@ -11,7 +11,7 @@ from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.cluster import Cluster, Job
 from tunnelprobe.data.loading import choose_loader
 from tunnelprobe.data.options import DataOptions
-from tunnelprobe.data.sources import open_dataset
+from tunnelprobe.data.sources import reopen_dataset
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning
 from tunnelprobe.extraction.listing import load_planned
@@ -102,7 +102,7 @@ def _run_stretch(
             "Give every machine the same weights and library versions."
         )
     ((name, source),) = options.data.items()
-    opening = partial(open_dataset, source, **options.values(DataOptions))
+    opening = partial(reopen_dataset, source, **options.values(DataOptions))
     images = _keep("dataset", f"{token}/{name}", opening).splits[stretch.folder.name]
     if images.listing_fingerprint != listing:
         raise InputError(

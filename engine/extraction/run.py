@@ -20,7 +20,7 @@ from tunnelprobe.cluster import open_cluster
 from tunnelprobe.data.dataset import DIGEST_BYTES, ImageDataset, named
 from tunnelprobe.data.loading import choose_loader
 from tunnelprobe.data.options import DataOptions
-from tunnelprobe.data.sources import open_dataset
+from tunnelprobe.data.sources import open_datasets
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, warn
 from tunnelprobe.extraction.distributing import Workers
@@ -52,7 +52,7 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     in_process = options.workers is None and options.scheduler is None
     loader = options.loader
     automatic: str = choose_loader(loader, resolve_device(options.device)) if in_process else loader
-    datasets = {key: open_dataset(one, **options.values(DataOptions)) for key, one in options.data.items()}
+    datasets = open_datasets(options.data, **options.values(DataOptions))
     backbone, plan = load_planned(options)
     header = cache_header(backbone, plan, options)
     widths = {layer.name: layer.width for layer in plan.layers}

@@ -30,7 +30,7 @@ from tunnelprobe.data.options import SourceOptions
 from tunnelprobe.data.preprocessing import dataset_preprocessing
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import identity
 from tunnelprobe.locks import only_writer
@@ -62,6 +62,8 @@ def train(options: TrainOptions) -> pl.DataFrame:
     if not isinstance(dataset, ImageDataset):
         name = Path(dataset).name if isinstance(dataset, str | Path) else ""
         dataset = named(open_dataset(dataset, seed=options.data_seed, **options.values(SourceOptions)), name)
+    if not dataset.classes:
+        raise InputError("Training needs classes. Give ", Flag("label_column"), " the column that has them.")
     subset = any(dataset.recipe.get(option) is not None for option in ("per_class", "classes"))
     cifar = dataset.kind.startswith("cifar")
     recipe = recipe_for(cifar=cifar, subset=subset)

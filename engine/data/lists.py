@@ -1,0 +1,62 @@
+"""Lists of files with no header: a path or an id on each line, perhaps with a label or more after it."""
+
+import csv
+import re
+from pathlib import Path
+
+import polars as pl
+
+from tunnelprobe.data.finding import Finder
+from tunnelprobe.data.folders import IMAGE_SUFFIXES, is_image_name
+from tunnelprobe.errors import InputError
+from tunnelprobe.files import decode_text
+from tunnelprobe.progress import without_notes
+from tunnelprobe.tables import MAX_BYTES
+
+_UP_TO_SUFFIX = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:[ :]+(.*))?", re.I)
+_NUMBERS = re.compile(r"[-+0-9.eE ]+")
+
+
+def read_lines(path: Path) -> list[str]:
+    lines = (line.strip() for line in decode_text(path.read_bytes(), path).split("\n"))
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def read_list(path: Path, finder: Finder) -> pl.DataFrame | None:
+    """The columns `path`, `label` if that is plain, and `column_N`. None if the first line names no file."""
+    if path.suffix.lower() not in (".txt", ".csv", ".tsv") or path.stat().st_size > MAX_BYTES:
+        return None
+    with without_notes():
+        lines = read_lines(path)
+    separator = next((mark for mark in "\t,;" if all(mark in line for line in lines[:100])), None)
+    try:
+        first = _cells(lines[0], separator) if lines else [""]
+        place = next((n for n, cell in enumerate(first) if is_image_name(cell)), 0)
+        if not is_image_name(first[place]) and not finder.has_ids(first[:1]):
+            return None
+        rows = [_cells(line, separator) for line in lines]
+    except csv.Error:
+        return None
+    for line, row in zip(lines, rows, strict=True):
+        if len(row) != len(first):
+            raise InputError(
+                f'{path}: the line "{line}" has {len(row)} cells, and the first has {len(first)}. '
+                "Give each line the same cells, with tabs between them."
+            )
+    names = [f"column_{n + 1}" for n in range(len(first))]
+    names[place] = "path"
+    if len(first) == 2:
+        names[1 - place] = "label"
+    elif place + 1 < len(first) and not _NUMBERS.fullmatch(first[place + 1]):  # a number may begin a box
+        names[place + 1] = "label"
+    table = pl.DataFrame(rows, dict.fromkeys(names, pl.String), orient="row")
+    return table.select(pl.all().replace("", None))
+
+
+def _cells(line: str, separator: str | None) -> list[str]:
+    if separator:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    # Spaces may also lie inside a path or a label.
+    match = _UP_TO_SUFFIX.fullmatch(line)
+    file, rest = (match[1], match[2] or "") if match else line.partition(" ")[::2]
+    return [file, *(rest.split() if _NUMBERS.fullmatch(rest) else [rest.strip()] if rest else [])]
