@@ -75,26 +75,12 @@ def info(
     ] = False,
 ) -> None:
     """Show what a cache holds."""
-    from tunnelprobe.cache.info import cache_info
+    from tunnelprobe.cache.info import cache_info, describe_cache
     from tunnelprobe.cache.reading import open_cache
 
     with progress_bars() as progress:
         table = cache_info(cache, verify=verify, progress=progress)
-    opened = open_cache(cache)
-    facts = {
-        "backbone": opened.backbone,
-        "model": opened.settings["model"],
-        "input size": opened.settings.get("preprocessing", {}).get("size"),
-        "precision": opened.settings.get("precision"),
-        "protocol": opened.protocol,
-        "ID dataset": opened.id_dataset,
-        **opened.variables,
-        "layers": ", ".join(opened.layers),
-    }
-    for label, value in facts.items():
-        if value is not None:
-            print(f"{label}: {value}")
-    print()
+    print(*describe_cache(open_cache(cache)), "", sep="\n")
     print_splits(table)
     if verify:
         print("\nEvery file matches its checksums.")

@@ -20,7 +20,7 @@ def extract(**given: Any) -> None:
     ExtractOptions(**given)  # a mistake shows before torch is imported
     with progress_bars() as progress:
         table = tunnelprobe.extract(**given, progress=progress)
-    print_splits(table.drop("n_done", "finished"))
+    print_splits(table if given["dry_run"] else table.drop("n_done", "finished"))
 
 
 @command(app, ListingOptions)

@@ -1,16 +1,17 @@
 """What a cache holds, and whether all of it is sound."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from tunnelprobe.cache.layout import METADATA, REPAIR, SPLITS, read_attributes
-from tunnelprobe.cache.reading import Cache, CachedSplit, open_cache
+from tunnelprobe.cache.layout import METADATA, REPAIR, SPLITS, Attributes, read_attributes, read_root
+from tunnelprobe.cache.reading import Cache, CachedSplit, is_intact, open_cache
 from tunnelprobe.cache.records import array_of, find_damage, read_records
+from tunnelprobe.data.describing import describe_input, describe_rows
 from tunnelprobe.errors import CacheError
 from tunnelprobe.files import PathLike
 from tunnelprobe.progress import Progress, Tally
@@ -42,6 +43,63 @@ def cache_info(cache: PathLike, *, verify: bool = False, progress: Progress | No
             lines.append(f"  And {len(problems) - _PROBLEMS_SHOWN} more.")
         raise CacheError("\n".join([f"{opened.path} is not sound:", *lines, REPAIR]))
     return describe_splits(opened.path, opened.datasets)
+
+
+def describe_cache(cache: Cache) -> list[str]:
+    """The lines that `extract` began with, as far as the cache records them."""
+    root = read_root(cache.path)
+    lines = [f"backbone: {cache.backbone}", *describe_backbone(root)]
+    for name in cache.datasets:
+        if is_intact(dataset := read_attributes(cache.path / name) or {}):
+            splits = {split: read_attributes(cache.path / name / split) or {} for split in dataset["splits"]}
+            sizes = {split: attributes.get("n_rows") for split, attributes in splits.items()}
+            lines += describe_listing(name, dataset, sizes, root["settings"])
+    return lines
+
+
+def describe_backbone(root: Attributes) -> list[str]:
+    """Of a cache's own attributes."""
+    settings, provenance = root["settings"], root.get("provenance", {})
+    facts = {"model": root["model"] or "unknown, since the features were imported"}
+    if "preprocessing" in settings:
+        facts["weights"] = (
+            provenance.get("weights") or f"of an unrecorded source, with hash {settings['weights']}"
+        )
+        facts |= describe_input(settings["preprocessing"], provenance.get("input", {}))
+    facts |= {
+        "precision": settings.get("precision"),
+        "protocol": settings.get("protocol"),
+        "ID dataset": root["id_dataset"],
+    }
+    named = [*facts.items(), *root["variables"].items(), ("layers", ", ".join(root["layers"]))]
+    return [f"{label}: {value}" for label, value in named if value is not None]
+
+
+def describe_listing(
+    name: str, dataset: Attributes, sizes: Mapping[str, int | None], shared: Attributes
+) -> list[str]:
+    """Of a dataset's attributes. Its input is told where it differs from the cache's `shared` settings."""
+    settings, provenance = dataset["settings"], dataset.get("provenance", {})
+    origins = provenance.get("splits") or _recipe_origins(settings.get("selection", {}))
+    first, *lines = describe_rows(dataset["classes"], sizes, origins)
+    if settings.get("preprocessing") != shared.get("preprocessing"):
+        own, usual = (describe_input(one["preprocessing"], {}) for one in (settings, shared))
+        lines += [
+            f"{label}: {own[label]} (the paper's for CIFAR)" for label in own if own[label] != usual[label]
+        ]
+    return [f"{name}: {first}", *(f"  {line}" for line in lines)]
+
+
+def _recipe_origins(recipe: Attributes) -> dict[str, str]:
+    """What can be told of a dataset that has no provenance."""
+    origins = {}
+    if recipe.get("test") == "val":
+        origins["test"] = "the source's val split"
+    elif "test_share" in recipe:
+        origins["test"] = f"{recipe['test_share']:.0%} held out at random, seed {recipe['seed']}"
+    if "per_class" in recipe:
+        origins["train"] = f"at most {recipe['per_class']} a class"
+    return origins
 
 
 def describe_splits(cache: Path, datasets: Sequence[str]) -> pl.DataFrame:

@@ -36,6 +36,7 @@ class Header:
     name: str | None = None
     id_dataset: str | None = None
     variables: Attributes = field(default_factory=dict)
+    provenance: Attributes = field(default_factory=dict)  # of the latest run, and in no fingerprint
 
 
 def check_target(cache: Path) -> None:
@@ -49,7 +50,7 @@ def check_target(cache: Path) -> None:
 
 def check_space(cache: Path, n_bytes: int, remedy: str) -> None:
     """Features compress to between a half and nine tenths of `n_bytes`."""
-    free = shutil.disk_usage(cache).free
+    free = shutil.disk_usage(next(one for one in (cache, *cache.absolute().parents) if one.exists())).free
     need = f"{format_size(n_bytes / 2)} to {format_size(n_bytes)}"
     message = f"{cache} needs {need} more, and its disk has {format_size(free)} free. {remedy}"
     if n_bytes / 2 > free:
@@ -86,7 +87,9 @@ def claim_cache(cache: Path, header: Header, *, overwrite: bool) -> str:
             if not changes and old["layers"] != list(header.layers):
                 changes = ["the layers or their order changed"]
             if not changes:
-                given = {key: attributes[key] for key in ("name", "id_dataset") if attributes[key]}
+                given = {
+                    key: attributes[key] for key in ("name", "id_dataset", "provenance") if attributes[key]
+                }
                 attributes = {**old, **given, "variables": {**old["variables"], **header.variables}}
             elif not overwrite and any(_has_rows(cache / dataset) for dataset in held):
                 raise CacheError(

@@ -1,10 +1,11 @@
 """All that the stages after `data` know of a backbone's input. A new kind of input is one more `Encoder`."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from tunnelprobe.data.dataset import ImageSplit
@@ -41,6 +42,10 @@ class Inputs:
 class Encoder(Protocol):
     """Turns the rows of a split into a backbone's inputs. It can be pickled, and compared."""
 
+    @property
+    def origins(self) -> Mapping[str, str]:
+        """By option, where its value is from: the "model", a "flag" or the "paper", or it is "assumed"."""
+
     def identity(self) -> dict[str, Any]:
         """All that decides the inputs, as JSON. It is part of a cache's fingerprint."""
 
@@ -60,9 +65,15 @@ class Encoder(Protocol):
         """The hash of a row's content that `decode` would give."""
 
     def decode(
-        self, split: ImageSplit, rows: range, *, loader: str, device: torch.device, batch_size: int
+        self, split: ImageSplit, rows: Sequence[int], *, loader: str, device: torch.device, batch_size: int
     ) -> Generator[Decoded, None, None]:
         """The rows in order, `batch_size` at a time, less the unreadable."""
 
     def collate(self, parts: Sequence[Tensor]) -> Inputs:
         """The inputs of one pass, from some rows of one or more batches of decoded `values`."""
+
+    def inspect(self, name: str, split: ImageSplit, sample: Iterable[Decoded]) -> None:
+        """Warn if a sample of the dataset `name` cannot be what was meant."""
+
+    def picture(self, values: Tensor) -> Image.Image:
+        """One decoded row, as the model will see it."""

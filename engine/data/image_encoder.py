@@ -1,17 +1,19 @@
 """The encoder of images, and how a model's own settings and the options decide it."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from statistics import fmean
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from tunnelprobe.data.channels import Decoding
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.input_options import InputOptions, sides, size_text
+from tunnelprobe.data.inspection import inspect_images
 from tunnelprobe.data.loading import Decoded, load_batches
 from tunnelprobe.data.preprocessing import (
     Preprocessing,
@@ -31,8 +33,6 @@ _SETTINGS = ("size", "crop_pct", "channels", "mean", "std")
 
 @dataclass(frozen=True)
 class ImageEncoder:
-    """`origins` has where each setting is from: "model", "flag", "paper" or "assumed"."""
-
     preprocessing: Preprocessing
     decoding: Decoding = field(default_factory=Decoding)
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -90,7 +90,10 @@ class ImageEncoder:
         if own.channels != 3 or (prescribed := dataset_preprocessing(own, kind, conventions, family)) == own:
             return self
         given = {name: getattr(own, name) for name in ("mean", "std") if self.origins.get(name) == "flag"}
-        return replace(self, preprocessing=replace(prescribed, **given))
+        changed = [name for name in ("mean", "std") if name not in given]
+        changed += ["crop_pct"] * (prescribed.resize != own.resize)
+        origins = {**self.origins, **dict.fromkeys(changed, "paper")}
+        return replace(self, preprocessing=replace(prescribed, **given), origins=origins)
 
     def example(self, count: int) -> Inputs:
         shape = count, self.preprocessing.channels, *sides(self.preprocessing.size)
@@ -114,7 +117,7 @@ class ImageEncoder:
         return split.row_digest(row, self.decoding.content)
 
     def decode(
-        self, split: ImageSplit, rows: range, *, loader: str, device: torch.device, batch_size: int
+        self, split: ImageSplit, rows: Sequence[int], *, loader: str, device: torch.device, batch_size: int
     ) -> Generator[Decoded, None, None]:
         return load_batches(
             split,
@@ -129,6 +132,16 @@ class ImageEncoder:
     def collate(self, parts: Sequence[Tensor]) -> Inputs:
         pixels = parts[0] if len(parts) == 1 else torch.cat(list(parts))
         return Inputs((normalize(pixels, self.preprocessing, 1 if self.decoding.full_depth else 255),))
+
+    def inspect(self, name: str, split: ImageSplit, sample: Iterable[Decoded]) -> None:
+        inspect_images(name, split, sample, self.preprocessing, self.decoding)
+
+    def picture(self, values: Tensor) -> Image.Image:
+        """At full depth, the first three channels or else the first, over 2.5 deviations about the mean."""
+        if self.decoding.full_depth:
+            normalised = self.collate([values[None]]).arguments[0][0, : 3 if len(values) > 2 else 1]
+            values = (128 + 51 * normalised).clamp(0, 255).to(torch.uint8).expand(3, -1, -1)
+        return Image.fromarray(values.permute(1, 2, 0).numpy())
 
 
 def _decoding_values(source: InputOptions | Decoding) -> list[Any]:

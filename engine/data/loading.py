@@ -67,7 +67,7 @@ def choose_loader(name: str, device: torch.device | str) -> Loader:
 
 def load_batches(
     split: ImageSplit,
-    rows: range,
+    rows: Sequence[int],
     preprocessing: Preprocessing,
     decoding: Decoding = EIGHT_BIT_RGB,
     *,

@@ -1,16 +1,18 @@
 """Features of new, unlabelled images, made exactly as those in a cache were."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import plan_layers
-from tunnelprobe.backbones.loading import Model, load_backbone
+from tunnelprobe.backbones.loading import Backbone, Model, is_built_by_name, load_backbone
+from tunnelprobe.cache.layout import read_root
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.image_encoder import ImageEncoder
@@ -18,6 +20,7 @@ from tunnelprobe.data.images import FileImages
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, suggest
 from tunnelprobe.files import PathLike
+from tunnelprobe.progress import without_notes
 
 
 def embed(
@@ -32,8 +35,8 @@ def embed(
 ) -> torch.Tensor:
     """One layer's float32 features for image files, a row each, ready for a probe from `load_probe`.
 
-    The model, preprocessing and pooling are the cache's. Give `model` or `weights` as they were given to
-    `extract` if the recorded spec does not find them. `dataset` matters only if preprocessing differs by it.
+    The model, weights, preprocessing and pooling are the cache's. Give `model` if it was a live module, and
+    `model` or `weights` if they have moved. `dataset` matters only if preprocessing differs by it.
     """
     opened, target = open_cache(cache), resolve_device(device)
     settings = opened.settings
@@ -43,17 +46,7 @@ def embed(
         raise InputError(f'{opened.path} has no layer "{layer}". {suggest(str(layer), opened.layers)}')
     paths = [os.fspath(Path(one).expanduser()) for one in _listed(images)]
     encoder = _encoder(opened, dataset)
-    backbone = load_backbone(
-        settings["model"] if model is None else model,
-        weights=weights,
-        **encoder.options(),
-        protocol=opened.protocol,
-    )
-    if backbone.fingerprint != settings["weights"]:
-        raise InputError(
-            f"{backbone.spec} is not the backbone that made {opened.path}. Give the same model and weights."
-        )
-    backbone = replace(backbone, encoder=encoder)
+    backbone = replace(_backbone(opened, encoder, model, weights), encoder=encoder)
     pooling, layout = settings["pooling"][layer], settings["layouts"][layer]
     plan = plan_layers(
         backbone,
@@ -73,6 +66,41 @@ def embed(
                 raise batch.refusal(split, row)
             rows.append(forward(encoder.collate([batch.values.to(target)]))[layer].cpu())
     return torch.cat(rows)
+
+
+def _backbone(cache: Cache, encoder: ImageEncoder, model: Model | None, weights: PathLike | None) -> Backbone:
+    failures = []
+    for options in _ways(cache, model, weights):
+        try:
+            with without_notes():
+                backbone = load_backbone(**options, **encoder.options(), protocol=cache.protocol)
+        except InputError as error:
+            failures.append(error)
+            continue
+        if backbone.fingerprint == cache.settings["weights"]:
+            return backbone
+        problem = f"{backbone.spec} is not the backbone that made {cache.path}."
+        failures.append(InputError(f"{problem} Give the same model and weights."))
+    raise failures[-1]
+
+
+def _ways(cache: Cache, model: Model | None, weights: PathLike | None) -> Iterator[dict[str, Any]]:
+    """Keywords that may make the cache's backbone. Those that download nothing come first."""
+    recorded = read_root(cache.path).get("provenance", {}).get("options")
+    given = {name: value for name, value in (("model", model), ("weights", weights)) if value is not None}
+    plain: dict[str, Any] = {"model": cache.settings["model"]} | given
+    if recorded is not None:
+        if model is None and "model" not in recorded and ":" not in plain["model"]:
+            raise InputError(f"{cache.path} was made with a live {plain['model']}. Give it as `model`.")
+        yield plain | recorded | given
+    elif weights is None:  # the first release drew random weights from the seed of its splits
+        selections = [cache.dataset(name).attributes["settings"]["selection"] for name in cache.datasets]
+        for seed in dict.fromkeys([*(one.get("seed", 0) for one in selections), 0]):
+            if is_built_by_name(plain["model"]):
+                yield plain | {"random_init": True, "init_seed": seed}
+    # Another file, or a live module, may hold just the weights that the record has to choose or load.
+    if recorded is None or weights is not None or not is_built_by_name(plain["model"]):
+        yield plain
 
 
 def _listed(images: PathLike | Sequence[PathLike]) -> list[PathLike]:

@@ -29,6 +29,15 @@ class RunOptions(StoreOptions, DeviceOptions):
     precision: Annotated[str, Option(choice("float32", "bfloat16"), "Of the forward pass.")] = "float32"
     compile: Annotated[bool, Option(FLAG, "Run the model through torch.compile.", speed=True)] = False
     on_error: Annotated[str, Option(choice("stop", "skip"), "What to do about an unreadable image.")] = "stop"
+    dry_run: Annotated[
+        bool,
+        Option(
+            FLAG,
+            "Only show what was understood and the disk needed, and save a contact sheet of inputs.",
+            speed=True,
+            study=False,
+        ),
+    ] = False
 
 
 @dataclass(frozen=True)

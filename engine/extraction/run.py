@@ -14,8 +14,8 @@ from tunnelprobe.backbones.layers import LayerPlan
 from tunnelprobe.backbones.loading import Backbone
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_splits
-from tunnelprobe.cache.layout import SPLITS, Attributes, check_name, write_group
-from tunnelprobe.cache.reading import CachedDataset, open_cache
+from tunnelprobe.cache.layout import SPLITS, check_name, read_attributes, write_group
+from tunnelprobe.cache.reading import CachedDataset, is_intact, open_cache
 from tunnelprobe.cluster import open_cluster
 from tunnelprobe.data.dataset import DIGEST_BYTES, ImageDataset, named
 from tunnelprobe.data.loading import choose_loader
@@ -23,10 +23,12 @@ from tunnelprobe.data.options import DataOptions
 from tunnelprobe.data.sources import open_datasets
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, warn
+from tunnelprobe.extraction import showing
 from tunnelprobe.extraction.distributing import Workers
 from tunnelprobe.extraction.listing import load_planned
 from tunnelprobe.extraction.options import ExtractOptions, RunOptions
 from tunnelprobe.extraction.pipeline import Pipeline
+from tunnelprobe.extraction.provenance import provenance
 from tunnelprobe.extraction.resuming import SplitState
 from tunnelprobe.files import fingerprint
 from tunnelprobe.options import takes
@@ -42,7 +44,8 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     """Store a backbone's layers for each dataset of `data`, and return one row for each split.
 
     Only rows that are missing or damaged are computed; `n_computed` counts them. Other weights, settings or
-    images than the cache was made with are a `CacheError`, unless `overwrite` is set.
+    images than the cache was made with are a `CacheError`, unless `overwrite` is set. With `dry_run` the
+    cache is left alone, and the rows are those that it would have.
     """
     path, store, overwrite, progress = Path(options.cache), options.store, options.overwrite, options.progress
     for dataset in options.data:
@@ -56,6 +59,10 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     backbone, plan = load_planned(options)
     header = cache_header(backbone, plan, options)
     widths = {layer.name: layer.width for layer in plan.layers}
+    understood = {key: _understand(key, one, backbone, header, options) for key, one in datasets.items()}
+    showing.announce(header, understood)
+    if options.dry_run:
+        return showing.dry_run(header, understood, options)
 
     with ExitStack() as stack:
         run_pass: _Pass
@@ -68,20 +75,21 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
         writing.claim_cache(path, header, overwrite=overwrite)
         for key in sorted(datasets):  # one order for all writers, so that none waits in a circle
             stack.enter_context(writing.dataset_lock(path, key, header.backbone_id))
-        states, attributes = [], {}
-        for key, images in datasets.items():
-            attributes[key], splits = _prepare(path / key, images, backbone, header, widths, options)
-            states += splits
+        states = []
+        for key, one in understood.items():
+            states += _states(path / key, one, sum(widths.values()), overwrite=overwrite)
         for state in states:
             state.survey(overwrite=overwrite, progress=progress)
             state.choose_loader(loader, automatic, overwrite=overwrite)
         _refresh(states)
         n_bytes = sum(state.rows_left() for state in states) * sum(widths.values()) * np.dtype(store).itemsize
-        writing.check_space(
-            path, n_bytes, "Free some space, or use --store uint8, --per-class or fewer --layers."
-        )
-        for key in datasets:
-            write_group(path / key, attributes[key])
+        writing.check_space(path, n_bytes, showing.NO_SPACE)
+        for key, one in understood.items():
+            has_work = any(state.todo() for state in states if state.folder.parent.name == key)
+            if has_work:
+                one.inspect(key)
+            if has_work or not is_intact(read_attributes(path / key) or {}):
+                write_group(path / key, one.attributes)
         _complete(states, run_pass, progress)
         opened = open_cache(path)
         for key in datasets:
@@ -117,29 +125,27 @@ def cache_header(backbone: Backbone, plan: LayerPlan, options: ExtractOptions) -
         name=options.name,
         id_dataset=options.id,
         variables={**backbone.variables, **(options.variables or {})},
+        provenance=provenance(backbone, options),
     )
 
 
-def _prepare(
-    folder: Path,
-    dataset: ImageDataset,
-    backbone: Backbone,
-    header: writing.Header,
-    widths: Mapping[str, int],
-    options: ExtractOptions,
-) -> tuple[Attributes, list[SplitState]]:
-    kind = named(dataset, folder.name).kind
-    encoder = backbone.encoder.for_dataset(kind, options.conventions, header.family)
-    if encoder != backbone.encoder:
-        _log.info("%s gets CIFAR's own preprocessing, as in the paper.", folder.name)
+def _understand(
+    name: str, dataset: ImageDataset, backbone: Backbone, header: writing.Header, options: ExtractOptions
+) -> showing.Understood:
+    encoder = backbone.encoder.for_dataset(named(dataset, name).kind, options.conventions, header.family)
     splits = [split for split in SPLITS if split in dataset.splits]
     settings = {"store": options.store, "preprocessing": encoder.identity(), "selection": dataset.recipe}
     attributes = writing.describe_dataset(header.backbone_id, dataset.classes, splits, settings)
-    writing.check_dataset(folder, attributes, overwrite=options.overwrite)
-    width = sum(widths.values())
-    return attributes, [
-        SplitState(folder / split, dataset.splits[split], attributes["fingerprint"], encoder, width)
-        for split in splits
+    return showing.Understood(dataset, encoder, attributes | {"provenance": {"splits": dataset.origins}})
+
+
+def _states(folder: Path, one: showing.Understood, width: int, *, overwrite: bool) -> list[SplitState]:
+    writing.check_dataset(folder, one.attributes, overwrite=overwrite)
+    return [
+        SplitState(
+            folder / split, one.dataset.splits[split], one.attributes["fingerprint"], one.encoder, width
+        )
+        for split in one.sizes
     ]
 
 

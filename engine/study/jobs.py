@@ -49,7 +49,8 @@ def run_job(action: Callable[..., Table], name: str, context: Context, **argumen
             task = name if event.task == name else f"{name}: {event.task}"
             progress(replace(event, task=task))
 
-    with without_notes("tunnelprobe.data"):  # how each dataset is split was announced when it was checked
+    # How each dataset is split was announced when it was checked, and `info` shows what `extract` would.
+    with without_notes("tunnelprobe.data"), without_notes("tunnelprobe.extraction.showing"):
         result = action(replace(context, progress=relay), **arguments)
     if action is not drop_cache:
         result["weights"] = _weights(context)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -30,7 +32,7 @@ def test_new_images_get_the_features_that_extract_gives(tmp_path, model, options
     stored = zarr.open_group(cache, mode="r")
     files = [images / name for name in stored["cifar10/test/sample_ids"][:]]
     for layer in {stored.attrs["layers"][index] for index in (0, -2, -1)}:
-        found = embed(cache, files, layer=layer, weights=weights)
+        found = embed(cache, files, layer=layer)
         np.testing.assert_allclose(found, stored[f"cifar10/test/features/{layer}"][:], rtol=1e-3, atol=1e-4)
 
 
@@ -38,7 +40,43 @@ def test_another_backbone_and_an_unreadable_image_are_refused(tmp_path):
     images, cache = make_images(tmp_path / "images"), tmp_path / "c.zarr"
     run(images, cache)
     assert embed(cache, images / "test/ant/00.bmp", layer="first", model=Net()).shape == (1, 16)
+    with pytest.raises(InputError, match="made with a live Net"):
+        embed(cache, images / "test/ant/00.bmp", layer="first")
     with pytest.raises(InputError, match="not the backbone that made"):
         embed(cache, images / "test/ant/00.bmp", layer="first", model=Net(seed=1))
     with pytest.raises(InputError, match=r"Cannot read .*none\.png"):
         embed(cache, [images / "test/ant/00.bmp", "none.png"], layer="first", model=Net())
+
+
+def assert_embeds_its_test_images(cache, images):
+    stored = zarr.open_group(cache, mode="r")
+    layer, files = stored.attrs["layers"][0], [images / name for name in stored["d/test/sample_ids"][:]]
+    found = embed(cache, files, layer=layer, device="cpu")
+    np.testing.assert_allclose(found, stored[f"d/test/features/{layer}"][:], rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_an_untrained_control_is_drawn_again_and_nothing_is_downloaded(images, cache, monkeypatch, released):
+    from torchvision.models import WeightsEnum
+
+    monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: pytest.fail("a download"))
+    options = {"seed": 5, "per_class": 2} if released else {"init_seed": 7}
+    extract("torchvision:squeezenet1_1", {"d": images}, cache, random_init=True, size=32, **options)
+    if released:
+        root = json.loads((cache / "zarr.json").read_text())
+        del root["attributes"]["provenance"]
+        (cache / "zarr.json").write_text(json.dumps(root))
+    assert_embeds_its_test_images(cache, images)
+
+
+def test_the_factory_its_arguments_and_the_weights_are_remembered(images, cache, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n\ndef make(width):\n    return nn.Sequential(nn.Conv2d(3, width, 3))\n"
+    )
+    states = {name: torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3)).state_dict() for name in ("a", "b")}
+    torch.save(states, "both.pt")
+    options = {"weights": "both.pt", "weights_key": "b", "model_arg": {"width": 5}, "layers": "0", "size": 8}
+    extract("net.py:make", {"d": images}, cache, **options)
+    monkeypatch.chdir(images)
+    assert_embeds_its_test_images(cache, images)

@@ -157,3 +157,10 @@ def test_default_batches_tile_shards(device):
             shard_rows = choose_grid(n_rows, width).shard_rows
             assert max(batch, shard_rows) % min(batch, shard_rows) == 0
             assert shard_rows * width * 4 <= 2**28
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bfloat16_is_a_warning_only_where_it_is_emulated(images, cache, monkeypatch, recwarn, native):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    run(images, cache, precision="bfloat16")
+    assert sum("cpu only emulates bfloat16" in str(one.message) for one in recwarn) == (not native)

@@ -246,3 +246,16 @@ def test_every_step_on_a_gpu_demands_deterministic_kernels_and_the_callers_setti
     options = TINY | {"depth": 1, "stem": 4, "per_class": 16, "device": "cuda"}
     train("paper:vit-t", "digits:0-1", tmp_path, progress=progress, **options)
     assert during == {(True, False)} and settings() == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "reason"),
+    [("cifar100", 0.01, "CIFAR, known by its format or its name"), ("renamed", 0.006, "not named as CIFAR")],
+)
+def test_the_recipe_is_logged_with_its_reason(tmp_path, caplog, name, rate, reason):
+    options = {"size": 8, "width": 0.02, "depth": 6, "epochs": 1}
+    with caplog.at_level("INFO", "tunnelprobe"):
+        train("paper:vggm-11", photos(tmp_path / name), tmp_path / "out", **options)
+    assert f"epochs 1, lr {rate}, batch_size 512" in caplog.text
+    assert f"{reason} gives: lr, batch_size, warmup_epochs." in caplog.text
+    assert json.loads((tmp_path / "out/backbone.json").read_text())["training"]["options"]["lr"] == rate

@@ -1,0 +1,64 @@
+"""An encoder's identity and a dataset's listing in words. `info` uses this, so it imports nothing heavy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tunnelprobe.data.input_options import sides, size_text
+from tunnelprobe.data.preprocessing import Preprocessing
+from tunnelprobe.errors import Flag
+
+_NAMES_SHOWN = 12
+_SOURCES = {"model": "the model's", "paper": "the paper's", "assumed": "assumed"}
+
+
+def describe_input(stored: Mapping[str, Any], origins: Mapping[str, str]) -> dict[str, str]:
+    """Of an image encoder. A cache from before origins were recorded has none."""
+
+    def said(option: str, value: str) -> str:
+        if (origin := origins.get(option)) is None:
+            return value
+        return f"{value} ({_SOURCES.get(origin) or Flag(option)})"
+
+    own = Preprocessing.from_json(
+        {name: stored[name] for name in ("size", "resize", "interpolation", "mean", "std")}
+    )
+    how = (
+        "squashed to"
+        if stored["squash"]
+        else "shorter side to"
+        if isinstance(own.resize, int)
+        else "to cover"
+    )
+    kept = sides(own.size)[0] / sides(own.resize)[0]
+    deep = "channels" in stored or "white_level" in stored
+    facts = {
+        "input size": said("size", f"{size_text(own.size)} px"),
+        "crop": said("crop_pct", f"{own.interpolation}, {how} {size_text(own.resize)} px, centre {kept:.3g}"),
+        "channels": said("channels", f"{own.channels}, at full depth" if deep else "8-bit RGB"),
+        "mean": said("mean", _numbers(own.mean)),
+        "std": said("std", _numbers(own.std)),
+    }
+    if "white_level" in stored:
+        facts["white level"] = f"{stored['white_level']:g}"
+    if "background" in stored:
+        facts["background"] = _numbers(stored["background"])
+    return facts
+
+
+def describe_rows(
+    classes: Sequence[str], sizes: Mapping[str, int | None], origins: Mapping[str, str]
+) -> list[str]:
+    """A line for the classes, and one for each split."""
+    lines = [f"{len(classes):,} classes: {_shortened(classes)}" if classes else "no classes"]
+    for split, size in sizes.items():
+        count = "not begun" if size is None else f"{size:,} rows"
+        lines.append(f"{split}: {count}" + (f" ({origins[split]})" if split in origins else ""))
+    return lines
+
+
+def _numbers(values: Sequence[float]) -> str:
+    return _shortened([f"{value:.4g}" for value in values])
+
+
+def _shortened(names: Sequence[str]) -> str:
+    return ", ".join(names if len(names) <= _NAMES_SHOWN else [*names[: _NAMES_SHOWN - 3], "…", *names[-2:]])

@@ -1,0 +1,125 @@
+"""What `extract` understood, shown before any feature is computed."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+
+from tunnelprobe.cache import writing
+from tunnelprobe.cache.info import describe_backbone, describe_listing, describe_splits
+from tunnelprobe.cache.layout import METADATA, Attributes, read_attributes, read_root
+from tunnelprobe.data.dataset import ImageDataset, ImageSplit
+from tunnelprobe.data.encoder import Encoder
+from tunnelprobe.data.loading import Decoded
+from tunnelprobe.errors import warn
+from tunnelprobe.extraction.contact_sheet import COLUMNS, Tile, save_sheet, thumbnail
+from tunnelprobe.extraction.options import ExtractOptions
+from tunnelprobe.sizes import format_size
+
+_log = logging.getLogger(__name__)
+
+NO_SPACE = "Free some space, or use --store uint8, --per-class or fewer --layers."
+_INSPECTED = 16
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Understood:
+    """A dataset, the encoder that it gets, and its attributes in the cache."""
+
+    dataset: ImageDataset
+    encoder: Encoder
+    attributes: Attributes
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {split: len(self.dataset.splits[split]) for split in self.attributes["splits"]}
+
+    def inspect(self, name: str) -> None:
+        train = self.dataset.splits["train"]
+        self.encoder.inspect(name, train, _sample(self.encoder, train, _INSPECTED))
+
+
+def announce(header: writing.Header, datasets: Mapping[str, Understood]) -> None:
+    lines = describe_backbone(vars(header))
+    for name, one in datasets.items():
+        lines += describe_listing(name, one.attributes, one.sizes, header.settings)
+    _log.info("%s", "\n".join(lines))
+
+
+def dry_run(
+    header: writing.Header, datasets: Mapping[str, Understood], options: ExtractOptions
+) -> pl.DataFrame:
+    """Saves a contact sheet, and returns a row for each split. `bytes` is before compression."""
+    cache, sections = Path(options.cache), {}
+    for name, one in datasets.items():
+        for split in one.sizes:
+            count = COLUMNS * (3 if split == "train" else 1)
+            sections[f"{name}/{split}"] = list(
+                _tiles(one, one.dataset.splits[split], count, options.on_error)
+            )
+        one.inspect(name)
+    done = _rows_done(cache, header, datasets, overwrite=options.overwrite)
+    row_bytes = sum(header.settings["widths"].values()) * np.dtype(options.store).itemsize
+    table = pl.DataFrame(
+        {
+            "dataset": name,
+            "split": split,
+            "n_rows": size,
+            "n_done": min(size, done.get((name, split), 0)),
+            "n_classes": len(one.dataset.classes),
+            "n_layers": len(header.layers),
+            "store": options.store,
+            "bytes": size * row_bytes,
+        }
+        for name, one in datasets.items()
+        for split, size in one.sizes.items()
+    )
+    needed = int((table["n_rows"] - table["n_done"]).sum()) * row_bytes
+    _log.info("The cache needs up to %s more of the disk.", format_size(needed))
+    _log.info("%s shows inputs as the model will see them.", save_sheet(sections, cache))
+    writing.check_space(cache, needed, NO_SPACE)
+    return table
+
+
+def _rows_done(
+    cache: Path, header: writing.Header, datasets: Mapping[str, Understood], *, overwrite: bool
+) -> dict[tuple[str, str], int]:
+    """By dataset and split, the rows that the cache has with these settings. No image is compared."""
+    if not (cache / METADATA).exists():
+        return {}
+    if changes := writing.differences(read_root(cache)["settings"], header.settings):
+        fate = (
+            "All that it holds would be discarded." if overwrite else "Use another --cache, or --overwrite."
+        )
+        warn(f"{cache} was made with another backbone or other settings: {'; '.join(changes)}. {fate}")
+    same = [
+        name
+        for name, one in datasets.items()
+        if (read_attributes(cache / name) or {}).get("fingerprint") == one.attributes["fingerprint"]
+    ]
+    rows = describe_splits(cache, same).select("dataset", "split", "n_done").rows()
+    return {(name, split): n_done for name, split, n_done in rows}
+
+
+def _sample(encoder: Encoder, split: ImageSplit, count: int) -> Iterator[Decoded]:
+    """Rows that are spread over the classes."""
+    places = np.linspace(0, len(split) - 1, min(count, len(split))).round().astype(int)
+    rows = np.argsort(split.labels, kind="stable")[places].tolist()
+    return encoder.decode(split, rows, loader="torch", device=_CPU, batch_size=encoder.batch_size(_CPU))
+
+
+def _tiles(one: Understood, split: ImageSplit, count: int, on_error: str) -> Iterator[Tile]:
+    classes = one.dataset.classes
+    for batch in _sample(one.encoder, split, count):
+        if batch.skipped and on_error == "stop":
+            raise batch.refusal(
+                split, min(batch.skipped), ", or pass --on-error skip to leave such images out"
+            )
+        for row, values in zip(batch.rows, batch.values, strict=True):
+            label = classes[split.labels[row]] if classes else Path(split.ids[row]).name
+            yield thumbnail(one.encoder.picture(values)), label
