@@ -87,9 +87,9 @@ def claim_cache(cache: Path, header: Header, *, overwrite: bool) -> str:
             if not changes and old["layers"] != list(header.layers):
                 changes = ["the layers or their order changed"]
             if not changes:
-                given = {
-                    key: attributes[key] for key in ("name", "id_dataset", "provenance") if attributes[key]
-                }
+                # An older cache has no provenance, and stays as it is.
+                renewed = old.keys() & {"name", "id_dataset", "provenance"}
+                given = {key: attributes[key] for key in renewed if attributes[key]}
                 attributes = {**old, **given, "variables": {**old["variables"], **header.variables}}
             elif not overwrite and any(_has_rows(cache / dataset) for dataset in held):
                 raise CacheError(

@@ -1,8 +1,10 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import small_extractions
+import torch
 from small_caches import files_of
 from small_extractions import run
 
@@ -66,3 +68,13 @@ def test_local_workers_survive_the_death_of_one(images, cache, tmp_path):
     assert (tmp_path / "killed").exists()
     run(images, tmp_path / "clean.zarr", model=model)
     assert files_of(cache) == files_of(tmp_path / "clean.zarr")
+
+
+def test_workers_read_bands_as_one_process_does(tmp_path, scheduler, small_shards):
+    bands = np.random.default_rng(0).integers(0, 4096, (30, 9, 14, 5), dtype=np.uint16)
+    np.savez(source := tmp_path / "bands.npz", images=bands, labels=[0, 1] * 15)
+    model = torch.nn.Sequential(torch.nn.Conv2d(5, 4, 3))
+    options = {"size": "6x10", "channels": 5, "white_level": 4095, "mean": 0.5, "std": 0.3, "layers": "0"}
+    run(source, tmp_path / "one.zarr", model=model, **options)
+    run(source, tmp_path / "two.zarr", model=model, scheduler=scheduler, **options)
+    assert files_of(tmp_path / "two.zarr") == files_of(tmp_path / "one.zarr")

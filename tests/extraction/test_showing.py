@@ -16,7 +16,7 @@ RANDOM = np.random.default_rng(0)
 def notes(caplog, *arguments, **options):
     with caplog.at_level("INFO", "tunnelprobe.extraction.showing"):
         run(*arguments, **options)
-    return caplog.messages[0].splitlines()
+    return next(note for note in caplog.messages if note.startswith("model: ")).splitlines()
 
 
 def folder_of(root, draw, suffix="png"):
