@@ -12,7 +12,18 @@ from tunnelprobe.errors import Flag
 from tunnelprobe.kinds import SWITCH
 from tunnelprobe.options import Options, declared
 
-_FIRST = ("Required", "Model", "Architecture", "Recipe", "Data", "Input", "Layers", "Probes")
+_FIRST = (
+    "Required",
+    "Model",
+    "Architecture",
+    "Recipe",
+    "Data",
+    "Input",
+    "Layers",
+    "Probes",
+    "Targets",
+    "Splits",
+)
 _LAST = ("Cache", Options.title, "Running")
 
 

@@ -104,6 +104,11 @@ class Study:
     report: Table
 
 
+def extract_options(model: str, given: Table) -> ExtractOptions:
+    """Checked together, with a stand-in for the data and the cache."""
+    return ExtractOptions(model, {"trial": ""}, "", **given)
+
+
 def read_study(path: PathLike) -> Study:
     """Paths in the file are taken from the file's own folder."""
     path = Path(path).expanduser()
@@ -240,12 +245,12 @@ def _grid(
         given = keywords(point, _GRID, folder)
         train, extract = ({n: given[f"{s}.{n}"] for n in _STAGES[s] if f"{s}.{n}" in given} for s in _STAGES)
         extract |= {n: given[n] for n in _WEIGHTS if n in given} | {"init_seed": given.get("seed", 0)}
-        if extract.get("weights") and extract.get("random_init"):
-            raise InputError(f"{key}.weights and random_init contradict each other. Use two tables.")
         model, names = _model(point["model"], folder), list(dict.fromkeys(ood if id is None else [id, *ood]))
         backbone = StudyBackbone(
             name, key, model, id, tuple(names), train if trained else None, extract, variables | fixed, places
         )
+        with backbone.at_key("extract"):
+            extract_options(model, extract)
         if trained:
             with backbone.at_key("train"):
                 make_recipe(model, **train)

@@ -20,7 +20,7 @@ from tunnelprobe.probes.store import store_beside
 from tunnelprobe.report.page import write_report
 from tunnelprobe.study.description import Study, StudyBackbone
 from tunnelprobe.study.folder import StudyFolder
-from tunnelprobe.study.inputs import Inputs
+from tunnelprobe.study.inputs import StudyInputs
 from tunnelprobe.study.keys import Table, as_list, at_key, numbered
 from tunnelprobe.study.probing import RUN_COLUMNS
 from tunnelprobe.tables import write_table
@@ -30,7 +30,7 @@ _KNOWN_ONCE_FITTED = ("target", "task", "folds", "score_name", "test_on", "contr
 _MOST_ROWS_REHEARSED = 200_000
 
 
-def check_analyses(study: Study, inputs: Inputs) -> None:
+def check_analyses(study: Study, inputs: StudyInputs) -> None:
     """Try the comparisons on made-up metrics, so that an ambiguous pairing shows now and not in a week."""
     variables = [inputs.variables(backbone) for backbone in study.backbones]
     for backbone in study.backbones:

@@ -2,19 +2,19 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
+from tunnelprobe.backbones.paper import Architecture
 from tunnelprobe.backbones.trained import RECORD, read_record
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.extraction.listing import load_planned
-from tunnelprobe.extraction.options import ExtractOptions
 from tunnelprobe.extraction.run import cache_header
 from tunnelprobe.identity import given_identity, identity
 from tunnelprobe.progress import without_notes
-from tunnelprobe.study.description import HUBS, Dataset, Study, StudyBackbone
+from tunnelprobe.study.description import HUBS, Dataset, Study, StudyBackbone, extract_options
 from tunnelprobe.study.jobs import open_images
 from tunnelprobe.study.keys import Table, at_key, map_paths
 from tunnelprobe.training.recipe import make_recipe
@@ -39,34 +39,37 @@ def _content(path: Path) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Inputs:
+@cache
+def _count_parameters(architecture: Architecture, n_classes: int) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in architecture.build(n_classes).parameters())
+
+
+class StudyInputs:
     def __init__(self, study: Study, *, dry_run: bool) -> None:
         self._study, self._dry_run = study, dry_run
         self._absent: dict[Path, None] = {}
         self._trials: dict[str, tuple[dict[str, int], str]] = {}
-        self._parameters: dict[object, int] = {}
         self._content = cache(_content)
         used = {name for backbone in study.backbones for name in backbone.datasets}
         self.data = {name: self._open(dataset) for name, dataset in study.datasets.items() if name in used}
         for backbone in study.backbones:
-            self._require(f"{backbone.key}.model", _model_file(backbone.model))
-            for option, value in backbone.extract.items():
-                self._require(backbone.places.get(option) or backbone.places.get(f"extract.{option}"), value)
+            for option, value in (backbone.extract | {"model": _model_file(backbone.model)}).items():
+                with backbone.at_key("extract"):
+                    map_paths(value, partial(self._require, option))
         for fit in study.fits:
             for option, value in fit.options.items():
-                self._require(f"{fit.key}.{option}", value)
+                with at_key(fit.key):
+                    map_paths(value, partial(self._require, option))
         if absent := list(map(str, self._absent)):
             more = f" and {len(absent) - 3} more" if len(absent) > 3 else ""
             warn(f"A real run needs what is not here: {', '.join(absent[:3])}{more}.")
 
-    def _require(self, place: str | None, value: object) -> None:
-        def require(path: Path) -> None:
-            if not path.exists():
-                if not self._dry_run:
-                    raise InputError(f"{place}: {path} does not exist. Check the path.")
-                self._absent[path] = None
-
-        map_paths(value, require)
+    def _require(self, option: str, path: Path) -> None:
+        if not path.exists():
+            if not self._dry_run:
+                raise InputError(Flag(option), f" {path} does not exist. Check the path.")
+            self._absent[path] = None
 
     def _open(self, dataset: Dataset) -> DataFacts:
         if self._dry_run and (source := Path(dataset.source)).is_absolute() and not source.exists():
@@ -100,9 +103,8 @@ class Inputs:
             shape = {name: value for name, value in identity(recipe.architecture).items() if name != "kind"}
             model += "".join(f",{name}={value}" for name, value in shape.items())
             given = {"size": recipe.preprocessing.size} | given
-        if given.get("weights") in self._absent or (
-            model.partition(":")[0] in HUBS and "weights" not in given
-        ):
+        from_hub = model.partition(":")[0] in HUBS and "weights" not in given
+        if from_hub or given.get("weights") in self._absent:
             given = {name: value for name, value in given.items() if not name.startswith("weights")}
             given |= {"random_init": True, "init_seed": 0}
         return self._trial(backbone, model, given)[0]
@@ -110,7 +112,7 @@ class Inputs:
     def _trial(self, backbone: StudyBackbone, model: str, given: Table) -> tuple[dict[str, int], str]:
         if (trial := repr((model, given))) not in self._trials:
             with backbone.at_key("extract"), without_notes("tunnelprobe"):
-                options = ExtractOptions(model, {"trial": ""}, "", protocol=self._study.protocol, **given)
+                options = extract_options(model, given | {"protocol": self._study.protocol})
                 loaded, plan = load_planned(options)
             widths = {layer.name: layer.width for layer in plan.layers}
             self._trials[trial] = widths, cache_header(loaded, plan, options).backbone_id
@@ -119,12 +121,7 @@ class Inputs:
     def parameters(self, backbone: StudyBackbone) -> int:
         """Of a backbone that the study trains."""
         architecture = make_recipe(backbone.model, **backbone.train or {}).architecture
-        n_classes = self.data[backbone.datasets[0]].n_classes or 100
-        if (architecture, n_classes) not in self._parameters:
-            with torch.device("meta"):
-                count = sum(parameter.numel() for parameter in architecture.build(n_classes).parameters())
-            self._parameters[architecture, n_classes] = count
-        return self._parameters[architecture, n_classes]
+        return _count_parameters(architecture, self.data[backbone.datasets[0]].n_classes or 100)
 
     def variables(self, backbone: StudyBackbone) -> Table:
         """The variables that a backbone's rows will have. Those that count absent data are placeholders."""

@@ -138,13 +138,13 @@ def _shown(value: object) -> str:
     return "a table" if isinstance(value, dict) else text if len(text) < 60 else f"{text[:57]}..."
 
 
+def spell(flag: Flag) -> str:
+    return str(flag) if flag.name in _OWN_FLAGS else flag.name
+
+
 @contextmanager
 def at_key(where: str, places: Mapping[str, str] | None = None) -> Iterator[None]:
     """Give a stage's errors their place. An option is a key of the table `where`, unless `places` has it."""
-
-    def spell(flag: Flag) -> str:
-        return str(flag) if flag.name in _OWN_FLAGS else flag.name
-
     try:
         yield
     except InputError as error:

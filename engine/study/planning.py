@@ -25,7 +25,7 @@ from tunnelprobe.probes.store import store_beside
 from tunnelprobe.study import jobs
 from tunnelprobe.study.description import Study, StudyBackbone
 from tunnelprobe.study.folder import StudyFolder
-from tunnelprobe.study.inputs import Inputs, trained_record
+from tunnelprobe.study.inputs import StudyInputs, trained_record
 from tunnelprobe.study.keys import Table, at_key
 from tunnelprobe.study.probing import count_probes
 from tunnelprobe.training.options import RecipeOptions
@@ -57,7 +57,7 @@ def job_name(kind: str, backbone: str, dataset: str | None = None) -> str:
     return f"{kind} {backbone}" + ("" if dataset is None else f"/{dataset}")
 
 
-def plan_study(study: Study, inputs: Inputs, folder: StudyFolder, *, drop_caches: bool) -> list[Step]:
+def plan_study(study: Study, inputs: StudyInputs, folder: StudyFolder, *, drop_caches: bool) -> list[Step]:
     """A backbone's jobs come together, so that its cache can go before the next one's is made."""
     fits = fingerprint([[fit.solvers, inputs.identity(FitOptions, fit.options)] for fit in study.fits])
     return [
@@ -72,7 +72,9 @@ def _pending(*steps: Step) -> tuple[str, ...]:
 
 
 class _BackboneJobs:
-    def __init__(self, study: Study, inputs: Inputs, folder: StudyFolder, backbone: StudyBackbone) -> None:
+    def __init__(
+        self, study: Study, inputs: StudyInputs, folder: StudyFolder, backbone: StudyBackbone
+    ) -> None:
         self._study, self._inputs, self._folder, self._backbone = study, inputs, folder, backbone
         self._training = [] if backbone.train is None else [self._train()]
         self._outside = trained_record(backbone)

@@ -54,6 +54,8 @@ def read_fits(tables: Any, protocol: str | None, folder: Path) -> list[Fit]:
             if (room := room - math.prod(map(len, parts))) < 0:
                 raise InputError(f"{key} passes the limit of {MAX_RUNS:,} probes a layer. Shorten its lists.")
             runs = [(solver.name, describe(solver), *rest) for solver, *rest in product(*parts)]
+            if "solver" not in options and options.keys() & {"target", "targets", "task"}:
+                solvers.append(solver_options(request, "ridge", None))  # the default, if it is a regression
             fit = Fit(key, options, list(map(solver_identity, solvers)), runs)
             same = fingerprint([fit.solvers, given_identity(FitOptions, map_paths(options, str))])
             if (first := fits.setdefault(same, fit).key) != key:

@@ -19,9 +19,9 @@ from tunnelprobe.sizes import format_size
 from tunnelprobe.study.description import Study, read_study
 from tunnelprobe.study.findings import analysis_jobs, check_analyses
 from tunnelprobe.study.folder import OUTPUTS, StudyFolder
-from tunnelprobe.study.inputs import Inputs
+from tunnelprobe.study.inputs import StudyInputs
 from tunnelprobe.study.jobs import Context, run_job
-from tunnelprobe.study.keys import Table
+from tunnelprobe.study.keys import Table, spell
 from tunnelprobe.study.planning import Step, job_name, plan_study
 from tunnelprobe.study.pools import pool_fits
 from tunnelprobe.study.summary import disk_needed
@@ -59,7 +59,7 @@ def run_study(
     if workers is None and scheduler is None and not dry_run:
         resolve_device(device)
     try:
-        inputs = Inputs(described, dry_run=dry_run)
+        inputs = StudyInputs(described, dry_run=dry_run)
         check_analyses(described, inputs)
         steps = plan_study(described, inputs, folder, drop_caches=drop)
     except InputError as error:
@@ -104,7 +104,7 @@ def _result(outcome: Outcome) -> Table:
     error = outcome.error
     if error is None:
         return {"status": "ran"}
-    text = str(error) if isinstance(error, TunnelprobeError) else f"{type(error).__name__}: {error}"
+    text = error.spelled(spell) if isinstance(error, TunnelprobeError) else f"{type(error).__name__}: {error}"
     if isinstance(error, SkippedJobError):
         return {"status": "skipped", "error": text}
     _log.info(f"{outcome.name} failed: {text}")

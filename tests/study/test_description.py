@@ -109,7 +109,7 @@ def test_paths_are_taken_from_the_files_folder(read, tmp_path):
         ('name = "x"\ntrain.seed = [0, 1]', '2 are called "x"'),
         ("seed = [1, 2]", "For training, write train.seed"),
         ('weights = "w.pt"\ntrain.epochs = 2', "train has no effect"),
-        ('weights = "w.pt"\nrandom_init = true', "contradict"),
+        ('weights = "w.pt"\nrandom_init = true', r"backbones\[1\].weights and random_init contradict"),
         ("variables.x = [1]", "variables.x is \\[1\\]. It must be"),
         ('[[backbones]]\nmodel = "paper:vit-t"', r"backbones\[2\].id is missing"),
         ('[[backbones]]\nid = "a"', r"backbones\[2\].model is missing"),

@@ -10,7 +10,7 @@ from torchvision import models
 from tunnelprobe.kinds import COUNT, PATH, several
 from tunnelprobe.options import Option, Options
 from tunnelprobe.study.description import read_study
-from tunnelprobe.study.inputs import Inputs
+from tunnelprobe.study.inputs import StudyInputs
 from tunnelprobe.study.keys import keys_of, keywords
 from tunnelprobe.study.run import run_study
 
@@ -105,6 +105,6 @@ def test_a_path_inside_a_kind_is_taken_from_the_studys_folder_and_counts_by_its_
     def identity(name, content, **more):
         (tmp_path / name).write_text(content)
         given = keywords({"tables": [name], **more}, keys_of(LaterOptions), tmp_path)
-        return Inputs(read_study(tmp_path / "study.toml"), dry_run=True).identity(LaterOptions, given)
+        return StudyInputs(read_study(tmp_path / "study.toml"), dry_run=True).identity(LaterOptions, given)
 
     assert identity("a.csv", "1") == identity("b.csv", "1", threads=4) != identity("a.csv", "2")

@@ -177,7 +177,10 @@ def test_checkpoints_folders_and_controls_join_a_study(original, tmp_path, no_re
     [
         ('[datasets.far]\nsource = "nowhere"', "datasets.far: .*nowhere.* does not exist"),
         ('[extract]\nlayers = "featurs.0"', r"backbones\[1\]: .*layers featurs.0 matches no module"),
-        ('[[backbones]]\nmodel = "paper:vit-t"\nweights = "no.pt"', r"backbones\[2\].weights: .*no.pt"),
+        (
+            '[[backbones]]\nmodel = "paper:vit-t"\nweights = "no.pt"',
+            r"backbones\[2\].weights .*no.pt does not exist",
+        ),
         (
             '[[compare]]\nvary = "augment"\nmatch = "dataset"',
             r"compare\[1\].vary: .*Did you mean .*augmentation",
