@@ -12,6 +12,7 @@ from tunnelprobe.backbones.trained import RECORD, read_record
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.extraction.listing import load_planned
 from tunnelprobe.extraction.run import cache_header
+from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import given_identity, identity
 from tunnelprobe.progress import without_notes
 from tunnelprobe.study.description import HUBS, Dataset, Study, StudyBackbone, extract_options
@@ -29,6 +30,7 @@ class DataFacts:
     stamp: str | None = None
     n_classes: int | None = None
     n_train: int | None = None
+    columns: str | None = None  # a hash of its table's other columns, which may be targets or groups
 
 
 def _content(path: Path) -> str | None:
@@ -78,7 +80,8 @@ class StudyInputs:
         with at_key(f"datasets.{dataset.name}"):
             images = open_images(dataset, self._study.protocol)
         n_images, n_train = sum(map(len, images.splits.values())), len(images.splits["train"])
-        return DataFacts(n_images, dataset_stamp(images), len(images.classes), n_train)
+        columns = [one.columns.write_json() for one in images.splits.values() if one.columns is not None]
+        return DataFacts(n_images, dataset_stamp(images), len(images.classes), n_train, fingerprint(columns))
 
     def identity(self, options: type, given: Table) -> Table:
         """The keywords' part of a key. A file counts by its content, and not by its place or its time."""

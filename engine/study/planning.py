@@ -83,8 +83,8 @@ class _BackboneJobs:
         """The weights are not in a key, since a first run knows them only once it has trained or fetched."""
         given = self._backbone.extract | self._study.datasets[dataset].options | {"weights": None}
         model = [step.key for step in self._training] or self._outside
-        stamp = self._inputs.data[dataset].stamp
-        return fingerprint([model, self._inputs.identity(ExtractOptions, given), self._study.protocol, stamp])
+        data, options = self._inputs.data[dataset], self._inputs.identity(ExtractOptions, given)
+        return fingerprint([model, options, self._study.protocol, data.stamp, data.columns])
 
     def _test_sets(self) -> list[str]:
         found = []

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+import polars as pl
 import pytest
 import torch
+from PIL import Image
 from torchvision import models
 
 from tunnelprobe.kinds import COUNT, PATH, several
@@ -91,6 +93,32 @@ def test_other_weights_are_noticed_and_the_same_ones_saved_again_are_not(run, tm
 
 def test_a_first_dry_run_needs_no_published_weights(run):
     assert run('model = "torchvision:squeezenet1_1"\nextract.size = 32', dry_run=True) == {"missing"}
+
+
+def test_a_manifests_options_reach_the_cache_and_its_other_columns_count(run, tmp_path):
+    (tmp_path / "scans").mkdir()
+    for n in range(24):
+        Image.new("L", (8, 8), 10 * n).save(tmp_path / f"scans/{n}.png")
+    rows = "file,label,patient,age\n" + "".join(f"{n}.png,{n % 2},p{n // 2},{n}.5\n" for n in range(24))
+    text = """
+        model = "paper:vggm-11,depth=6,width=0.02"
+        random_init = true
+        ood = "b"
+        extract = { size = "8x16", mean = [0.5, 0.5, 0.4], layers = ["features.0", "features.4"] }
+        [datasets.b]
+        source = "rows.csv"
+        root = "scans"
+        input-column = "file"
+        group = "patient"
+        test_per_class = 1
+    """
+    (tmp_path / "rows.csv").write_text(rows)
+    assert run(text) == {"ran"}
+    assert pl.read_parquet(tmp_path / "out/probes.parquet")["n_test"].to_list() == [2, 2]
+    (tmp_path / "rows.csv").write_text(rows)
+    assert run(text, dry_run=True) == {"done"}
+    (tmp_path / "rows.csv").write_text(rows.replace("23.5", "32.5"))
+    assert "done" not in run(text, dry_run=True)
 
 
 @dataclass(frozen=True)
