@@ -4,6 +4,7 @@ import json
 import tarfile
 import zipfile
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -22,26 +23,25 @@ _MAX_HEADER_BYTES = 1_000_000
 
 def list_zip(path: Path) -> Listing:
     try:
-        with path.open("rb") as file:  # the count is in the last bytes; ZipFile would read every entry first
-            end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
-        _check_count(path, end[zipfile._ECD_ENTRIES_TOTAL] if end else 0)  # type: ignore[attr-defined]
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
     except DAMAGE as error:
         raise damaged(path, error) from error
+    _check_count(path, len(entries))
     limits.check_expansion(path, path.stat().st_size, sum(entry.file_size for entry in entries))
     images = {e.filename: Member(e.filename, 0, e.file_size) for e in entries if _is_image(e.filename)}
     members = MemberImages(Container(path), list(images.values()), "zip")
-    return list_class_folders(members, [_relative(name) for name in images], str(path))
+    others = [entry.filename for entry in entries if entry.filename not in images]
+    return _class_folders(members, images, others, path)
 
 
 def list_tar(path: Path) -> Listing:
     """A WebDataset shard if its images have label files beside them, and otherwise class folders."""
     container = Container(path)
-    images, labels = _scan_tar(container)
+    images, labels, others = _scan_tar(container)
     members = MemberImages(container, images, "tar")
     if not any(_key(image.name) in labels for image in images):
-        return list_class_folders(members, [_relative(image.name) for image in images], str(path))
+        return _class_folders(members, [image.name for image in images], others, path)
     rows: dict[str, list[int]] = defaultdict(list)
     for row, image in enumerate(images):
         rows[_key(image.name)].append(row)
@@ -56,6 +56,13 @@ def list_tar(path: Path) -> Listing:
     return Listing("webdataset", {"train": ListedRows(members, range(len(images)), ids, names)})
 
 
+def _class_folders(
+    members: MemberImages, images: Iterable[str], others: Iterable[str], path: Path
+) -> Listing:
+    beside = [_relative(name) for name in others if not _is_clutter(name)]
+    return list_class_folders(members, list(map(_relative, images)), beside, str(path))
+
+
 class _BoundedReads:
     """tarfile reads an extended header whole, at whatever size the archive claims for it."""
 
@@ -68,17 +75,19 @@ class _BoundedReads:
         return self._stream.read(size)
 
 
-def _scan_tar(container: Container) -> tuple[list[Member], dict[str, str]]:
-    """The images in order, and the label of each sample key that has one."""
+def _scan_tar(container: Container) -> tuple[list[Member], dict[str, str], list[str]]:
+    """The images in order, the label of each sample key that has one, and the names of the other files."""
     path = container.path
     packed = path.stat().st_size
     files: dict[str, Member] = {}
     labels: dict[str, str] = {}
+    others = []
     try:
         with container.stream() as stream:
             archive = tarfile.TarFile(fileobj=_BoundedReads(stream))  # type: ignore[arg-type]
             for count, entry in enumerate(iter(archive.next, None), 1):
-                archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
+                # It would keep every header. Its own switch for that, stream=True, needs Python 3.13.
+                archive.members.clear()  # type: ignore[attr-defined]
                 _check_count(path, count)
                 limits.check_expansion(path, packed, entry.offset_data + entry.size)
                 name = entry.name
@@ -89,7 +98,9 @@ def _scan_tar(container: Container) -> tuple[list[Member], dict[str, str]]:
                         files[name] = Member(name, files[entry.linkname].offset, files[entry.linkname].size)
                     else:
                         raise InputError(f"{path}: {name} is a link or a special file. Pack it with tar -h.")
-                elif entry.isreg() and entry.size <= _MAX_LABEL_BYTES and name.endswith((".cls", ".json")):
+                elif entry.isreg():
+                    others.append(name)
+                if entry.isreg() and entry.size <= _MAX_LABEL_BYTES and name.endswith((".cls", ".json")):
                     stream.seek(entry.offset_data)
                     label = _label(name, stream.read(entry.size))
                     if label and (name.endswith(".cls") or _key(name) not in labels):
@@ -99,7 +110,7 @@ def _scan_tar(container: Container) -> tuple[list[Member], dict[str, str]]:
                 raise tarfile.ReadError("it has no end marker")
     except tarfile.TarError as error:
         raise damaged(path, error) from error
-    return list(files.values()), labels
+    return list(files.values()), labels, others
 
 
 def _label(name: str, content: bytes) -> str | None:
@@ -125,7 +136,11 @@ def _relative(name: str) -> str:
 
 
 def _is_image(name: str) -> bool:
-    return is_image_name(name) and not any(map(is_clutter, _relative(name).split("/")))
+    return is_image_name(name) and not _is_clutter(name)
+
+
+def _is_clutter(name: str) -> bool:
+    return any(map(is_clutter, _relative(name).split("/")))
 
 
 def _key(name: str) -> str:

@@ -48,6 +48,7 @@ class Container:
 
     @cached_property
     def compressed(self) -> bool:
+        """By content, since a download is often unpacked and still named .gz. gzip has no call that tells."""
         with self.path.open("rb") as file:
             return self.member is not None or file.read(2) == b"\x1f\x8b"
 

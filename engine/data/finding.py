@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 
 from tunnelprobe.data.columns import words_of
-from tunnelprobe.data.folders import MASK_WORDS, is_image_name, walk
+from tunnelprobe.data.folder_checks import MASK_WORDS
+from tunnelprobe.data.folders import is_image_name, walk
 from tunnelprobe.data.given_splits import split_of_file
 from tunnelprobe.errors import Flag, InputError
 

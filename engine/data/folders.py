@@ -4,9 +4,11 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from tunnelprobe.data.columns import some_of, words_of
 from tunnelprobe.data.dataset import Images, ListedRows, Listing
+from tunnelprobe.data.folder_checks import warn_of_masks, warn_of_subfolders
 from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in
 from tunnelprobe.data.images import FileImages
 from tunnelprobe.errors import InputError, warn
@@ -20,7 +22,7 @@ IMAGE_SUFFIXES = (
 # Listed though they cannot be decoded, so that they are named as unreadable and not silently left out.
 _FOREIGN_SUFFIXES = (".heic", ".heif", ".jxl")
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
-MASK_WORDS = {"mask", "masks", "segmentation", "segmentations", "gt", "groundtruth", "trimap", "trimaps"}
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".mat", ".npy", ".xlsx")
 _NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled", "test", "val"}
 
 # An image: its position among the images, and what is left of its path below the folder in hand.
@@ -51,23 +53,41 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
             warn(f"{entry.path} is a link to nothing, and is left out.")
 
 
-def list_folder(root: Path, paths: Sequence[str]) -> Listing:
-    return list_class_folders(FileImages(root.absolute(), paths), paths, str(root))
+def split_files(images: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Files named as if they gave a split, less those that go with one image, as test_1.txt may."""
+    words = {*SPLIT_WORDS, "split", "splits", "partition"}
+    lists = {file: PurePosixPath(file).stem for file in others if file.lower().endswith(_LIST_SUFFIXES)}
+    named = [file for file, stem in lists.items() if words.intersection(words_of(stem))]
+    stems = {image.rpartition("/")[2].rpartition(".")[0] for image in images} if named else ()
+    return [file for file in named if lists[file] not in stems]
 
 
-def list_class_folders(images: Images, paths: Sequence[str], where: str) -> Listing:
-    """Read splits and classes from the relative path of each image."""
+def list_folder(root: Path, paths: Sequence[str], others: Sequence[str] = ()) -> Listing:
+    return list_class_folders(FileImages(root.absolute(), paths), paths, others, str(root))
+
+
+def list_class_folders(images: Images, paths: Sequence[str], others: Sequence[str], where: str) -> Listing:
+    """Read splits and classes from the relative path of each image. `others` are the files beside them."""
     if not paths:
         raise InputError(
             f"{where} holds no images. Expected CLASS/IMAGE or train/CLASS/IMAGE, with images named "
             f"{', '.join(IMAGE_SUFFIXES)}. docs/datasets.md lists the other sources."
         )
     folders = _by_folder(list(enumerate(paths)))
+    unread = None
+    if lists := split_files(paths, others):
+        remedy = (
+            "write it as train.csv and test.csv" if isinstance(images, FileImages) else "unpack the archive"
+        )
+        unread = f"{some_of(lists, 3)} may give its own. To follow that, {remedy}"
     while name := _wrapper(folders):
+        if split_named_in(name) in ("val", "test"):
+            unread = f"all of its images are in {name}/. Add train/ beside it, or give that folder itself"
         _warn_of_loose(folders, where)
         where, folders = f"{where}/{name}", _by_folder(folders[name])
 
     splits = _split_folders(folders, where)
+    prefixes = {"train": ""}
     if not splits:
         parts = {"train": _classes(images, folders, "", where)}
     else:
@@ -78,9 +98,14 @@ def list_class_folders(images: Images, paths: Sequence[str], where: str) -> List
                 name, inside = f"{name}/{name}", _by_folder(inside[name])
             known = set(parts["train"].names) if "train" in parts else set()
             if split == "train" or any(c and (c in known or c.lower() not in _NO_CLASS) for c in inside):
-                parts[split] = _classes(images, inside, f"{name}/", f"{where}/{name}")
+                prefixes[split] = f"{name}/"
+                parts[split] = _classes(images, inside, prefixes[split], f"{where}/{name}")
         _check_unlabelled({split: name for split, name in splits.items() if split not in parts}, parts, where)
-    return Listing("folders", parts, sorted(set(parts["train"].names)) if "train" in parts else None)
+    if "train" not in parts:
+        return Listing("folders", parts)
+    if not warn_of_masks([file for part in parts.values() for file in part.ids], where):
+        warn_of_subfolders(parts, prefixes, where)
+    return Listing("folders", parts, sorted(set(parts["train"].names)), unread_split=unread)
 
 
 def _by_folder(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
@@ -151,6 +176,7 @@ def _check_unlabelled(unlabelled: dict[str, str], parts: dict[str, ListedRows], 
         raise InputError(
             f"{where}/{unlabelled['val']} has no class folders, so its labels are unknown. Move each image "
             f"into {unlabelled['val']}/CLASS/, or give a CSV manifest with columns path, label and split. "
+            f"Outside an archive, a list {unlabelled['val']}.txt of files and classes serves too. "
             "ImageNet's validation labels are in its development kit, or in LOC_val_solution.csv."
         )
     for name in unlabelled.values():

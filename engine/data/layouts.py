@@ -1,7 +1,8 @@
-"""The folders that torchvision downloads for CIFAR, STL-10, Flowers-102, FGVC-Aircraft and Oxford Pets."""
+"""Well-known datasets whose folders no general rule reads, as they are published."""
 
 import io
 import pickle
+import pickletools
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from tunnelprobe.data.arrays import numbered_part
 from tunnelprobe.data.containers import Container, RecordImages, chain, damaged
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.images import ArrayImages, FileImages
+from tunnelprobe.data.lists import read_lines
 from tunnelprobe.errors import InputError
 
 
@@ -21,9 +23,9 @@ def find_layout(folder: Path) -> Listing | None:
     """The dataset in `folder`, which may also be the root that torchvision was given."""
     found = [
         (place, reader)
-        for subfolder, marker, reader in _LAYOUTS
+        for subfolder, markers, reader in _LAYOUTS
         for place in dict.fromkeys([folder, folder / subfolder, folder / Path(subfolder).name])
-        if (place / marker).is_file()
+        if all((place / marker).is_file() for marker in markers.split())
     ]
     if len(found) > 1:
         raise InputError(
@@ -50,9 +52,7 @@ class _Inert:
         self.state = state
 
 
-class _DataUnpickler(pickle._Unpickler):
-    """The Python unpickler, since the C one sizes its memo by numbers that the file gives."""
-
+class _DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
             return _Inert
@@ -64,9 +64,15 @@ class _DataUnpickler(pickle._Unpickler):
 def _unpickle(path: Path) -> dict[str, Any]:
     if path.stat().st_size > limits.MAX_FILE_BYTES:
         raise InputError(f"{path} is over the limit of {limits.MAX_FILE_BYTES:,} bytes for a pickle.")
-    content = io.BytesIO(path.read_bytes())
+    content = path.read_bytes()
     try:
-        record = _DataUnpickler(content, encoding="latin1").load()
+        # The unpickler sizes its memo by the numbers that the file gives, so one flipped bit can take 32 GB.
+        if any(
+            op.name.endswith("PUT") and (slot or 0) > len(content)
+            for op, slot, _ in pickletools.genops(content)
+        ):
+            raise pickle.UnpicklingError("it numbers more objects than it has")
+        record = _DataUnpickler(io.BytesIO(content), encoding="latin1").load()
     except Exception as error:  # a damaged pickle can raise any type
         raise InputError(f"{path} is not a CIFAR file ({error!r}). Download the dataset again.") from error
     return {_text(key): value for key, value in record.items()}
@@ -95,12 +101,8 @@ def _named(labels: Sequence[int], classes: Sequence[str], first: int = 0) -> lis
     return [names[label] for label in labels]
 
 
-def _lines(path: Path) -> list[str]:
-    return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-
-
 def _stl10(folder: Path) -> Listing:
-    classes, size = _lines(folder / "class_names.txt"), 3 * 96 * 96
+    classes, size = read_lines(folder / "class_names.txt"), 3 * 96 * 96
     parts = {}
     for split in ("train", "test"):
         images, labels = folder / f"{split}_X.bin", list((folder / f"{split}_y.bin").read_bytes())
@@ -111,8 +113,13 @@ def _stl10(folder: Path) -> Listing:
     return Listing("stl10", parts, classes)
 
 
-def _files(folder: Path, paths: list[str], names: list[str]) -> ListedRows:
-    return ListedRows(FileImages(folder.absolute(), paths), range(len(paths)), paths, names)
+def _files(folder: Path, paths: list[str], names: list[str], given_by: str) -> ListedRows:
+    images = FileImages(folder.absolute(), paths)
+    return ListedRows(images, range(len(paths)), paths, names, origin=f"the file {given_by}")
+
+
+def _in_class_folders(folder: Path, files: list[str], given_by: str) -> ListedRows:
+    return _files(folder, [f"images/{f}" for f in files], [f.rpartition("/")[0] for f in files], given_by)
 
 
 def _flowers(folder: Path) -> Listing:
@@ -128,18 +135,18 @@ def _flowers(folder: Path) -> Listing:
     for split, key in (("train", "trnid"), ("val", "valid"), ("test", "tstid")):
         numbers = sets[key].ravel().tolist()
         paths = [f"jpg/image_{number:05d}.jpg" for number in numbers]
-        parts[split] = _files(folder, paths, [str(label_of[number]) for number in numbers])
+        parts[split] = _files(folder, paths, [str(label_of[number]) for number in numbers], "setid.mat")
     return Listing("flowers102", parts)
 
 
 def _aircraft(folder: Path) -> Listing:
     parts = {}
     for split, name in (("train", "trainval"), ("test", "test")):
-        rows = [line.split(" ", 1) for line in _lines(folder / f"images_variant_{name}.txt")]
-        parts[split] = _files(
-            folder, [f"images/{image}.jpg" for image, _ in rows], [variant for _, variant in rows]
-        )
-    classes = _lines(folder / "variants.txt")
+        file = f"images_variant_{name}.txt"
+        rows = [line.split(" ", 1) for line in read_lines(folder / file)]
+        paths = [f"images/{image}.jpg" for image, _ in rows]
+        parts[split] = _files(folder, paths, [variant for _, variant in rows], file)
+    classes = read_lines(folder / "variants.txt")
     return Listing("aircraft", parts, classes)
 
 
@@ -147,16 +154,38 @@ def _pets(folder: Path) -> Listing:
     parts = {}
     numbers: dict[str, int] = {}
     for split, name in (("train", "trainval"), ("test", "test")):
-        rows = [line.split() for line in _lines(folder / "annotations" / f"{name}.txt") if line[0] != "#"]
+        rows = [line.split() for line in read_lines(folder / "annotations" / f"{name}.txt")]
         breeds = [row[0].rpartition("_")[0] for row in rows]
         numbers |= {breed: int(row[1]) for breed, row in zip(breeds, rows, strict=True)}
-        parts[split] = _files(folder, [f"images/{row[0]}.jpg" for row in rows], breeds)
+        parts[split] = _files(
+            folder, [f"images/{row[0]}.jpg" for row in rows], breeds, f"annotations/{name}.txt"
+        )
     return Listing("pets", parts, sorted(numbers, key=numbers.__getitem__))
+
+
+def _cub(folder: Path) -> Listing:
+    """Both files have a line for each image, which begins with its number."""
+    given_by = "train_test_split.txt"
+    files, marks = (
+        dict(line.split(None, 1) for line in read_lines(folder / f)) for f in ("images.txt", given_by)
+    )
+    splits: dict[str, list[str]] = {"train": [], "test": []}
+    for number, file in files.items():
+        splits[{"1": "train", "0": "test"}[marks[number]]].append(file)
+    return Listing(
+        "cub", {split: _in_class_folders(folder, found, given_by) for split, found in splits.items()}
+    )
+
+
+def _dtd(folder: Path) -> Listing:
+    """The first of its ten partitions."""
+    lists = {split: f"labels/{split}1.txt" for split in ("train", "val", "test")}
+    return Listing("dtd", {s: _in_class_folders(folder, read_lines(folder / f), f) for s, f in lists.items()})
 
 
 _CIFAR10_TRAIN = [f"data_batch_{number}" for number in range(1, 6)]
 
-# torchvision's subfolder, a file that marks the dataset, and its reader.
+# The subfolder that torchvision or the archive makes, the files that mark the dataset, and its reader.
 _LAYOUTS: list[tuple[str, str, Callable[[Path], Listing]]] = [
     (
         "cifar-10-batches-py",
@@ -174,4 +203,6 @@ _LAYOUTS: list[tuple[str, str, Callable[[Path], Listing]]] = [
     ("flowers-102", "setid.mat", _flowers),
     ("fgvc-aircraft-2013b/data", "images_variant_test.txt", _aircraft),
     ("oxford-iiit-pet", "annotations/trainval.txt", _pets),
+    ("CUB_200_2011", "images.txt train_test_split.txt", _cub),
+    ("dtd/dtd", "labels/train1.txt labels/train10.txt", _dtd),
 ]

@@ -10,7 +10,7 @@ import polars as pl
 from tunnelprobe.data.columns import find_column, named_columns, read_cells, some_of, words_of
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.finding import Finder
-from tunnelprobe.data.folders import MASK_WORDS
+from tunnelprobe.data.folder_checks import MASK_WORDS
 from tunnelprobe.data.given_splits import split_by_columns, split_of_file
 from tunnelprobe.data.images import FileImages
 from tunnelprobe.data.labels import NO_LABEL, check_labels, typed_names

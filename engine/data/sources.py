@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from tunnelprobe.data.annotated import list_annotated
 from tunnelprobe.data.archives import TAR_SUFFIXES, list_tar, list_zip
 from tunnelprobe.data.arrays import IDX_IMAGES, list_idx, list_npz
 from tunnelprobe.data.columns import COLUMN_OPTIONS
 from tunnelprobe.data.dataset import ImageDataset, ListedRows, Listing
-from tunnelprobe.data.folders import is_image_name, list_folder, walk
+from tunnelprobe.data.folders import is_image_name, walk
 from tunnelprobe.data.given_splits import SPLIT_WORDS
 from tunnelprobe.data.images import ArrayImages
 from tunnelprobe.data.layouts import find_layout
@@ -147,8 +148,11 @@ def _list_directory(folder: Path, options: DataOptions) -> Listing:
         return listing
     files = sorted(walk(folder))
     images = [file for file in files if is_image_name(file)]
-    if len({image.rpartition("/")[0] for image in images} - {""}) > 1:  # shards may have a figure beside them
-        return list_folder(folder, images)
+    others = [file for file in files if not is_image_name(file)]
+    # Shards may have a figure beside them.
+    has_folders = len({image.rpartition("/")[0] for image in images} - {""}) > 1
+    if has_folders or any(Path(file).name == "metadata.parquet" for file in others):
+        return list_annotated(folder, images, others, options)
     if idx_folders := sorted({Path(file).parent for file in files if IDX_IMAGES.fullmatch(file)}):
         if len(idx_folders) > 1:
             raise InputError(f"{folder} holds several datasets. Give one, such as {folder / idx_folders[0]}.")
@@ -157,7 +161,7 @@ def _list_directory(folder: Path, options: DataOptions) -> Listing:
     for suffixes in ((".parquet",), (".tar",), (".npz",), TAR_SUFFIXES, (".zip",)):
         if shards := [file for file in files if file.lower().endswith(suffixes)]:
             return list_shards(folder, shards, partial(_list_file, options=options))
-    return list_folder(folder, images)
+    return list_annotated(folder, images, others, options)
 
 
 def _list_digits(first: int, last: int) -> Listing:

@@ -7,6 +7,7 @@ import unicodedata
 import numpy as np
 import pytest
 from image_files import LOADERS, encoded, loaded, mean_error, picture, tolerance, transformed, write_images
+from small_sources import put
 
 from tunnelprobe.data.channels import EIGHT_BIT_RGB
 from tunnelprobe.data.preprocessing import paper_preprocessing
@@ -157,6 +158,49 @@ def test_images_that_are_left_out_get_a_warning(tmp_path, stray):
     with pytest.warns(TunnelprobeWarning, match="left out"):
         dataset = open_dataset(write_images(tree(tmp_path, train="ab", test="ab"), [stray]))
     assert len(dataset.splits["train"]) == 4
+
+
+def empty_files(root, forms):
+    for path in (form.format(n) for form in forms for n in range(3)):
+        put(root / path, b"")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("forms", "message"),
+    [
+        (["a/arch/{}.jpg", "a/attic/{}.jpg", "b/barn/{}.jpg"], '3 subfolders, such as a/arch.*folder, "a"'),
+        ([f"{s}/{c}/{{}}.jpg" for s in ("train", "test") for c in ("a/arch", "b/barn")], "subfolders"),
+        (["doc/figures/{}.png", "src/data/{}.png"], "subfolders"),
+        (
+            [f"{k}/{c}/{{}}.png" for k in ("images", "segmentations") for c in "ab"],
+            "6 of the files look like masks",
+        ),
+        (
+            [f"{c}/{k}/{{}}.png" for k in ("images", "masks") for c in "ab"],
+            "as a/masks/0.png of a/images/0.png",
+        ),
+        (["a/{}.jpg", "a/{}_Mask.png", "b/{}.jpg"], "3 of the files look like masks"),
+        (["test/a/{}.jpg", "test/b/{}.jpg"], "new test split, though all of its images are in test/"),
+    ],
+)
+def test_folders_that_may_be_misread_get_a_warning(tmp_path, forms, message):
+    with pytest.warns(TunnelprobeWarning, match=message):
+        open_dataset(empty_files(tmp_path, forms))
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ["a/images/{}.jpg", "b/images/{}.jpg"],
+        ["a/{}.jpg", "a/more/{}.jpg", "b/{}.jpg"],
+        ["train/a/p1/{}.jpg", "train/b/p2/{}.jpg", "test/a/p3/{}.jpg"],
+        ["mask/{}.jpg", "bare/{}.jpg"],
+        ["with_mask/mask_{}.jpg", "without_mask/{}.jpg"],
+    ],
+)
+def test_sound_folders_get_none(tmp_path, forms):
+    assert len(open_dataset(empty_files(tmp_path, forms)).classes) == 2
 
 
 def test_folders_with_no_split_get_a_seeded_stratified_one(tmp_path, caplog):

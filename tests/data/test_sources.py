@@ -130,6 +130,18 @@ def test_an_archive_of_class_folders_equals_the_folders(tmp_path, write, name):
     assert pickle.loads(pickle.dumps(packed)).read(3) == unpacked.read(3)
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_several_labels_in_an_array_are_columns(tmp_path, order):
+    targets = np.random.default_rng(0).integers(0, 2, (10, 3))
+    np.savez(
+        tmp_path / "a.npz", images=np.zeros((10, 4, 4), np.uint8), labels=np.asarray(targets, order=order)
+    )
+    dataset = open_dataset(tmp_path / "a.npz")
+    split = dataset.splits["train"]
+    assert (dataset.classes, split.columns.columns) == ((), ["label_0", "label_1", "label_2"])
+    assert np.array_equal(split.columns.to_numpy().astype(int), targets[split.indices])
+
+
 def test_one_folder_for_each_split(tmp_path):
     write_images(tmp_path, ["old/a/0.png", "old/b/0.png", "new/b/0.png"])
     assert open_dataset({"train": tmp_path / "old", "val": tmp_path / "new"}).splits[

@@ -74,6 +74,12 @@ def test_pickles_cannot_run_code(tmp_path):
     assert not payload.path.exists()
 
 
+def test_a_pickle_cannot_claim_a_huge_memo(tmp_path):
+    put(cifar100(tmp_path) / "train", b"\x80\x02}r" + struct.pack("<I", 2**20) + b".")
+    with pytest.raises(InputError, match="more objects than it has"):
+        open_dataset(tmp_path)
+
+
 @pytest.mark.parametrize(("write", "name"), [(write_tar, "a.tar.gz"), (write_zip, "a.zip")])
 def test_archives_past_a_limit_are_refused(tmp_path, monkeypatch, write, name):
     archive = write(tmp_path / name, CLASS_FOLDERS | {"zeros": bytes(20_000_000)})

@@ -1,0 +1,136 @@
+"""A folder of images and tables: `metadata.csv`, a table or list for each split, or one table."""
+
+import logging
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import polars as pl
+
+from tunnelprobe.data.columns import some_of, words_of
+from tunnelprobe.data.dataset import ListedRows, Listing
+from tunnelprobe.data.finding import Finder
+from tunnelprobe.data.folders import list_folder, split_files
+from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in, split_of_file
+from tunnelprobe.data.manifest import list_manifest
+from tunnelprobe.data.options import SourceOptions
+from tunnelprobe.data.shards import join
+from tunnelprobe.errors import Flag, InputError, TunnelprobeWarning, warn
+from tunnelprobe.progress import without_notes
+
+logger = logging.getLogger(__name__)
+
+Tables = Mapping[str, str | None]  # each file's split
+
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # Hugging Face's
+_SUFFIXES = (".csv", ".tsv", ".jsonl")
+
+
+def list_annotated(
+    folder: Path, images: Sequence[str], others: Sequence[str], options: SourceOptions
+) -> Listing:
+    """Sound class folders are kept, and gain the tables' columns, unless the tables know better."""
+    tables = _find_tables(images, others)
+    if not tables:
+        return list_folder(folder, images, others)
+    plain: Listing | InputError
+    try:
+        with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning), without_notes():
+            plain = list_folder(folder, images)
+    except InputError as error:
+        plain = error
+    try:
+        tabled = _list_tables(folder, tables, images, options)
+    except InputError as error:
+        if isinstance(plain, InputError):
+            raise InputError(
+                *error.parts, *([" Without the table: ", *plain.parts] * bool(images))
+            ) from error
+        logger.info("The class folders are read, and not the table beside them: %s", error)
+        return list_folder(folder, images, others)
+    if isinstance(plain, InputError) or tabled.followed - {"group"}:
+        return tabled
+
+    class_of = {file: name for part in plain.parts.values() for file, name in _by_file(part).items()}
+    label_of = {file: name for part in tabled.parts.values() for file, name in _by_file(part).items()}
+    pairs = {(class_of[file], label) for file, label in label_of.items() if file in class_of}
+    n_classes, n_labels = (len({pair[side] for pair in pairs}) for side in (0, 1))
+    agrees = not tabled.labelled or len(pairs) == n_classes == n_labels
+    if n_classes < 2 or (not agrees and PurePosixPath(next(iter(tables))).name in _METADATA):
+        return tabled
+    if len(tabled.parts) > len(plain.parts) == 1:
+        if tabled.labelled or not label_of.keys() <= class_of.keys():
+            return tabled
+        parts = {s: replace(p, names=[class_of[f] for f in _files(p)]) for s, p in tabled.parts.items()}
+        return replace(tabled, parts=parts, class_order=plain.class_order)
+    if not agrees:
+        warn(
+            f"{folder}: the class folders are read, and the labels in {some_of(tables, 3)} differ from them. "
+            f"Give {Flag('label_column')} {tabled.label_column or 'NAME'} to read the table."
+        )
+    return _with_columns(list_folder(folder, images, [file for file in others if file not in tables]), tabled)
+
+
+def _find_tables(images: Sequence[str], others: Sequence[str]) -> Tables:
+    if metadata := [file for file in others if PurePosixPath(file).name in _METADATA]:
+        return {file: split_of_file(file) for file in metadata}
+    by_split = defaultdict(list)
+    for file in split_files(images, others):
+        split = split_named_in(" ".join(words_of(PurePosixPath(file).stem)))
+        if split and file.lower().endswith((*_SUFFIXES, ".txt")):
+            by_split[split].append(file)
+    if by_split:
+        return {file: split for split, files in by_split.items() for file in _plainest(files)}
+    lone = [file for file in others if "/" not in file and file.lower().endswith(_SUFFIXES)]
+    return dict.fromkeys(lone if len(lone) == 1 else [])
+
+
+def _plainest(files: list[str]) -> list[str]:
+    """`train.csv` before `train_boxes.csv`, and before `trainval.csv`."""
+    stems = {file: PurePosixPath(file).stem.lower() for file in files}
+    best = min((stem for stem in stems.values() if stem in SPLIT_WORDS), key=len, default=None)
+    return [file for file in files if best in (None, stems[file])]
+
+
+def _list_tables(folder: Path, tables: Tables, images: Sequence[str], options: SourceOptions) -> Listing:
+    seen: dict[object, str] = {}
+    for file, split in tables.items():
+        path = PurePosixPath(file)
+        if (other := seen.setdefault(path.parent if path.name in _METADATA else split, file)) != file:
+            raise InputError(f"{folder} has both {other} and {file}. Keep one table for each split.")
+    finder = Finder(folder.absolute(), images)
+    listings = {file: list_manifest(folder / file, options, finder) for file in tables}
+    tabled = join(folder, listings, tables)
+    if "train" in tabled.parts:
+        return tabled
+    # Tables for the held-out images alone: the class folders have the rest.
+    listed = {file for one in listings.values() for part in one.parts.values() for file in _files(part)}
+    rest = [image for image in images if os.path.normpath(finder.root / image) not in listed]
+    if not rest or not tabled.labelled:
+        raise InputError(f"{folder} has {some_of(tables, 3)}, but no table for train. Add train.csv.")
+    plain = list_folder(folder, rest)
+    return replace(tabled, parts={**plain.parts, **tabled.parts}, class_order=plain.class_order)
+
+
+def _files(part: ListedRows) -> list[str]:
+    return [os.path.normpath(part.images.locate(index)) for index in part.indices]
+
+
+def _by_file(part: ListedRows) -> dict[str, str]:
+    return dict(zip(_files(part), part.names, strict=True))
+
+
+def _with_columns(plain: Listing, tabled: Listing) -> Listing:
+    names = tabled.column_names
+    table = pl.concat(t for part in tabled.parts.values() if (t := part.all_columns(names)) is not None)
+    files = (file for part in tabled.parts.values() for file in _files(part))
+    row_of = {file: row for row, file in enumerate(files)}
+    parts = {
+        split: replace(part, columns=table[pl.Series(map(row_of.get, _files(part)), dtype=pl.UInt32)])
+        for split, part in plain.parts.items()
+    }
+    unread = plain.unread_split or tabled.unread_split
+    return replace(plain, parts=parts, followed=tabled.followed, unread_split=unread)
