@@ -7,13 +7,14 @@ from typing import Literal
 
 from tunnelprobe.errors import MissingExtraError
 
-Extra = Literal["dali", "cupy", "cuml", "hf", "dask", "tiff"]
+Extra = Literal["dali", "cupy", "cuml", "hf", "peft", "dask", "tiff"]
 
 _MODULES = {
     "dali": "nvidia.dali",
     "cupy": "cupy",
     "cuml": "cuml",
     "hf": "transformers",
+    "peft": "peft",
     "dask": "distributed",
     "tiff": "tifffile",
 }

@@ -1,6 +1,6 @@
 """What every source of models is asked for and gives back, and how random weights are drawn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,8 +21,9 @@ class Request:
     seed: int
     size: Size | None
     channels: int | None = None
-    mean: float | Sequence[float] | None = None
-    std: float | Sequence[float] | None = None
+    weights_key: str | None = None
+    model_arg: dict[str, Any] = field(default_factory=dict)
+    adapter: Path | None = None  # a folder, whose adapter goes on top of the model's own weights
 
     @property
     def name(self) -> str:
@@ -38,11 +39,6 @@ class Request:
             return f"random, seed {self.seed}"
         return f"those of {self.spec}" if self.weights is None else self.weights.name
 
-    @property
-    def source(self) -> str:
-        """Opens a message about weights that do not fit."""
-        return f"--weights {self.weights} does not match {self.spec}"
-
 
 @dataclass(frozen=True)
 class Built:
@@ -54,6 +50,8 @@ class Built:
     variables: dict[str, Any] = field(default_factory=dict)
     crop_pct: float | None = None  # where the library derives the resized side from it, at any size
     weights_origin: str = ""  # if there is more to say than `Request.weights_origin`
+    implied: dict[str, Any] = field(default_factory=dict)  # arguments that count like those of `model_arg`
+    doubt: str = ""  # why its statistics may be wrong, unless the user gives them
 
 
 @contextmanager
@@ -62,6 +60,16 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
+
+
+def set_channels(module: nn.Module, request: Request) -> nn.Module:
+    """For a network that is built only for RGB: a new first kernel, which keeps the old one's gain."""
+    if request.channels is not None and request.channels != 3:
+        first = next(part for part in module.modules() if isinstance(part, nn.Conv2d))
+        kernel = torch.randn(first.out_channels, request.channels, *first.kernel_size)
+        first.weight = nn.Parameter(kernel * first.weight.detach().std() * (3 / request.channels) ** 0.5)
+        first.in_channels = request.channels
+    return module
 
 
 @torch.no_grad()

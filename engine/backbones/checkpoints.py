@@ -1,27 +1,118 @@
-"""Reading weight files safely, and loading them only where they match."""
+"""Reading a file of weights into one flat list of tensors, without running any code in it."""
 
 import argparse
-import logging
 import pathlib
 import pickle
 import re
-from collections.abc import Iterable, Mapping
+import sys
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import Flag, InputError
 
 State = dict[str, Tensor]
 
-_CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module")
-_HEAD = re.compile(r"(fc|heads?|head_dist|classifier|projection_head|projector|prototypes|AuxLogits|aux\d)\.")
+CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module")
+_PLAIN_DATA = re.compile(
+    r"(collections|copyreg|datetime|decimal|fractions|functools|numpy|pathlib|types|uuid)\..*"
+    r"|builtins\.(bytes|dict|frozenset|getattr|list|object|range|slice|tuple)"
+)
 
-logger = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Each tensor's key is its whole dotted path: the entries around it, then its key in the innermost."""
+
+    name: str
+    tensors: State
+    entries: Mapping[str, str]  # for each key, the part of it that names entries
+    usual: str = ""  # the entry that the usual containers lead to
+
+    @classmethod
+    def holding(cls, name: str, state: State) -> "Checkpoint":
+        return cls(name, state, dict.fromkeys(state, ""))
+
+
+class _RunsCodeError(Exception):
+    """A pickle calls the function that this names."""
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    if not path.is_file():
+        raise InputError(
+            Flag("weights"),
+            f" {path} is not a file. Give a .pt, .pth, .ckpt, .bin or .safetensors file, or an adapter's "
+            "folder.",
+        )
+    unknown: list[str] = []
+    try:
+        content = _content(path, unknown)
+        found = list(_tensors(content, ""))
+    except Exception as error:
+        needed = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if isinstance(error, _RunsCodeError) or needed or unknown:
+            _refuse(path, error if isinstance(error, _RunsCodeError) else needed[1] if needed else unknown[0])
+        raise InputError(
+            Flag("weights"),
+            f" {path} is damaged, or is not a torch or safetensors file of weights ({type(error).__name__}). "
+            "Copy it again, or save one with torch.save(model.state_dict(), FILE).",
+        ) from error
+    if not found:
+        if unknown:
+            _refuse(path, some(unknown))
+        has = f"the entries {some(map(str, content))}" if isinstance(content, Mapping) else "no dictionary"
+        raise InputError(
+            Flag("weights"),
+            f" {path} has {has}, and no tensor. Save the weights with torch.save(model.state_dict(), FILE).",
+        )
+    usual = ""
+    while isinstance(content, Mapping) and (
+        inner := [key for key in CONTAINERS if isinstance(content.get(key), Mapping)]
+    ):
+        content, usual = content[inner[0]], f"{usual}{inner[0]}."
+    tensors = {entry + key: value for entry, key, value in found}
+    return Checkpoint(path.name, tensors, {entry + key: entry for entry, key, _ in found}, usual)
+
+
+def unwrapped(key: str) -> str:
+    """A key without what DataParallel and torch.compile put into it."""
+    return re.sub(r"(?<![^.])(module|_orig_mod)\.", "", key)
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def _tensors(content: object, entry: str) -> Iterator[tuple[str, str, Tensor]]:
+    items = enumerate(content) if isinstance(content, list | tuple) else ()
+    for key, value in content.items() if isinstance(content, Mapping) else items:
+        if isinstance(value, Tensor):
+            yield entry, unwrapped(str(key)), value
+        else:
+            yield from _tensors(value, f"{entry}{key}.")
+
+
+def _content(path: Path, unknown: list[str]) -> Any:
+    """What the file holds. `unknown` gains the classes and functions that it names and does not get."""
+    with path.open("rb") as file:
+        # Not by its suffix: the Hugging Face cache names a file by its hash, and scripts keep to `.pt`.
+        if file.read(9)[8:] == b"{":
+            return load_file(path)
+    with torch.serialization.safe_globals(_harmless_classes()):
+        if zipfile.is_zipfile(path):  # torch cannot list the names in its older format
+            unknown += sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        with torch.serialization.safe_globals([(_stand_in(name), name) for name in unknown]):
+            return torch.load(path, "cpu", weights_only=True)
 
 
 def _harmless_classes() -> list[Any]:
@@ -33,108 +124,29 @@ def _harmless_classes() -> list[Any]:
     return [argparse.Namespace, np.dtype, np.ndarray, scalar, array, *numpy_1, *dtypes, *paths]
 
 
-def read_checkpoint(path: Path) -> State:
-    """The weights in a file, on the CPU, without wrapper prefixes. No code in the file is run."""
-    if not path.is_file():
-        raise InputError(f"--weights {path} is not a file. Give a .pt, .pth, .bin or .safetensors file.")
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-    try:
-        with torch.serialization.safe_globals(_harmless_classes()):
-            content = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    except Exception as error:
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and needed:
-            raise InputError(
-                f"--weights {path} is a pickle that would run {needed[1]}, so it is refused. If you trust "
-                "it, load it yourself and save only the weights: torch.save(model.state_dict(), FILE)."
-            ) from error
-        raise InputError(
-            f"--weights {path} is damaged, or is not a torch or safetensors file of weights "
-            f"({type(error).__name__}). Copy it again, or save one with torch.save(model.state_dict(), FILE)."
-        ) from error
-    while isinstance(content, Mapping) and (
-        inner := [key for key in _CONTAINERS if isinstance(content.get(key), Mapping)]
-    ):
-        content = content[inner[0]]
-    items = content.items() if isinstance(content, Mapping) else ()
-    state = {_unwrapped(str(key)): value for key, value in items if isinstance(value, Tensor)}
-    if not state:
-        has = f"the entries {_some(map(str, content))}" if isinstance(content, Mapping) else "no dictionary"
-        raise InputError(
-            f"--weights {path} has {has}, and no weights at the top or under state_dict or model. "
-            "Save the ones to probe with torch.save(model.state_dict(), FILE)."
-        )
-    return state
+def _stand_in(name: str) -> type:
+    """A class that takes the place of one that is never imported. Its objects keep their items and no more.
+
+    Nothing would run either way, but a file that calls a function is no ordinary checkpoint and is refused.
+    """
+    is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper()
+    is_data = _PLAIN_DATA.fullmatch(name) or (is_class and name.split(".")[0] not in sys.stdlib_module_names)
+
+    def make(*_: object) -> object:
+        if not is_data:
+            raise _RunsCodeError(name)
+        if name == "collections.deque":
+            return []
+        items: Counter[object] = Counter()  # the one mapping whose `__setstate__` torch's unpickler asks
+        vars(items)["__setstate__"] = lambda _: None
+        return items
+
+    return type("StandIn", (), {"__new__": make})
 
 
-def _unwrapped(key: str) -> str:
-    """A key without what DataParallel and torch.compile put into it."""
-    return re.sub(r"(?<![^.])(module|_orig_mod)\.", "", key)
-
-
-def load_weights(module: nn.Module, state: State, source: str) -> tuple[str, ...]:
-    """Load every weight or none. Only the classifier may differ; returns the keys that stay untrained."""
-    own = module.state_dict()
-    keys = {_unwrapped(key): key for key in own}
-    head = _head_keys(module)
-    optional = {key for key in keys if key.endswith("num_batches_tracked")}
-    state = _under_prefix(state, set(keys) - head - optional, source)
-    untrained = {key for key in head if key not in state or state[key].shape != own[keys[key]].shape}
-    problems = {
-        "lacks": [key for key in keys if key not in state and key not in head | optional],
-        "has no place for": [key for key in state if key not in keys and not _HEAD.match(key)],
-        "has other shapes for": [
-            f"{key} ({tuple(state[key].shape)}, not {tuple(own[keys[key]].shape)})"
-            for key in keys
-            if key in state and key not in head and state[key].shape != own[keys[key]].shape
-        ],
-    }
-    if any(problems.values()):
-        raise mismatch(source, problems)
-    loaded = {key: state.get(plain, own[key]) for plain, key in keys.items()}
-    loaded |= {keys[key]: torch.zeros_like(own[keys[key]]) for key in untrained}  # a stable fingerprint
-    module.load_state_dict(loaded)
-    return tuple(sorted(keys[key] for key in untrained))
-
-
-def mismatch(source: str, problems: Mapping[str, Iterable[str]]) -> InputError:
-    wording = {"has no place for": "has weights that the model has no place for:"}
-    found = [f"{wording.get(what, what)} {_some(keys)}" for what, keys in problems.items() if keys]
-    return InputError(f"{source}: the file {'; it '.join(found)}. Check that --model is their architecture.")
-
-
-def is_head(key: str) -> bool:
-    return _HEAD.match(key) is not None
-
-
-def _head_keys(module: nn.Module) -> set[str]:
-    """What has a classifier's usual name, and the last linear layer unless a block holds it."""
-    linear = [path for path, part in module.named_modules() if isinstance(part, nn.Linear)]
-    last = tuple(f"{path}." for path in linear[-1:] if path.count(".") <= 1)
-    return {_unwrapped(key) for key in module.state_dict() if is_head(key) or key.startswith(last)}
-
-
-def _under_prefix(state: State, needed: set[str], source: str) -> State:
-    """The part of a larger model's weights that is this backbone, such as `backbone.` or `model.`."""
-    if not needed or needed <= set(state):
-        return state
-    sample = min(needed)
-    candidates = [key.removesuffix(sample) for key in state if key.endswith(f".{sample}")]
-    prefixes = [prefix for prefix in candidates if all(prefix + key in state for key in needed)]
-    if len(prefixes) > 1:
-        raise InputError(
-            f"{source}: the file holds this model more than once, under {_some(map(repr, prefixes))}. "
-            "Save the one to probe in a file of its own."
-        )
-    if not prefixes:
-        return state
-    logger.info("Using the weights under the prefix %r.", prefixes[0])
-    return {
-        key.removeprefix(prefixes[0]): value for key, value in state.items() if key.startswith(prefixes[0])
-    }
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+def _refuse(path: Path, needed: object) -> NoReturn:
+    raise InputError(
+        Flag("weights"),
+        f" {path} is a pickle that would run {needed}, so it is refused. If you trust it, load it yourself "
+        "and save only the weights: torch.save(model.state_dict(), FILE).",
+    )

@@ -6,37 +6,80 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from tunnelprobe.backbones.building import Built, Request, reinitialise, seeded
-from tunnelprobe.backbones.checkpoints import load_weights, read_checkpoint
-from tunnelprobe.backbones.huggingface import image_tower
-from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.backbones.checkpoints import read_checkpoint
+from tunnelprobe.backbones.huggingface import image_tower, is_transformers, transformers_converter
+from tunnelprobe.backbones.matching import load_weights, timm_converter
+from tunnelprobe.backbones.processors import repository_preprocessing
+from tunnelprobe.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.files import fingerprint
 
 
 def adopt(module: nn.Module, request: Request) -> Built:
     """A live module as it is, or a copy of it where other weights are asked for."""
-    module = _usable(module, request.spec)
-    if request.pretrained:
-        return Built(module)
-    module = copy.deepcopy(module).cpu()
-    if request.weights is not None:
-        return Built(module, untrained=load_weights(module, read_checkpoint(request.weights), request.source))
-    reinitialise(module)
-    return Built(module)
+    whole = _usable(module, request.spec)
+    module = image_tower(whole)
+    if not request.pretrained or request.adapter:
+        module = copy.deepcopy(module).cpu()
+    if request.random_init:
+        reinitialise(module)
+    return _with_own_input(_with_file(module, request), whole, request)
 
 
 def build_from_factory(request: Request) -> Built:
-    module = _call_factory(request.spec, request.seed)
-    if request.weights is not None:
-        return Built(module, untrained=load_weights(module, read_checkpoint(request.weights), request.source))
+    whole = _call_factory(request, request.seed)
+    module = image_tower(whole)
+    built = _with_own_weights(module, request) if request.weights is None else _with_file(module, request)
+    return _with_own_input(built, whole, request)
+
+
+def _with_file(module: nn.Module, request: Request) -> Built:
+    if request.weights is None:
+        return Built(module)
+    convert = timm_converter(module) or transformers_converter(module)
+    return load_weights(module, read_checkpoint(request.weights), request, convert)
+
+
+def _with_own_input(built: Built, whole: nn.Module, request: Request) -> Built:
+    """A transformers model gets its repository's preprocessing. Around one, the user's code may do that."""
+    for part in whole.modules():
+        timm_config = vars(part).get("pretrained_cfg")
+        if isinstance(timm_config, dict):
+            mean = tuple(timm_config.get("mean", IMAGENET_MEAN))
+            std = tuple(timm_config.get("std", IMAGENET_STD))
+        elif is_transformers(part) and (name := getattr(part, "name_or_path", "")):
+            try:
+                own, doubt = repository_preprocessing(name, image_tower(part))
+            except InputError:
+                own, doubt = None, f"The processor of {name} has no fixed size, so it is not used."
+            if doubt or own is None:
+                return replace(built, doubt=doubt)
+            if part is whole or type(whole).__module__.startswith("peft."):
+                return replace(built, preprocessing=own)
+            mean, std = own.mean, own.std
+        else:
+            continue
+        if (mean, std) != (IMAGENET_MEAN, IMAGENET_STD):
+            return replace(
+                built,
+                doubt=f"{request.spec} holds a model whose pretrained weights expect the mean {mean} and the "
+                f"deviation {std}, but a module of your own gets ImageNet's.",
+            )
+        break
+    return built
+
+
+def _with_own_weights(module: nn.Module, request: Request) -> Built:
     # Weights that the factory loads itself are the ones that do not change with the seed.
     own = dict(module.named_parameters())
-    other = dict(_call_factory(request.spec, request.seed + 1).named_parameters())
+    other = dict(image_tower(_call_factory(request, request.seed + 1)).named_parameters())
     drawn = [key for key in own if not torch.equal(own[key].nan_to_num(), other[key].nan_to_num())]
     loads_weights = any(
         key.endswith("weight") and key not in drawn and value.ndim > 1 and value.min() < value.max()
@@ -48,24 +91,29 @@ def build_from_factory(request: Request) -> Built:
         return Built(module)
     if drawn and not loads_weights:
         raise InputError(
-            f"{request.spec} returns random weights. "
-            "Give --weights FILE, or --random-init for an untrained control."
+            f"{request.spec} returns random weights. Give ",
+            Flag("weights"),
+            " FILE, or ",
+            Flag("random_init"),
+            " for an untrained control.",
         )
     for key in drawn:
         own[key].data.zero_()  # a stable fingerprint
     return Built(module, untrained=tuple(drawn))
 
 
-def _call_factory(spec: str, seed: int) -> nn.Module:
+def _call_factory(request: Request, seed: int) -> nn.Module:
+    spec = request.spec
     where, _, name = spec.rpartition(":")
     with _importable(Path(where).resolve().parent if where.endswith(".py") else Path.cwd()), seeded(seed):
         factory = _find(where, name, spec)
         try:
-            module = factory()
+            module = factory(**copy.deepcopy(request.model_arg))
         except Exception as error:
             raise InputError(
-                f"{spec} raised {type(error).__name__}: {error}. "
-                "A factory takes no arguments and returns a torch.nn.Module."
+                f"{spec} raised {type(error).__name__}: {error}. A factory takes no arguments but those of ",
+                Flag("model_arg"),
+                " KEY=VALUE, and returns a torch.nn.Module.",
             ) from error
     return _usable(module, spec)
 
@@ -80,9 +128,9 @@ def _importable(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def _find(where: str, name: str, spec: str) -> Callable[[], object]:
+def _find(where: str, name: str, spec: str) -> Callable[..., object]:
     if where.endswith(".py") and not Path(where).is_file():
-        raise InputError(f"--model {spec}: there is no file {where}. Check the path.")
+        raise InputError(Flag("model"), f" {spec}: there is no file {where}. Check the path.")
     try:
         if where.endswith(".py"):
             path = Path(where).resolve()
@@ -95,18 +143,19 @@ def _find(where: str, name: str, spec: str) -> Callable[[], object]:
             source = importlib.import_module(where)
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"--model {spec}: importing {where} failed ({type(error).__name__}: {error}). A model is "
-            "timm:NAME, torchvision:NAME, hf:REPO, paper:NAME, FILE.py:factory or module:factory."
+            Flag("model"),
+            f" {spec}: importing {where} failed ({type(error).__name__}: {error}). A model is "
+            "timm:NAME, torchvision:NAME, hf:REPO, paper:NAME, FILE.py:factory or module:factory.",
         ) from error
-    factory: Callable[[], object] | None = getattr(source, name, None)
+    factory: Callable[..., object] | None = getattr(source, name, None)
     if not callable(factory):
         known = [key for key, value in vars(source).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"--model {spec}: {where} has no function {name}. {suggest(name, known)}")
+        raise InputError(Flag("model"), f" {spec}: {where} has no function {name}. {suggest(name, known)}")
     return factory
 
 
 def _usable(module: object, spec: str) -> nn.Module:
-    """The module that reads images, inside any DataParallel and torch.compile wrappers."""
+    """The module inside any DataParallel and torch.compile wrappers."""
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
         module, "_orig_mod"
     ):
@@ -119,4 +168,4 @@ def _usable(module: object, spec: str) -> nn.Module:
         raise InputError(
             f"{spec} has lazy or meta parameters with no values. Run it once, or load its weights."
         )
-    return image_tower(module)
+    return module

@@ -1,92 +1,197 @@
 """`hf:` models: transformers' vision models, and the image tower of one that also reads text."""
 
+import copy
 import inspect
-import re
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from math import isqrt
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
+from tunnelprobe.backbones import adapters
 from tunnelprobe.backbones.building import Built, Request
-from tunnelprobe.backbones.checkpoints import is_head, mismatch, read_checkpoint
-from tunnelprobe.backbones.hubs import unavailable
-from tunnelprobe.data.decoding import resize_and_crop
+from tunnelprobe.backbones.checkpoints import Checkpoint, State, read_checkpoint
+from tunnelprobe.backbones.hubs import published, unavailable
+from tunnelprobe.backbones.matching import Convert, MismatchError, is_spare, load_weights, problems_text
+from tunnelprobe.backbones.processors import repository_preprocessing
 from tunnelprobe.data.input_options import Size
-from tunnelprobe.data.preprocessing import Preprocessing
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.errors import Flag, InputError, TunnelprobeError, suggest
 from tunnelprobe.extras import require
 
 _TOWER = "vision_model"
-_NOT_THE_BACKBONE = re.compile(
-    r"(.*classifier|decoder|lm_head|pooler|text_\w+|visual_projection|logit_\w+)\b"
-)
-_NEVER_USED = ("mask_token", "num_batches_tracked", "position_ids")
+_POSITIONS = ("embeddings.position_embeddings", "embeddings.position_embedding.weight")
 
 
 def build_huggingface(request: Request) -> Built:
     transformers = require("hf", request.spec)
-    state = None if request.weights is None else read_checkpoint(request.weights)
-    report: dict[str, Any] = {}
+    checkpoint = None if request.weights is None else read_checkpoint(request.weights)
     try:
         with _quiet(transformers):
-            config = transformers.AutoConfig.from_pretrained(request.name, trust_remote_code=False)
+            name, adapter = _base_and_adapter(transformers, request)
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             kind = transformers.MODEL_MAPPING[type(config)]
             kind = kind[0] if isinstance(kind, tuple) else kind
             if "pixel_values" not in inspect.signature(kind.forward).parameters:
                 raise InputError(
                     f"{request.spec} is a {kind.__name__}, which takes no images. Give a vision model."
                 )
-            processor = transformers.AutoImageProcessor.from_pretrained(request.name, trust_remote_code=False)
+            changed, keywords = _configured(kind, config, request)
             if request.random_init:
-                model = kind(config)
+                built = Built(image_tower(kind(changed, **keywords)))
+            elif checkpoint is not None:
+                built = _with_weights(kind, changed, keywords, checkpoint, request)
             else:
-                model, report = kind.from_pretrained(
-                    request.name if state is None else None,
-                    config=config,
-                    state_dict=state,
-                    dtype=torch.float32,
-                    output_loading_info=True,
-                    ignore_mismatched_sizes=True,  # reported below, by name
-                )
-    except InputError:
+                differs = keywords or changed.to_dict() != config.to_dict()
+                whole = kind if adapter is None else _adapted_class(transformers, adapter, config, kind)
+                built = _pretrained(whole, name, config, adapter, request)
+                if differs:
+                    checkpoint = published(request, built.module, built.untrained)
+                    built = _with_weights(kind, changed, keywords, checkpoint, request)
+            preprocessing, doubt = repository_preprocessing(request.name, built.module)
+            if doubt and name != request.name:
+                preprocessing, doubt = repository_preprocessing(name, built.module)
+    except TunnelprobeError:
         raise
     except Exception as error:
         raise unavailable(request, error) from error
-    tower = image_tower(model)
-    for part in tower.modules():
+    for part in built.module.modules():
         if hasattr(part, "random_masking"):  # a masked autoencoder would shuffle the patches and hide most
             vars(part)["random_masking"] = _keep_every_patch
-    prefix = "" if tower is model else f"{_TOWER}."
-    lacking = [key for key in sorted(report.get("missing_keys", ())) if key.startswith(prefix)]
-    untrained = [key.removeprefix(prefix) for key in lacking]
+    return replace(built, preprocessing=preprocessing, doubt=doubt)
+
+
+def _base_and_adapter(transformers: Any, request: Request) -> tuple[str, Path | None]:
+    """The repository that holds the whole model, and the folder of any adapter that goes on top."""
+    found = transformers.utils.find_adapter_config_file(request.name)
+    if found is None:
+        return request.name, request.adapter
+    base = json.loads(Path(found).read_bytes()).get("base_model_name_or_path")
+    if not base or request.adapter or any(Path(request.name).glob("model*.safetensors")):
+        raise InputError(
+            f"{request.spec} holds an adapter, and it is not clear which model that is for. Give a folder or "
+            "repository of that model alone, and the adapter's folder as ",
+            Flag("weights"),
+            ".",
+        )
+    if request.pretrained and not Path(request.name).is_dir():
+        transformers.utils.cached_file(request.name, adapters.FILES[0])
+    return base, Path(found).parent
+
+
+def _adapted_class(transformers: Any, adapter: Path, config: Any, plain: Any) -> Any:
+    """An adapter's keys are those of the class that it was trained in, which may have a classifier."""
+    recorded = json.loads((adapter / adapters.CONFIG).read_bytes()).get("auto_mapping") or {}
+    names = [recorded.get("base_model_class", ""), *(config.architectures or ())]
+    return next((getattr(transformers, name) for name in names if hasattr(transformers, name)), plain)
+
+
+def _configured(kind: Any, config: Any, request: Request) -> tuple[Any, dict[str, Any]]:
+    """A copy of the configuration with the request's changes, and those that are the class's own keywords."""
+    config, keywords = copy.deepcopy(config), {}
+    vision = getattr(config, "vision_config", config)
+    bands = {"num_channels": request.channels} if request.channels and hasattr(vision, "num_channels") else {}
+    for name, value in (bands | request.model_arg).items():
+        if name in inspect.signature(kind).parameters:
+            keywords[name] = value
+        elif hasattr(vision, name):
+            setattr(vision, name, value)
+        else:  # transformers would ignore it
+            known = suggest(name, vision.to_dict())
+            raise InputError(Flag("model_arg"), f" {name} is not a setting of {request.spec}. {known}")
+    return config, keywords
+
+
+def _from_pretrained(kind: Any, name: str | None, config: Any, state: State | None = None) -> tuple[Any, Any]:
+    loaded: tuple[Any, Any] = kind.from_pretrained(
+        name,
+        config=config,
+        state_dict=state,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # reported by name
+    )
+    return loaded
+
+
+def _pretrained(kind: Any, name: str, config: Any, adapter: Path | None, request: Request) -> Built:
+    model, report = _from_pretrained(kind, name, config)
+    tower = image_tower(model if adapter is None else model.base_model)
+    prefix = next(f"{path}.".lstrip(".") for path, part in model.named_modules() if part is tower)
+
+    def inside(keys: list[str]) -> list[str]:
+        return sorted(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
+
+    untrained = inside(report["missing_keys"])
     problems = {
-        "lacks": [key for key in untrained if not _is_spare(key)],
-        "has no place for": [
-            key for key in sorted(report.get("unexpected_keys", ())) if state and not _is_spare(key)
-        ],
-        "has other shapes for": sorted(key for key, *_ in report.get("mismatched_keys", ())),
+        "lacks": [key for key in untrained if not is_spare(key)],
+        "has other shapes for": inside([key for key, *_ in report["mismatched_keys"]]),
     }
     if any(problems.values()):
-        raise mismatch(
-            request.source if state else f"The weights of {request.spec} do not match it", problems
+        raise InputError(
+            f"The weights of {request.spec} do not match its config.json: the file {problems_text(problems)}."
         )
     own = tower.state_dict()
     for key in untrained:
         own[key].zero_()  # a stable fingerprint
-    used = tuple(key for key in untrained if not key.endswith(_NEVER_USED))
-    return Built(tower, _preprocessing(processor, request), used)
+    if adapter is None:
+        return Built(tower, untrained=tuple(untrained))
+    adapters.merge(model, adapter)
+    origin = f"those of hf:{name}, with the adapter {request.adapter or request.name}"
+    return Built(model.get_submodule(prefix[:-1]), untrained=tuple(untrained), weights_origin=origin)
+
+
+def _with_weights(
+    kind: Any, config: Any, keywords: dict[str, Any], checkpoint: Checkpoint, request: Request
+) -> Built:
+    """Built for the size that the weights were trained at, from which transformers interpolates."""
+    model = kind(config, **keywords)
+    tower = image_tower(model)
+    try:
+        return load_weights(tower, checkpoint, request, transformers_converter(model))
+    except MismatchError as error:
+        own, vision = tower.state_dict(), getattr(config, "vision_config", config)
+        more = [
+            error.closest[k].shape[-2] - own[k].shape[-2]
+            for k in _POSITIONS
+            if k in own and k in error.closest
+        ]
+        if not any(more) or "image_size" in request.model_arg or not isinstance(vision.image_size, int):
+            raise
+        side = isqrt(max(0, (vision.image_size // vision.patch_size) ** 2 + more[0]))
+        sized = replace(request, model_arg=request.model_arg | {"image_size": side * vision.patch_size})
+        return _with_weights(kind, *_configured(kind, config, sized), checkpoint, sized)
+
+
+def is_transformers(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def transformers_converter(model: Any) -> Convert | None:
+    """From the names in files, which transformers changes as it loads, to those of the image tower."""
+    prefix = "" if image_tower(model) is model else f"{_TOWER}."
+
+    def convert(state: State) -> State:
+        if not any(key.startswith(prefix) for key in state):
+            state = {prefix + key: value for key, value in state.items()}
+        with _quiet(require("hf", type(model).__name__)):
+            loaded, report = _from_pretrained(type(model), None, model.config, state)
+        found = {
+            key: value for key, value in loaded.state_dict().items() if key not in report["missing_keys"]
+        }
+        found |= {key: torch.empty(shape) for key, shape, _ in report["mismatched_keys"]}
+        found |= {key: torch.empty(0) for key in report["unexpected_keys"]}
+        return {key.removeprefix(prefix): value for key, value in found.items()}
+
+    return convert if is_transformers(model) else None
 
 
 def _keep_every_patch(patches: Tensor, noise: object = None) -> tuple[Tensor, None, None]:
     return patches, None, None
-
-
-def _is_spare(key: str) -> bool:
-    return is_head(key) or key.endswith(_NEVER_USED) or _NOT_THE_BACKBONE.match(key) is not None
 
 
 @contextmanager
@@ -116,49 +221,3 @@ def call_options(module: nn.Module, size: Size) -> dict[str, Any]:
     native = getattr(getattr(module, "config", None), "image_size", size)
     accepted = "interpolate_pos_encoding" in inspect.signature(module.forward).parameters
     return {"interpolate_pos_encoding": True} if accepted and native != size else {}
-
-
-def _preprocessing(processor: Any, request: Request) -> Preprocessing:
-    def setting(name: str) -> Any:
-        return getattr(processor, name, None)
-
-    sizes = setting("size") or {}
-    squash = not sizes.get("shortest_edge")
-    size = resize = int(sizes.get("height" if squash else "shortest_edge") or 0)
-    if not size:
-        raise InputError(
-            f"{request.spec} has no fixed image size in its {type(processor).__name__}. "
-            "Wrap it in a factory that takes a batch of square images."
-        )
-    if setting("do_center_crop") and setting("crop_size"):
-        size = setting("crop_size")["height"]
-    if setting("crop_pct"):
-        squash = not setting("do_center_crop") and size >= 384  # as ConvNeXt and ResNet were evaluated
-        resize = size if squash else int(resize / setting("crop_pct"))
-    scale = 1 / (255 * setting("rescale_factor")) if setting("do_rescale") else 1 / 255
-    mean, std = (setting("image_mean"), setting("image_std")) if setting("do_normalize") else (0.0, 1.0)
-    preprocessing = Preprocessing(
-        size=size,
-        resize=max(size, resize),
-        interpolation=Image.Resampling(setting("resample")).name.lower(),
-        mean=tuple(round(float(value) * scale, 9) for value in np.broadcast_to(mean, 3)),
-        std=tuple(round(float(value) * scale, 9) for value in np.broadcast_to(std, 3)),
-        squash=squash,
-        floor_crop=True,
-    )
-    if not _agrees(processor, preprocessing):
-        warn(
-            f"The {type(processor).__name__} of {request.spec} does more than resize, crop and normalise, so "
-            f"features will differ from transformers' own. tunnelprobe uses {preprocessing}."
-        )
-    return preprocessing
-
-
-def _agrees(processor: Any, preprocessing: Preprocessing) -> bool:
-    """Whether the processor turns a test card into the pixels that its settings promise."""
-    blobs = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
-    card = Image.fromarray(blobs).resize((400, 300), Image.Resampling.BICUBIC)
-    ours = torch.from_numpy(resize_and_crop(np.array(card), preprocessing)).permute(2, 0, 1) / 255
-    theirs = processor(images=card, return_tensors="pt")["pixel_values"][0]
-    mean, std = (torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std))
-    return bool(theirs.shape == ours.shape and (theirs * std + mean - ours).abs().mean() < 3 / 255)

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import inspect
+import json
 import os
 import re
 import textwrap
@@ -14,18 +15,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from tunnelprobe.backbones import adapters
 from tunnelprobe.backbones.backbone import Backbone, Model
-from tunnelprobe.backbones.building import Built, Request, seeded
-from tunnelprobe.backbones.checkpoints import load_weights, read_checkpoint
+from tunnelprobe.backbones.building import Built, Request, seeded, set_channels
+from tunnelprobe.backbones.checkpoints import read_checkpoint
 from tunnelprobe.backbones.factories import adopt, build_from_factory
 from tunnelprobe.backbones.hubs import build_timm, build_torchvision
 from tunnelprobe.backbones.huggingface import build_huggingface, call_options
+from tunnelprobe.backbones.matching import MismatchError, find_match, load_weights
 from tunnelprobe.backbones.options import ModelOptions
-from tunnelprobe.backbones.paper import adapt_state, build_paper_model, head_classes
+from tunnelprobe.backbones.paper import build_paper_model, check_pools, head_classes
 from tunnelprobe.backbones.trained import load_trained
 from tunnelprobe.data.image_encoder import ImageEncoder
-from tunnelprobe.data.preprocessing import Preprocessing
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.errors import Flag, InputError, warn
 
 __all__ = ["Backbone", "Model", "load_backbone"]
 
@@ -36,10 +38,11 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
     """Build a model and load its weights. The keywords are those of `ModelOptions`."""
     options = ModelOptions(model, **given)
     if isinstance(model, Backbone):
-        if options.weights is not None or options.random_init:
+        if options.weights is not None or options.random_init or options.model_arg:
             raise InputError(
-                f"{model.spec} is already loaded. Give its spec with --weights or --random-init."
-            )
+                f"{model.spec} is already loaded. Give its spec with ", Flag("weights"), ", ",
+                Flag("random_init"), " or ", Flag("model_arg"), ".",
+            )  # fmt: skip
         assert isinstance(model.encoder, ImageEncoder)
         encoder = model.encoder.with_options(options)
         return replace(
@@ -47,26 +50,36 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
         )
     spec = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
     weights = None if options.weights is None else Path(options.weights)
+    adapter = adapters.adapter_folder(weights)
     request = Request(
         spec,
-        weights,
+        None if adapter else weights,
         options.random_init,
         options.init_seed or 0,
         options.size,
         options.channels,
-        options.mean,
-        options.std,
+        options.weights_key,
+        dict(options.model_arg or {}),
+        adapter,
     )
     with seeded(request.seed):
-        built = adopt(model, request) if isinstance(model, nn.Module) else _build(request)
-    encoder = ImageEncoder.of_model(built.preprocessing).with_options(options, built.crop_pct)
-    if built.preprocessing is None and options.mean is None and encoder.preprocessing.channels == 3:
-        _warn_of_other_statistics(built.module, spec, encoder.preprocessing)
+        built = _build(model, request)
+        if adapter and not spec.startswith("hf:"):  # that one needs its classifier around it
+            adapters.merge(built.module, adapter)
+            origin = built.weights_origin or request.weights_origin
+            built = replace(built, weights_origin=f"{origin}, with the adapter {adapter}")
+    encoder = ImageEncoder.of_model(built.preprocessing)
+    if built.doubt:
+        guessed = dict.fromkeys(("crop_pct", "mean", "std"), "assumed")
+        encoder = replace(encoder, origins={**encoder.origins, **guessed})
+    encoder = encoder.with_options(options, built.crop_pct)
+    if built.doubt and options.mean is None and encoder.preprocessing.channels == 3:
+        warn(f"{built.doubt} Give {Flag('mean')} and {Flag('std')} to change or confirm them.")
     return Backbone(
         module=built.module,
         spec=spec,
         encoder=encoder,
-        fingerprint=_fingerprint(built.module),
+        fingerprint=_fingerprint(built.module, built.implied | request.model_arg),
         variables=built.variables,
         untrained=built.untrained,
         call_options=call_options(built.module, encoder.preprocessing.size),
@@ -79,7 +92,7 @@ def is_built_by_name(model: Model) -> bool:
     return not isinstance(model, nn.Module | Backbone) and not Path(model).is_dir()
 
 
-def _build(request: Request) -> Built:
+def _build(model: Model, request: Request) -> Built:
     builders = {
         "timm": build_timm,
         "torchvision": build_torchvision,
@@ -87,55 +100,60 @@ def _build(request: Request) -> Built:
         "paper": _build_paper,
     }
     scheme, _, name = request.spec.partition(":")
+    if request.model_arg and (scheme == "paper" or not is_built_by_name(model)):
+        hint = f"Write them as in {request.spec},width=0.5." if scheme == "paper" else "Leave it out."
+        raise InputError(
+            Flag("model_arg"), f" is for factories and hub models, and {request.spec} is neither. {hint}"
+        )
+    if isinstance(model, nn.Module):
+        return adopt(model, request)
     if scheme in builders and name:
         return builders[scheme](request)
     if Path(request.spec).is_dir():
         if not request.pretrained:
             raise InputError(
-                f"{request.spec} is a trained backbone with weights of its own. "
-                "Use --model paper:NAME with --weights or --random-init."
-            )
+                f"{request.spec} is a trained backbone with weights of its own. Use paper:NAME with ",
+                Flag("weights"), " or ", Flag("random_init"), ".",
+            )  # fmt: skip
         module, preprocessing, variables = load_trained(request.spec)
         return Built(module, preprocessing, variables=variables)
     if name:
         return build_from_factory(request)
-    hint = (
-        " A file of weights goes in --weights."
-        if Path(request.spec).suffix not in ("", ".py") and Path(request.spec).is_file()
-        else ""
-    )
+    is_weights = Path(request.spec).suffix not in ("", ".py") and Path(request.spec).is_file()
     raise InputError(
-        f"--model {request.spec} is not a model. Give timm:NAME, torchvision:NAME, hf:REPO, paper:NAME, "
-        f"FILE.py:factory, module:factory, or a folder that `tunnelprobe train` wrote.{hint}"
+        Flag("model"),
+        f" {request.spec} is not a model. Give timm:NAME, torchvision:NAME, hf:REPO, paper:NAME, "
+        "FILE.py:factory, module:factory, or a folder that `tunnelprobe train` wrote.",
+        *((" A file of weights goes in ", Flag("weights"), ".") if is_weights else ()),
     )
 
 
 def _build_paper(request: Request) -> Built:
-    if request.weights is None:
-        module = build_paper_model(request.spec)
-        if not request.random_init:
-            raise InputError(
-                f"{request.spec} has no published weights. Give --weights FILE, make some with "
-                "`tunnelprobe train`, or give --random-init for an untrained control."
-            )
+    module = set_channels(build_paper_model(request.spec), request)
+    if request.random_init:
         return Built(module)
-    state = adapt_state(request.spec, read_checkpoint(request.weights))
-    module = build_paper_model(request.spec, n_classes=head_classes(request.spec, state))
-    return Built(module, untrained=load_weights(module, state, request.source))
+    if request.weights is None:
+        raise InputError(
+            f"{request.spec} has no published weights. Give ", Flag("weights"), " FILE, make some with "
+            "`tunnelprobe train`, or give ", Flag("random_init"), " for an untrained control.",
+        )  # fmt: skip
+    checkpoint = read_checkpoint(request.weights)
+    try:
+        n_classes = head_classes(request.spec, find_match(module, checkpoint, request).state)
+    except MismatchError as error:
+        check_pools(request.spec, error.closest)
+        raise
+    module = set_channels(build_paper_model(request.spec, n_classes=n_classes), request)
+    return load_weights(module, checkpoint, request)
 
 
-def _warn_of_other_statistics(module: nn.Module, spec: str, used: Preprocessing) -> None:
-    config = getattr(module, "pretrained_cfg", None)
-    if isinstance(config, dict) and tuple(config.get("mean", used.mean)) != used.mean:
-        warn(
-            f"{spec} is a timm model whose pretrained weights expect the mean {config['mean']}, but a module "
-            f"of your own gets the paper's {used.mean}. For timm's own, give timm:NAME and --weights."
-        )
+def _fingerprint(module: nn.Module, arguments: dict[str, Any]) -> str:
+    """Covers the weights' values, the modules' settings, and the code of the user's own module classes.
 
-
-def _fingerprint(module: nn.Module) -> str:
-    """Covers the weights' values, the modules' settings, and the code of the user's own module classes."""
-    digest = hashlib.sha256(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(module)).encode())
+    It covers the arguments too, since they may set a plain attribute that a module does not print.
+    """
+    settings = repr(module) + (json.dumps(arguments, sort_keys=True, default=repr) if arguments else "")
+    digest = hashlib.sha256(re.sub(r" at 0x[0-9a-fA-F]+", "", settings).encode())
     for kind in dict.fromkeys(type(part) for part in module.modules()):
         if kind.__module__.partition(".")[0] not in _LIBRARIES:
             with suppress(OSError, TypeError, SyntaxError):  # typed in at a prompt

@@ -1,14 +1,15 @@
 """The options that choose a backbone, its weights and its layers."""
 
+import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tunnelprobe.data.input_options import InputOptions
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import PathLike
-from tunnelprobe.kinds import ANY, FLAG, NAMES, PATH, SEED, TEXT, Kind, require
+from tunnelprobe.kinds import ANY, FLAG, NAMES, PATH, SEED, TEXT, Kind, pairs, require
 from tunnelprobe.options import Option, ProtocolOptions
 
 if TYPE_CHECKING:
@@ -20,6 +21,14 @@ _POOLING = Kind(
     _POOLINGS,
     lambda pool: require(re.fullmatch(_POOLINGS.replace("N", r"[1-9]\d{0,3}"), pool), pool),
 )
+
+
+def _literal(text: str) -> Any:
+    """A Python literal, or else the text. `false` counts as one, since as text it would be true."""
+    try:
+        return ast.literal_eval(text.title() if text.lower() in ("true", "false") else text)
+    except (ValueError, SyntaxError):
+        return text
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,20 @@ class ModelOptions(InputOptions):
         ),
     ]
     _: KW_ONLY
-    weights: Annotated[PathLike | None, Option(PATH, "A checkpoint or safetensors file.", study=False)] = None
+    weights: Annotated[
+        PathLike | None, Option(PATH, "A checkpoint, a safetensors file or an adapter's folder.", study=False)
+    ] = None
+    weights_key: Annotated[
+        str | None,
+        Option(TEXT.named("PATH"), "Which weights, in a file that has several, such as teacher.backbone."),
+    ] = None
+    model_arg: Annotated[
+        Mapping[str, Any] | None,
+        Option(
+            pairs("KEY=VALUE", "num_classes=10", _literal),
+            "An argument of the factory or the hub's model. Repeatable.",
+        ),
+    ] = None
     random_init: Annotated[bool, Option(FLAG, "Untrained weights, as a control.", study=False)] = False
     init_seed: Annotated[
         int | None, Option(SEED, "Seeds the weights of --random-init. Default: --seed.", study=False)
@@ -50,6 +72,14 @@ class ModelOptions(InputOptions):
             raise InputError(
                 Flag("weights"), " and ", Flag("random_init"), " contradict each other. Give one."
             )
+        if self.weights_key is not None and self.weights is None and not self.random_init:
+            raise InputError(Flag("weights_key"), " chooses within a file. Give ", Flag("weights"), " too.")
+        for name in {"pretrained", "weights", "checkpoint_path"} & set(self.model_arg or ()):
+            if str(self.model).startswith(("timm:", "torchvision:")):
+                raise InputError(
+                    Flag("model_arg"), f" {name}: choose weights by the model's name, ", Flag("weights"),
+                    " or ", Flag("random_init"), ".",
+                )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)

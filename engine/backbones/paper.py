@@ -128,27 +128,21 @@ def build_paper_model(name: str, *, n_classes: int = 100, **options: float | Non
     return parse_architecture(name, **options).build(n_classes)
 
 
-def adapt_state(name: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The authors' weights under our keys: no DataParallel prefixes, and no ViT gates, which never run."""
-    adapted = {
-        re.sub(r"^(features\.)?module\.", r"\1", key): value
-        for key, value in state.items()
-        if ".h_gate." not in key
-    }
+def check_pools(name: str, state: Mapping[str, Tensor]) -> None:
+    """Name the other form of VGGm, if these weights are for that."""
     architecture = parse_architecture(name)
-    if architecture.kind == "vggm" and architecture.depth >= 11 and "features.0.weight" in adapted:
-        dagger = "features.6.weight" in adapted  # a pool has this index in the other form
+    if architecture.kind == "vggm" and architecture.depth >= 11 and "features.0.weight" in state:
+        dagger = "features.6.weight" in state  # a pool has this index in the other form
         if dagger != (architecture.spatial_reduction == 1):
             right = replace(architecture, spatial_reduction=1.0 if dagger else 0.5).name
             raise InputError(
                 f"These weights are for a VGGm {'without' if dagger else 'with'} the first two pools, "
                 f"unlike {architecture.name}. Use paper:{right}."
             )
-    return adapted
 
 
 def head_classes(name: str, state: Mapping[str, Tensor]) -> int:
-    """The `n_classes` that fits adapted weights; the paper's 100 if they have no head."""
+    """The `n_classes` that fits these weights; the paper's 100 if they have no head."""
     head = state.get(f"{_HEADS[parse_architecture(name).kind]}.weight")
     return 100 if head is None else len(head)
 

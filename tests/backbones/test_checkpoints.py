@@ -78,8 +78,8 @@ def test_checkpoint_layouts_load(tmp_path, state, write):
             r"other shapes for conv1.weight \(\(64, 3, 3, 3\)",
         ),
         (lambda s: nn.Linear(2, 2).state_dict(), "lacks conv1.weight"),
-        (lambda s: prefixed(s, "student.") | prefixed(s, "teacher."), "more than once"),
-        (lambda s: {"student": s, "teacher": s}, "entries student, teacher"),
+        (lambda s: {"epoch": 3}, "entries epoch, and no tensor"),
+        (lambda s: small_resnet(), "would run .*ResNet|would run .* more"),
         (lambda s: [1, 2], "no dictionary"),
     ],
 )

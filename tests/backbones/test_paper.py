@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from tunnelprobe.backbones.loading import load_backbone
 from tunnelprobe.backbones.paper import (
-    adapt_state,
     build_paper_model,
-    head_classes,
     paper_taps,
     parse_architecture,
 )
@@ -80,18 +79,10 @@ def test_vit_computes_what_timms_does_given_the_papers_position_code():
     torch.testing.assert_close(ours(images), theirs(images), rtol=1e-4, atol=1e-5)
 
 
-def test_the_authors_prefixes_and_gates_are_dropped():
-    vgg = build_paper_model("vggm11,width=0.1", n_classes=10).state_dict()
-    parallel = {key.replace("features.", "features.module."): value for key, value in vgg.items()}
-    assert adapt_state("vggm11", parallel).keys() == vgg.keys()
-    assert head_classes("vggm11", vgg) == 10
-    vit = skeleton("vit-t").state_dict()
-    assert adapt_state("vit-t", vit | {"blocks.3.h_gate.fc1.bias": torch.zeros(96)}).keys() == vit.keys()
-
-
-def test_weights_of_the_other_vgg_form_are_named():
+def test_weights_of_the_other_vgg_form_are_named(tmp_path):
+    torch.save(build_paper_model("vggm-dagger-11,width=0.1").state_dict(), tmp_path / "weights.pt")
     with pytest.raises(InputError, match="Use paper:vggm-dagger-11"):
-        adapt_state("vggm-11", skeleton("vggm-dagger-11").state_dict())
+        load_backbone("paper:vggm-11,width=0.1", weights=tmp_path / "weights.pt")
 
 
 @pytest.mark.parametrize(

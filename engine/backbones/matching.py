@@ -1,0 +1,284 @@
+"""Which place in a checkpoint holds a module's weights, judged by names and shapes, and loading them."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from tunnelprobe.backbones.building import Built, Request
+from tunnelprobe.backbones.checkpoints import Checkpoint, State, some, unwrapped
+from tunnelprobe.backbones.places import Place, branches, find_places, key_of, selected, whole_entry
+from tunnelprobe.errors import Flag, InputError, warn
+
+Convert = Callable[[State], State]  # a library's own way from other names and sizes to the module's
+
+_HEAD = re.compile(r"(fc|heads?|head_dist|classifier|projection_head|projector|prototypes|AuxLogits|aux\d)\.")
+_AFTER_THE_BLOCKS = re.compile(
+    r"(\w*(head|classifier|decoder|predict|project|pooler|queue)\w*|(fc_)?norm|(text|logit)_\w+|n_averaged)\b"
+)
+_NEVER_USED = re.compile(r"(^|\.)(mask_token|h_gate\..*|total_ops|total_params|_extra_state\..*)$")
+_DERIVED = ("num_batches_tracked", "position_ids", "relative_position_index", "attn_mask")  # never learned
+_BEFORE_THE_BLOCKS = re.compile(r"token|prompt|pos_?emb|rel_pos")
+_ADAPTER = re.compile(r"(?<![a-z])(lora|adapters?|ia3)(?![a-z])", re.IGNORECASE)
+
+logger = logging.getLogger(__name__)
+
+
+class MismatchError(InputError):
+    """No place in the file fits. `closest` is the one that comes nearest, under the module's names."""
+
+    closest: Mapping[str, torch.Tensor] = {}
+
+
+@dataclass(frozen=True)
+class Match:
+    place: Place
+    state: State
+    untrained: list[str]  # the module's weights that this place does not give
+    extra: list[str]  # its own that the module has no use for
+    problems: dict[str, list[str]]
+    stretched: list[str]
+    bands: int | None  # the channels that they are for, where only those differ
+    resized: list[str] = field(default_factory=list)
+    rivals: tuple[str, ...] = ()  # the prefixes of the other places that fit
+
+
+def load_weights(
+    module: nn.Module, checkpoint: Checkpoint, request: Request, convert: Convert | None = None
+) -> Built:
+    """Load the one place that fits. What it lacks is zeroed, for a stable fingerprint, and `untrained`."""
+    match = find_match(module, checkpoint, request, convert)
+    state = module.state_dict()  # with its `_metadata`, which some modules read
+    names = {unwrapped(key): key for key in state}
+    given = {names[name]: value for name, value in match.state.items() if name in names}
+    untrained = sorted(names[name] for name in match.untrained)
+    state.update(given | {key: torch.zeros_like(state[key]) for key in untrained})
+    module.load_state_dict(state)
+    return Built(module, untrained=tuple(untrained), weights_origin=_explain(match, checkpoint, request))
+
+
+def find_match(
+    module: nn.Module, checkpoint: Checkpoint, request: Request, convert: Convert | None = None
+) -> Match:
+    judge = _Judge(module, checkpoint, request.channels, convert)
+    places = find_places(checkpoint, module, judge.own, judge.body)
+    prefixes = [place.prefix for place in places]
+    if request.weights_key is not None:
+        chosen = selected(request.weights_key, prefixes)
+        if places and not chosen:
+            raise InputError(
+                Flag("weights_key"),
+                f" {request.weights_key}: {checkpoint.name} has no weights of {request.spec} there. "
+                f"Give {' or '.join(key_of(prefix, prefixes) for prefix in prefixes)}.",
+            )
+        places = [place for place in places if place.prefix in chosen]
+    matches = [judge.match(place) for place in places]
+    if not any(_fits(match) for match in matches) and (request.weights_key is None or not places):
+        # The library may know names that have little in common with the module's.
+        entries = dict.fromkeys(checkpoint.entries.values())
+        named = selected(request.weights_key, entries) if request.weights_key else [checkpoint.usual]
+        matches += [judge.match(whole_entry(checkpoint, entry)) for entry in named]
+    fitting = [match for match in matches if _fits(match)]
+    if not fitting:
+        raise _refusal(matches, checkpoint, request)
+    prefixes = [match.place.prefix for match in fitting]
+    usual = [match for match in fitting if judge.is_whole_and_usual(match)]
+    if len(fitting) > 1 and (len(usual) != 1 or not judge.has_only_spare_extras(usual[0])):
+        choices = [
+            part for one in prefixes for part in (" or ", Flag("weights_key"), f" {key_of(one, prefixes)}")
+        ]
+        raise InputError(
+            Flag("weights"),
+            f" {request.weights} holds {request.spec} more than once. Give ",
+            *choices[1:],
+            ".",
+        )
+    best = (usual or fitting)[0]
+    return replace(best, rivals=tuple(prefix for prefix in prefixes if prefix != best.place.prefix))
+
+
+class _Judge:
+    def __init__(
+        self, module: nn.Module, checkpoint: Checkpoint, channels: int | None, convert: Convert | None
+    ) -> None:
+        self._checkpoint, self._channels, self._convert = checkpoint, channels, convert
+        state = module.state_dict(keep_vars=True)
+        self.own = {unwrapped(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
+        linear = [path for path, part in module.named_modules() if isinstance(part, nn.Linear)]
+        last = tuple(unwrapped(f"{path}.") for path in linear[-1:] if path.count(".") <= 1)
+        self._head = {name for name in self.own if _HEAD.match(name) or name.startswith(last)}
+        self.body = (self.own.keys() - self._head) or set(self.own)
+        self._children = {name for name, _ in module.named_children()}
+        self._weighted = {name.partition(".")[0] for name in self.own}
+        self._buffers = {unwrapped(name) for name, _ in module.named_buffers()}
+
+    def match(self, place: Place) -> Match:
+        direct = self._compare(place, place.state(self._checkpoint))
+        shapes = direct.problems["has other shapes for"]
+        # timm would resample the patches' kernel too, and so hide that the model is another.
+        if self._convert is None or _fits(direct) or any("patch_embed" in name for name in shapes):
+            return direct
+        with suppress(Exception):  # a converter takes its own kind of file for granted
+            after = self._compare(place, self._convert(dict(direct.state)))
+            resized = [
+                name
+                for name, value in after.state.items()
+                if name in self.own and direct.state.get(name, value).shape != value.shape
+            ]
+            return replace(after, stretched=direct.stretched + after.stretched, resized=resized)
+        return direct
+
+    def _compare(self, place: Place, state: State) -> Match:
+        own = self.own
+        stretched = [name for name in own if name in state and self._is_for_rgb(state[name], own[name])]
+        for name in stretched:
+            from timm.models import adapt_input_conv
+
+            state[name] = adapt_input_conv(own[name].shape[1], state[name])
+        tied = {id(own[name]): value for name, value in state.items() if name in own}  # saved only once
+        state = {name: tied[id(value)] for name, value in own.items() if id(value) in tied} | state
+        missing = [name for name in own if name not in state and not name.endswith(_DERIVED)]
+        misshapen = [name for name in own if name in state and state[name].shape != own[name].shape]
+        extra = [name for name in state if name not in own and name not in self._buffers]
+        needed = [name for name in missing if name not in self._head and not is_spare(name)]
+        # Whole modules may be absent, as from a network that was cut short, but not parts of one.
+        begun = {name.rpartition(".")[0] for name in own if name in state}
+        is_cut = begun and all(map(is_spare, extra)) and not begun & {n.rpartition(".")[0] for n in needed}
+        problems = {
+            "lacks": [] if is_cut else needed,
+            "has weights that the model has no place for:": list(filter(self._would_change_features, extra)),
+            "has other shapes for": [
+                f"{name} ({tuple(state[name].shape)}, not {tuple(own[name].shape)})"
+                for name in misshapen
+                if name not in self._head
+            ],
+        }
+        other = [state[name].shape[1] for name in misshapen if _differs_in_channels(state[name], own[name])]
+        bands = other[0] if other and len(problems["has other shapes for"]) == 1 else None
+        return Match(place, state, missing + misshapen, extra, problems, stretched, bands)
+
+    def _is_for_rgb(self, theirs: torch.Tensor, ours: torch.Tensor) -> bool:
+        return _differs_in_channels(theirs, ours) and (theirs.shape[1], ours.shape[1]) == (3, self._channels)
+
+    def _would_change_features(self, name: str) -> bool:
+        first = name.partition(".")[0]
+        if is_spare(name):
+            return bool(_AFTER_THE_BLOCKS.match(name)) and first in self._weighted and not _HEAD.match(name)
+        return first in self._children or bool(_BEFORE_THE_BLOCKS.search(name) or _ADAPTER.search(name))
+
+    def is_whole_and_usual(self, match: Match) -> bool:
+        entries = {self._checkpoint.entries[key] for key in match.place.keys.values()}
+        whole = all(name in self._head or is_spare(name) for name in match.untrained)
+        return whole and entries == {self._checkpoint.usual}
+
+    @staticmethod
+    def has_only_spare_extras(match: Match) -> bool:
+        return all(map(is_spare, match.extra))
+
+
+def is_spare(name: str) -> bool:
+    """Whether a weight has the name of one that no block's output depends on."""
+    known = _HEAD.match(name) or _AFTER_THE_BLOCKS.match(name) or _NEVER_USED.search(name)
+    return bool(known) or name.endswith(_DERIVED)
+
+
+def timm_converter(module: nn.Module) -> Convert | None:
+    """What timm itself passes a file through, for a model of one of its classes."""
+    source = sys.modules.get(type(module).__module__)
+    convert = getattr(source, "checkpoint_filter_fn", None)
+    return (lambda state: convert(state, module)) if convert and hasattr(module, "pretrained_cfg") else None
+
+
+def _differs_in_channels(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
+    return (
+        ours.ndim == theirs.ndim == 4
+        and theirs[:, :1].shape == ours[:, :1].shape
+        and theirs.shape != ours.shape
+    )
+
+
+def _fits(match: Match) -> bool:
+    return not any(match.problems.values())
+
+
+def problems_text(problems: Mapping[str, Iterable[str]]) -> str:
+    return "; it ".join(f"{what} {some(names)}" for what, names in problems.items() if names)
+
+
+def _refusal(matches: list[Match], checkpoint: Checkpoint, request: Request) -> InputError:
+    if not matches:
+        return InputError(
+            Flag("weights_key"),
+            f" {request.weights_key}: {checkpoint.name} has no weights of {request.spec}, there or "
+            f"elsewhere. It holds {some(branches(checkpoint.tensors, checkpoint.usual), 8)}.",
+        )
+    closest = matches[0]
+    where = f"under {closest.place.prefix.rstrip('.')} " if closest.place.prefix else ""
+    adapters = [name for name in closest.extra if _ADAPTER.search(name)]
+    remedy: tuple[object, ...] = ("Check that ", Flag("model"), " is their architecture.")
+    if adapters:
+        remedy = (
+            f"These include an adapter's ({adapters[0]}), whose scale is not in the file. Give ",
+            Flag("weights"),
+            " the folder that peft's save_pretrained wrote, or save the weights after merge_and_unload(), "
+            "or give a factory that adds the same adapters.",
+        )
+    elif closest.bands:
+        remedy = ("They are for other input channels: give ", Flag("channels"), f" {closest.bands}.")
+    elif request.model_arg:
+        remedy = ("Check ", Flag("model"), " and ", Flag("model_arg"), " against their architecture.")
+    subject = (Flag("weights"), f" {request.weights}") if request.weights else (checkpoint.name,)
+    error = MismatchError(
+        *subject, f" does not match {request.spec}: {where}it {problems_text(closest.problems)}. ", *remedy
+    )
+    error.closest = closest.state
+    return error
+
+
+def _explain(match: Match, checkpoint: Checkpoint, request: Request) -> str:
+    """Where the weights came from, as a phrase. What may matter to the features is a note or a warning."""
+    prefix, keys = match.place.prefix, match.place.keys
+    prefixes = [prefix, *match.rivals]
+    extra = {keys.get(name, prefix + name) for name in match.extra}
+    used = set(keys.values()) - extra
+    aside = [key for key in checkpoint.tensors if key not in used]
+    if match.rivals:
+        logger.info(
+            "%s holds the model more than once. Using %s; %s chooses %s.",
+            checkpoint.name,
+            key_of(prefix, prefixes),
+            Flag("weights_key"),
+            " or ".join(key_of(rival, prefixes) for rival in match.rivals),
+        )
+    own_adapters = any(map(_ADAPTER.search, match.state.keys() - match.extra))
+    if not own_adapters and (adapters := list(filter(_ADAPTER.search, aside))):
+        warn(
+            f"{checkpoint.name} holds an adapter's weights ({some(adapters, 1)}), which are not applied: the "
+            "features are those of the model without it. Merge the adapter and save the weights again."
+        )
+    elif unknown := [name for name in match.extra if not is_spare(name)]:
+        warn(
+            f"{checkpoint.name} has {some(branches(unknown))} among the model's weights, and {request.spec} "
+            "has no such part. If that ran before a tapped layer, these are not the trained model's features."
+        )
+    if match.stretched:
+        how = "summed for one channel" if request.channels == 1 else "repeated in turn over the channels"
+        warn(
+            f"The weights of {checkpoint.name} were trained on RGB. For {Flag('channels')} "
+            f"{request.channels}, those of {match.stretched[0]} are {how}, as timm does. To avoid that, give "
+            f"{Flag('weights')} that were trained on these channels."
+        )
+    changes = {
+        "resized": match.resized,
+        "stretched from RGB": match.stretched,
+        "absent": branches(name for name in match.untrained if not _NEVER_USED.search(name)),
+        "left aside": branches(aside, prefix),
+    }
+    where = f", under {key_of(prefix, prefixes)}" if prefix else ""
+    listed = "".join(f"; {what}: {some(names, 8)}" for what, names in changes.items() if names)
+    return checkpoint.name + where + listed
