@@ -64,7 +64,7 @@ class _Taps:
             if layer.norm is not None:
                 tensor = self._backbone.module.get_submodule(layer.norm).forward(tensor.float())  # no hooks
             self._features[layer.name] = pool(
-                tensor, layer.layout, layer.pooling, layer.added_tokens, self._mask
+                tensor, layer.layout, layer.pooling, layer.added_tokens, self._mask, layer.token_rows
             )
         if len(self._features) == len(self._layers):
             raise _Finished

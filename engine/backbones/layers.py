@@ -5,18 +5,19 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from math import isqrt
 from typing import Any
 
 from tunnelprobe.backbones.axes import LAYOUTS, TRIAL_IMAGES, fits
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.folding import foldable
+from tunnelprobe.backbones.low_rank import merge_adapters
 from tunnelprobe.backbones.options import LayerOptions
 from tunnelprobe.backbones.paper import paper_taps
 from tunnelprobe.backbones.pooling import pooled_width
+from tunnelprobe.backbones.positions import out_of_order, token_rows
 from tunnelprobe.backbones.structure import Structure
 from tunnelprobe.backbones.tracing import Call, Port, Trace, trace
-from tunnelprobe.errors import InputError, suggest, warn
+from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.names import as_names
 
 _INPUT = "@input"
@@ -38,6 +39,7 @@ class Layer:
     side: str
     added_tokens: tuple[int, ...] = ()  # positions of class, distillation and register tokens
     norm: str | None = None  # a module that the tensor passes through before pooling
+    token_rows: int = 1  # of the patches, where they are pooled on a grid
 
     def batch_shape(self, n_images: int) -> tuple[int, ...]:
         axis = self.layout.index("B")
@@ -59,10 +61,10 @@ def plan_layers(backbone: Backbone, **given: Any) -> LayerPlan:
     options = LayerOptions(**given)
     selectors, layout = as_names(options.layers), options.layout
     if not selectors:
-        raise InputError("--layers is empty. Give auto, convs, or layer names and globs.")
+        raise InputError(Flag("layers"), " is empty. Give auto, convs, or layer names and globs.")
     layouts = [part.strip().upper() for part in layout.split(",")] if layout else []
     if not set(layouts) <= set(LAYOUTS):
-        raise InputError(f"--layout {layout} is not a layout. Choose from {', '.join(LAYOUTS)}.")
+        raise InputError(Flag("layout"), f" {layout} is not a layout. Choose from {', '.join(LAYOUTS)}.")
     planner = _LayerChooser(
         backbone, trace(backbone), options.pool, layouts, paper=options.conventions.authors_taps
     )
@@ -74,8 +76,9 @@ class _LayerChooser:
         self, backbone: Backbone, traced: Trace, pool: str, layouts: list[str], *, paper: bool
     ) -> None:
         self._backbone, self._trace, self._pool, self._layouts = backbone, traced, pool, layouts
+        merge_adapters(traced)
         self._structure = Structure(traced)
-        self._square_input = len(set(traced.nodes[0].shape[2:])) == 1
+        self._sides = traced.nodes[0].shape[2:]  # an image's height and width
         self._paper, self._taps = paper, paper_taps(backbone.module) if paper else None
         self._calls = list(traced.root.descendants())
         self._n_calls = Counter(call.path for call in self._calls)
@@ -92,6 +95,12 @@ class _LayerChooser:
         for name, count in Counter(layer.name.casefold() for layer in layers.values()).items():
             if count > 1:
                 raise InputError(f"Several layers would be stored as {name}. Rename one of their modules.")
+        if scrambled := out_of_order(self._backbone, layers):
+            raise InputError(
+                Flag("pool"),
+                f" {self._pool}: the positions of {scrambled[0]} are not in the order of the image's rows "
+                "and columns, so a grid over them would not be one over the image. Use mean or max.",
+            )
         self._warn_of_odd_tokens(list(layers.values()))
         last = self._last(ports, chosen)
         folds = foldable(self._trace, ports)
@@ -103,8 +112,9 @@ class _LayerChooser:
             ports = self._auto() if pattern == "auto" else self._structure.convolutions
             if not ports:
                 raise InputError(
-                    f"--layers {pattern} finds no layer in {self._backbone.spec}. Name the modules to tap. "
-                    + suggest("", map(_safe, self._n_calls))
+                    Flag("layers"),
+                    f" {pattern} finds no layer in {self._backbone.spec}. Name the modules to tap. ",
+                    suggest("", map(_safe, self._n_calls)),
                 )
             return ports if pattern == selector else [port.call.input for port in ports]
         is_glob = any(character in pattern for character in "*?[")
@@ -113,7 +123,7 @@ class _LayerChooser:
         if is_glob:
             ports = self._without_what_cannot_be_pooled(ports)
         if not ports:
-            raise InputError(self._no_match(selector, pattern))
+            raise InputError(Flag("layers"), f" {selector}", self._no_match(pattern))
         return ports
 
     def _matching(self, pattern: str) -> list[Call]:
@@ -155,18 +165,16 @@ class _LayerChooser:
             logger.info("Left out %d matching layers that cannot be tapped. %s", len(problems), problems[0])
         return kept
 
-    def _no_match(self, selector: str, pattern: str) -> str:
+    def _no_match(self, pattern: str) -> str:
         spec, running = self._backbone.spec, [_safe(path) for path in self._n_calls]
         path = pattern.partition("@")[0]
         if path in self._n_calls:
-            return (
-                f"--layers {selector}: {path} has calls @1 to @{self._n_calls[path]}, and the side {_INPUT}."
-            )
+            return f": {path} has calls @1 to @{self._n_calls[path]}, and the side {_INPUT}."
         if path and path in dict(self._backbone.module.named_modules()):
             inside = [name for name in running if name.startswith(f"{path}.")]
             near = f"Its parts do: try '{path}.*'." if inside else suggest(path, running)
-            return f"--layers {selector}: this module of {spec} never runs in a forward pass. {near}"
-        return f"--layers {selector} matches no module of {spec}. {suggest(path, running)}"
+            return f": this module of {spec} never runs in a forward pass. {near}"
+        return f" matches no module of {spec}. {suggest(path, running)}"
 
     def _name(self, port: Port) -> str:
         number = f"@{port.call.number}" if self._n_calls[port.call.path] > 1 else ""
@@ -176,25 +184,32 @@ class _LayerChooser:
         name, shape = self._name(port), port.shape
         if shape is None or port.node is None:
             what = "no tensor" if shape is None else "a tensor that does not depend on the image"
-            raise InputError(f"The layer {name} has {what}. Choose another with --layers.")
+            raise InputError(f"The layer {name} has {what}. Choose another with ", Flag("layers"), ".")
         use = self._trace.untrained_use
-        if use is not None and port.time > use[0]:
+        lacking = [use[1]] if use is not None and port.time > use[0] else []
+        normed = self._taps is not None and port.side == "output" and port.call.path in self._taps.paths
+        norm = self._taps.norm if self._taps and normed else None
+        lacking += [key for key in self._backbone.untrained if norm and key.startswith(f"{norm}.")]
+        if lacking:
             raise InputError(
-                f"The layer {name} comes after {use[1]}, which the weights of {self._backbone.spec} lack. "
-                "Choose earlier --layers, give complete --weights, or ask for --random-init."
-            )
+                f"The layer {name} comes after {lacking[0]}, which the weights of {self._backbone.spec} "
+                "lack. Check that they are for this architecture. Or choose earlier ",
+                Flag("layers"), ", give complete ", Flag("weights"),
+                ", or ask for ", Flag("random_init"), ".",
+            )  # fmt: skip
         layout = next((layout for layout in self._layouts if fits(layout, shape)), port.layout)
         if layout is None:
             options = [layout for layout in LAYOUTS if fits(layout, shape)]
-            remedy = f"Say which with --layout {' or '.join(options)}" if options else "Choose another layer"
+            remedy = ("Say which with ", Flag("layout"), f" {' or '.join(options)}.")
             raise InputError(
                 f"The layer {name} has the shape {shape} for {TRIAL_IMAGES} images, and it is not clear "
-                f"which axes are its batch and its channels. {remedy}."
+                "which axes are its batch and its channels. ",
+                *(remedy if options else ["Choose another layer."]),
             )
         sizes = dict(zip(layout, shape, strict=True))
         added = port.added_tokens.get(sizes.get("T", 0), ())
         pooling = self._pooling(port, name, sizes, added)
-        normed = self._taps is not None and port.side == "output" and port.call.path in self._taps.paths
+        rows = self._token_rows(sizes["T"] - len(added)) if "T" in sizes and "grid" in pooling else 1
         return Layer(
             name=name,
             shape=tuple(size for letter, size in sizes.items() if letter != "B"),
@@ -205,7 +220,8 @@ class _LayerChooser:
             call=port.call.number,
             side=port.side,
             added_tokens=added,
-            norm=self._taps.norm if self._taps and normed else None,
+            norm=norm,
+            token_rows=rows or 1,
         )
 
     def _pooling(self, port: Port, name: str, sizes: dict[str, int], added: tuple[int, ...]) -> str:
@@ -216,13 +232,14 @@ class _LayerChooser:
             registers_only = any(getattr(m, "cls_token", 0) is None for m in self._backbone.module.modules())
             if not added or registers_only:
                 raise InputError(
-                    f"--pool {pool}: the layer {name} has no class token. Use --pool auto or mean."
+                    Flag("pool"), f" {pool}: the layer {name} has no class token. Use auto or mean."
                 )
         elif "T" in sizes:
-            if pool.startswith("grid") and not (self._square_input and _is_square(sizes["T"] - len(added))):
+            if pool.startswith("grid") and self._token_rows(sizes["T"] - len(added)) is None:
                 raise InputError(
-                    f"--pool {pool}: the {sizes['T'] - len(added)} tokens of {name} are not a square grid. "
-                    "Use --pool auto, mean or max."
+                    Flag("pool"),
+                    f" {pool}: the {sizes['T'] - len(added)} tokens of {name} are not {self._grid}. "
+                    "Use auto, mean or max.",
                 )
             return "patch-mean" if pool in ("auto", "mean") else pool
         elif pool == "auto":
@@ -231,14 +248,21 @@ class _LayerChooser:
             return "mean" if patches or tiny else "grid:2"
         return "mean" if pool == "patch-mean" else pool
 
+    def _token_rows(self, n_patches: int) -> int | None:
+        return token_rows(n_patches, *self._sides) if len(self._sides) == 2 else None
+
+    @property
+    def _grid(self) -> str:
+        return "a square grid" if len(set(self._sides)) == 1 else "a grid of the image's shape"
+
     def _warn_of_odd_tokens(self, layers: list[Layer]) -> None:
         for layer in layers:
-            if self._square_input and "T" in layer.layout and layer.pooling != "cls":
+            if len(self._sides) == 2 and "T" in layer.layout and layer.pooling != "cls":
                 patches = layer.batch_shape(1)[layer.layout.index("T")] - len(layer.added_tokens)
-                if not _is_square(patches):
+                if self._token_rows(patches) is None:
                     warn(
-                        f"The layer {layer.name} is pooled over {patches} tokens, which are not a square "
-                        f"grid. Check its layout ({layer.layout}), and set --layout if that is wrong."
+                        f"The layer {layer.name} is pooled over {patches} tokens, which are not "
+                        f"{self._grid}. Check its layout ({layer.layout}), and set --layout if that is wrong."
                     )
                     return
 
@@ -256,10 +280,6 @@ class _LayerChooser:
             and (port.node.product == end.product or port.node.depth < result.depth)
         ]  # fmt: skip
         return next(iter(exact[::-1] + lists + later), None)
-
-
-def _is_square(count: int) -> bool:
-    return isqrt(count) ** 2 == count
 
 
 def _safe(path: str) -> str:

@@ -78,12 +78,13 @@ def find_match(
             )
         places = [place for place in places if place.prefix in chosen]
     matches = [judge.match(place) for place in places]
-    if not any(_fits(match) for match in matches) and (request.weights_key is None or not places):
+    if not any(map(_fits, matches)) and (request.weights_key is None or not places):
         # The library may know names that have little in common with the module's.
         entries = dict.fromkeys(checkpoint.entries.values())
         named = selected(request.weights_key, entries) if request.weights_key else [checkpoint.usual]
         matches += [judge.match(whole_entry(checkpoint, entry)) for entry in named]
-    fitting = [match for match in matches if _fits(match)]
+    found = [len(judge.body & match.state.keys()) for match in matches]
+    fitting = [match for match, n in zip(matches, found, strict=True) if _fits(match) and 2 * n >= max(found)]
     if not fitting:
         raise _refusal(matches, checkpoint, request)
     prefixes = [match.place.prefix for match in fitting]

@@ -32,7 +32,10 @@ class Place:
 def find_places(
     checkpoint: Checkpoint, module: nn.Module, names: Collection[str], body: Collection[str]
 ) -> list[Place]:
-    """The places with over half as many names of the `body` as the best has. The fullest come first."""
+    """The places with over half as many names of the `body` as the best has, the fullest first.
+
+    One with fewer counts too if it is large enough, since a library may have renamed the rest.
+    """
     found: dict[tuple[str, _Spelling], set[str]] = defaultdict(set)
     for spelling in _spellings(module, names):
         for key in checkpoint.tensors:
@@ -42,12 +45,14 @@ def find_places(
     most = max(map(len, found.values()), default=0)
     kept: dict[tuple[str, _Spelling], set[str]] = {}
     for where, keys in sorted(found.items(), key=lambda item: -len(item[1])):
-        if 2 * len(keys) > most and not any(keys <= other for other in kept.values()):
+        large = 2 * sum(key.startswith(where[0]) for key in checkpoint.tensors) > len(body)
+        if (2 * len(keys) > most or large) and not any(keys <= other for other in kept.values()):
             kept[where] = keys
+    strong = [prefix for (prefix, _), keys in kept.items() if 2 * len(keys) > most]
     places = []
     for (prefix, spelling), keys in kept.items():
         entries = {checkpoint.entries[key] for key in keys}
-        inner = tuple(other for other, _ in kept if len(other) > len(prefix))
+        inner = tuple(other for other in strong if len(other) > len(prefix))
         named: dict[str, str] = {}
         for key, entry in checkpoint.entries.items():
             name = spelling(key.removeprefix(prefix))

@@ -1,7 +1,5 @@
 """From a layer's maps or tokens to one float32 row for each example."""
 
-from math import isqrt
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,11 +16,16 @@ def _grid_side(pooling: str) -> int:
 
 
 def pool(
-    tensor: Tensor, layout: str, pooling: str, added_tokens: tuple[int, ...] = (), mask: Tensor | None = None
+    tensor: Tensor,
+    layout: str,
+    pooling: str,
+    added_tokens: tuple[int, ...] = (),
+    mask: Tensor | None = None,
+    token_rows: int = 1,
 ) -> Tensor:
     """Batch × width in new memory, which no later in-place operation can reach. Sums are in float32.
 
-    `mask` is batch × tokens, and leaves out those where it is false.
+    `mask` is batch × tokens, and leaves out those where it is false. The patches are `token_rows` rows.
     """
     if layout == "BC":
         return tensor.to(torch.float32, copy=True)
@@ -41,8 +44,7 @@ def pool(
     elif is_map:
         averages = _average(patches, side)
     else:
-        rows = isqrt(patches.shape[1]) if side > 1 else 1
-        averages = _average(patches.unflatten(1, (rows, -1)), side)
+        averages = _average(patches.unflatten(1, (token_rows, -1)), side)
     return torch.cat([tensor[:, added_tokens[0]].float(), averages], dim=1) if pooling == "both" else averages
 
 

@@ -43,6 +43,14 @@ class Node:
     def is_product(self) -> bool:
         return self.op.startswith(_PRODUCTS)
 
+    def count_products(self) -> None:
+        """Set `depth` and `product` from the parents'."""
+        deepest = max(self.parents, key=lambda node: node.depth)
+        self.depth, self.product = deepest.depth, deepest.product
+        if self.is_product:
+            # Of two parallel convolutions, the one with a spatial kernel is the main path.
+            self.depth, self.product = deepest.depth + (1.001 if self.kernel > 1 else 1), self.index
+
 
 @dataclass(frozen=True, eq=False)
 class Port:
@@ -140,9 +148,7 @@ class _Recorder(TorchFunctionMode):
             axis = _axis_before_shuffle(guide, tuple(output.shape))
         if sources[guide] is inputs[0] and (read := axis_read_by(op, inputs[0])) is not None:
             guide.channel_axis = read  # surer than anything inferred on the way here
-        deepest = max(sources, key=lambda node: node.depth)
         node = Node(len(self.nodes), op, tuple(sources), tuple(output.shape), axis, self._running[-1])
-        node.depth, node.product = deepest.depth, deepest.product
         node.in_head = all(parent.in_head for parent in sources)
         one_position = axis is None or output.numel() <= TRIAL_IMAGES * output.shape[axis]
         if one_position and output.ndim and ("adaptive" in op or op in ("mean", "sum", "amax")):
@@ -151,9 +157,7 @@ class _Recorder(TorchFunctionMode):
             kernel = inputs[1].shape[2:]
             node.kernel = kernel.numel()
             node.in_head |= one_position and node.kernel > 1 and kernel == guide.shape[2:] and guide.depth > 0
-        if node.is_product:
-            # Of two parallel convolutions, the one with a spatial kernel is the main path.
-            node.depth, node.product = deepest.depth + (1.001 if node.kernel > 1 else 1), node.index
+        node.count_products()
         self.nodes.append(node)
         self.node_of[output] = node
         layout = layout_of(node.shape, axis) or ""

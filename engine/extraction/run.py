@@ -12,6 +12,7 @@ import polars as pl
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan
 from tunnelprobe.backbones.loading import Backbone
+from tunnelprobe.backbones.repeats import warn_of_repeats
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import SPLITS, check_name, read_attributes, write_group
@@ -57,6 +58,7 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     automatic: str = choose_loader(loader, resolve_device(options.device)) if in_process else loader
     datasets = open_datasets(options.data, **options.values(DataOptions))
     backbone, plan = load_planned(options)
+    warn_of_repeats(backbone, plan)
     header = cache_header(backbone, plan, options)
     widths = {layer.name: layer.width for layer in plan.layers}
     understood = {key: _understand(key, one, backbone, header, options) for key, one in datasets.items()}

@@ -1,0 +1,48 @@
+"""A warning for layers that only repeat the one before, whose flat curve would pass for a finding."""
+
+import inspect
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+
+from tunnelprobe.backbones.backbone import Backbone
+from tunnelprobe.backbones.checkpoints import some
+from tunnelprobe.backbones.forward import tapped
+from tunnelprobe.backbones.layers import LayerPlan
+from tunnelprobe.errors import Flag, warn
+
+_SAME = 1e-4  # of the largest feature: less than float16 can tell apart
+_FULL_BRANCHES = {  # the arguments by which libraries start a block's branch at or near zero
+    "zero_init_last": False,
+    "ls_init_value": 1.0,
+    "init_values": 1.0,
+    "layer_scale": 1.0,
+    "layer_scale_init_value": 1.0,
+    "layerscale_value": 1.0,
+}
+
+
+def warn_of_repeats(backbone: Backbone, plan: LayerPlan) -> None:
+    pairs = [(before, layer) for before, layer in pairwise(plan.layers) if before.width == layer.width]
+    if not pairs:
+        return
+    device = next((parameter.device for parameter in backbone.module.parameters()), torch.device("cpu"))
+    with tapped(backbone, replace(plan, folds=()), device=device) as run:
+        rows = run(backbone.encoder.example(1).mapped(lambda tensor: tensor.to(device)))
+    repeats = [
+        f"{layer.name} repeats {before.name}"
+        for before, layer in pairs
+        if (rows[layer.name] - rows[before.name]).abs().max() < _SAME * rows[before.name].abs().max()
+    ]
+    if not repeats:
+        return
+    remedy = f"Leave such layers out of {Flag('layers')}."
+    if backbone.weights_origin.startswith("random"):
+        module = backbone.module
+        known = {*inspect.signature(type(module)).parameters, *dir(getattr(module, "config", None))}
+        names = [name for name in _FULL_BRANCHES if name in known]
+        if names and backbone.spec.startswith(("timm:", "torchvision:", "hf:")):
+            remedy = f"Give {Flag('model_arg')} {names[0]}={_FULL_BRANCHES[names[0]]}."
+        remedy = f"Untrained blocks whose branches start at zero pass their input on. {remedy}"
+    warn(f"In {backbone.spec}, {some(repeats)}, so their probes will be equal. {remedy}")
