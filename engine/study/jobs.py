@@ -113,18 +113,11 @@ def fit_backbones(
     if context.neighbors > 1:
         host = free_memory(resolve_device("cpu")) // context.neighbors
         defaults["memory"] = min(host, free_memory(resolve_device(context.device))) // 2
-    tables = [
-        fit(
-            [context.folder.cache(name) for name in backbones],
-            datasets=[dataset],
-            protocol=context.protocol,
-            device=context.device,
-            out=out,
-            progress=context.progress,
-            **defaults | options,
-        )
-        for options in fits
-    ]
+    caches, tables = [context.folder.cache(name) for name in backbones], []
+    defaults |= {"protocol": context.protocol, "device": context.device, "progress": context.progress}
+    for options in fits:
+        out.unlink(missing_ok=True)  # or `fit` would warn that it drops the rows of the call before
+        tables.append(fit(caches, datasets=[dataset], out=out, **defaults | options))
     table = pl.concat(tables, how="diagonal_relaxed")
     return table.unique(pl.exclude("seconds"), keep="first", maintain_order=True)  # the calls may overlap
 
