@@ -58,6 +58,16 @@ def test_a_plural_option_is_one_value_in_names_and_variables(read):
     assert second.variables == {"model": "timm:x", "extract_mean": "0.5,0.5,0", "extract_size": "8x16"}
 
 
+def test_what_chooses_weights_may_stand_beside_them_and_then_beats_the_shared_table(read):
+    table = '[[backbones]]\nmodel = "n:f"\nweights = "w.pt"\nweights-key = ["a", "b"]\nmodel_arg.depth = 2\n'
+    first, second = read(DATASETS + '[extract]\nweights_key = ["x", "y"]\n' + table).backbones
+    assert (first.extract["weights_key"], first.extract["model_arg"]) == ("a", {"depth": 2})
+    assert second.name == "n-f_w_model-argdepth-2_weights-keyb"
+    assert (second.variables["weights_key"], second.variables["model_arg"]) == ("b", "depth=2")
+    with pytest.raises(InputError, match=r"backbones\[1\].extract.weights_key is also given"):
+        read(DATASETS + table + 'extract.weights_key = "c"')
+
+
 def test_a_longer_list_renames_no_backbone(read):
     before = read(DATASETS + BACKBONE + "train.augment = false\n").backbones
     after = read(DATASETS + BACKBONE + "train.augment = [false, true]\n").backbones

@@ -176,7 +176,11 @@ def test_checkpoints_folders_and_controls_join_a_study(original, tmp_path, no_re
     ("addition", "message"),
     [
         ('[datasets.far]\nsource = "nowhere"', "datasets.far: .*nowhere.* does not exist"),
-        ('[extract]\nlayers = "featurs.0"', r"backbones\[1\]: .*layers featurs.0 matches no module"),
+        ('[extract]\nlayers = "featurs.0"', r"backbones\[1\]: extract.layers featurs.0 matches no module"),
+        (
+            '[[backbones]]\nmodel = "paper:vggm-11"\nrandom_init = true\nextract.pool = "cls"',
+            r"backbones\[2\].extract.pool cls",
+        ),
         (
             '[[backbones]]\nmodel = "paper:vit-t"\nweights = "no.pt"',
             r"backbones\[2\].weights .*no.pt does not exist",
