@@ -11,7 +11,7 @@ from tunnelprobe.bench.timing import Timing
 from tunnelprobe.bench.workloads import Search
 
 LAYER_KEY = ("cache", "dataset", "layer")
-PROBE_KEY = (*LAYER_KEY, "seed")
+PROBE_KEY = (*LAYER_KEY, "seed", "target")
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from joblib.externals.loky import get_reusable_executor
 from tunnelprobe.bench import probe_peers
 from tunnelprobe.bench.contest import LAYER_KEY, Contest, Result
 from tunnelprobe.bench.peer_solvers import solve
-from tunnelprobe.bench.probe_peers import Record, Target
+from tunnelprobe.bench.probe_peers import PeerLayer, Record
 from tunnelprobe.bench.timing import Timing, median, needs_repeat, time_calls
 from tunnelprobe.bench.workloads import Search
 from tunnelprobe.cache.reading import open_cache
@@ -34,7 +34,7 @@ _CV_JOBS = 5  # one a fold
 @dataclass(frozen=True)
 class Peer:
     method: str
-    probes: Callable[[Target, Search], list[Record]]
+    probes: Callable[[PeerLayer, Search], list[Record]]
     solver: str = "logistic"
     tolerance: float | None = None
     device: str = "cpu"
@@ -71,7 +71,7 @@ def cross_validating_peers() -> list[Peer]:
 
 
 @contextmanager
-def _prepared(peer: Peer, search: Search, warm_up: Target) -> Iterator[None]:
+def _prepared(peer: Peer, search: Search, warm_up: PeerLayer) -> Iterator[None]:
     """Everything that a worker does off the clock."""
     with ExitStack() as stack:
         stack.enter_context(exact_float32())
@@ -89,7 +89,7 @@ def _prepared(peer: Peer, search: Search, warm_up: Target) -> Iterator[None]:
         yield
 
 
-def _run(peer: Peer, target: Target, search: Search) -> tuple[list[Record], int]:
+def _run(peer: Peer, target: PeerLayer, search: Search) -> tuple[list[Record], int]:
     """The records, and the peak of GPU memory so far."""
     records = peer.probes(target, search)
     return records, 0 if peer.device == "cpu" else torch.cuda.max_memory_allocated(peer.device)
@@ -101,8 +101,12 @@ class PeerRunner:
     def __init__(self, contest: Contest, probes: pl.DataFrame) -> None:
         # Widest first, so that the processes end together.
         layers = probes.sort("n_features", descending=True, maintain_order=True).select(LAYER_KEY)
-        self._keys = layers.unique(maintain_order=True).rows()
-        self._targets = [Target(Path(cache), dataset, layer) for cache, dataset, layer in self._keys]
+        keys = layers.unique(maintain_order=True).rows()
+        parts = max(1, min(contest.search.targets, usable_cores() // len(keys)))  # so that no core idles
+        self._keys = [key for key in keys for _ in range(parts)]
+        self._targets = [
+            PeerLayer(Path(key[0]), key[1], key[2], n, parts) for key in keys for n in range(parts)
+        ]
         self._contest = contest
 
     def once(self, peer: Peer, limit: float = math.inf) -> Result:
@@ -133,7 +137,7 @@ class PeerRunner:
         cores, search, small = usable_cores(), self._contest.search, open_cache(self._contest.warm_up)
         processes = 1 if peer.device != "cpu" or peer.backend else min(cores, len(self._targets))
         threads = 1 if peer.one_thread else cores // processes
-        setup = partial(_prepared, peer, search, Target(small.path, small.datasets[0], small.layers[0]))
+        setup = partial(_prepared, peer, search, PeerLayer(small.path, small.datasets[0], small.layers[0]))
         calls = [partial(_run, peer, target, search) for target in self._targets]
         preload = _PRELOAD if peer.device == "cpu" else ()
         timing = time_calls(

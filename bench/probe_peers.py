@@ -6,6 +6,7 @@ A peer takes one layer, which it reads once, and gives a record for each seed.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from tunnelprobe.bench.peer_solvers import MAX_ITERATIONS, Model, Rows, model_of
-from tunnelprobe.bench.workloads import Search
-from tunnelprobe.cache.reading import CachedDataset, open_cache
+from tunnelprobe.bench.workloads import Search, target_options
+from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.errors import InputError
 from tunnelprobe.probes.adamw import Draws
-from tunnelprobe.probes.sampling import Labelling
+from tunnelprobe.probes.options import FitOptions
+from tunnelprobe.probes.problems import Design
+from tunnelprobe.probes.requests import open_designs
 from tunnelprobe.probes.settings import AdamWOptions
 
 Indices = NDArray[np.int64]
@@ -30,16 +33,16 @@ Solve = Callable[[Rows, float, Model], Model]  # at a penalty, from a start
 
 
 @cache
-def _open(path: Path, name: str) -> tuple[CachedDataset, Labelling]:
-    dataset = open_cache(path).dataset(name)
-    return dataset, Labelling(dataset)
+def _designs(path: Path, dataset: str, targets: int) -> list[Design]:
+    return open_designs(open_cache(path), dataset, FitOptions((), **target_options(targets)))
 
 
 @dataclass(frozen=True)
-class Problem:
+class PeerProblem:
     """One seed's rows of one layer, in float32."""
 
     seed: int
+    target: str
     n_classes: int
     splits: dict[str, Rows]
     folds: list[tuple[Indices, Indices]]  # the places in train that are fitted, and those that are held out
@@ -56,6 +59,7 @@ class Problem:
         test = self.splits["test"]
         return {
             "seed": self.seed,
+            "target": self.target,
             "accuracy": int(model.hits(test)) / len(test.labels),
             "l2": l2,
             "converged": model.converged,
@@ -73,39 +77,51 @@ def _standardize(train: Tensor, others: Iterable[Tensor]) -> None:
 
 
 @dataclass(frozen=True)
-class Target:
-    """One layer of one dataset."""
+class PeerLayer:
+    """One layer of one dataset, and the `part`-th of every `parts` of its targets."""
 
     cache: Path
     dataset: str
     layer: str
+    part: int = 0
+    parts: int = 1
 
-    def problems(self, search: Search, device: str = "cpu", standardize: bool = True) -> Iterator[Problem]:
-        dataset, labelling = _open(self.cache, self.dataset)
-        stored = {
-            split: Rows(
-                torch.from_numpy(dataset.split(split).features(self.layer).read()).to(device),
-                torch.from_numpy(labels).to(device),
-            )
-            for split, labels in labelling.labels.items()
+    def problems(
+        self, search: Search, device: str = "cpu", standardize: bool = True
+    ) -> Iterator[PeerProblem]:
+        designs = _designs(self.cache, self.dataset, search.targets)
+        rows = designs[0].partition.rows
+        features = {
+            name: torch.from_numpy(split.features(self.layer).read()).to(device)
+            for name, split in rows.splits.items()
         }
-        for seed in range(search.seeds):
-            sample, drawn = labelling.sample(search.shots, seed, folds=search.folds), dict(stored)
+        if once := standardize and len(designs) > 1:  # the targets share their rows
+            features = {name: values.float() for name, values in features.items()}
+            _standardize(features["train"], [values for name, values in features.items() if name != "train"])
+        for design, seed in product(designs[self.part :: self.parts], range(search.seeds)):
+            sample = design.sample(search.shots, seed, search.folds)
+            stored = {
+                name: Rows(features[name], torch.from_numpy(design.target.values[0, span]).to(device))
+                for name, span in rows.spans.items()
+            }
+            drawn = dict(stored)
             if len(sample.train) < len(stored["train"].labels):
                 drawn["train"] = stored["train"][torch.from_numpy(sample.train).to(device)]
             splits = {
                 split: Rows(rows.features.to(torch.float32, copy=search.seeds > 1), rows.labels)
                 for split, rows in drawn.items()
             }
-            if standardize:
+            if standardize and not once:
                 others = [rows.features for split, rows in splits.items() if split != "train"]
                 _standardize(splits["train"].features, others)
             place = sample.train.searchsorted
             folds = [(place(fit), place(held)) for fit, held in sample.splits()]
-            yield Problem(seed, len(labelling.classes), splits, folds)
+            yield PeerProblem(seed, design.target.name, design.target.n_classes, splits, folds)
 
 
-def _select(problem: Problem, grid: Sequence[float], solve: Solve, stop_early: bool) -> tuple[float, Model]:
+def _select(
+    problem: PeerProblem, grid: Sequence[float], solve: Solve, stop_early: bool
+) -> tuple[float, Model]:
     """The penalty with the most held-out hits, and the mean of its folds' models to start the refit from."""
     features, outputs = problem.splits["train"].features, 1 if problem.n_classes == 2 else problem.n_classes
     zero = Model(features.new_zeros((outputs, features.shape[1])), features.new_zeros(outputs))
@@ -125,7 +141,7 @@ def _select(problem: Problem, grid: Sequence[float], solve: Solve, stop_early: b
 
 
 def path_probes(
-    target: Target, search: Search, solve: Solve, device: str = "cpu", stop_early: bool = True
+    target: PeerLayer, search: Search, solve: Solve, device: str = "cpu", stop_early: bool = True
 ) -> list[Record]:
     """Warm starts down the grid, and for the refit. `stop_early` leaves the grid once accuracy falls."""
     records = []
@@ -135,7 +151,7 @@ def path_probes(
     return records
 
 
-def cross_validated_probes(target: Target, search: Search, tolerance: float, jobs: int) -> list[Record]:
+def cross_validated_probes(target: PeerLayer, search: Search, tolerance: float, jobs: int) -> list[Record]:
     """`LogisticRegressionCV`. It has one C for the folds and the refit, so the refit's penalty is ours."""
     records = []
     for problem in target.problems(search):
@@ -159,7 +175,7 @@ def cross_validated_probes(target: Target, search: Search, tolerance: float, job
     return records
 
 
-def objectives(target: Target, search: Search, records: Sequence[Record]) -> list[float]:
+def objectives(target: PeerLayer, search: Search, records: Sequence[Record]) -> list[float]:
     """The objective on train that each record's model reached."""
     reached = []
     for problem, record in zip(target.problems(search), records, strict=True):
@@ -168,7 +184,7 @@ def objectives(target: Target, search: Search, records: Sequence[Record]) -> lis
     return reached
 
 
-def _adamw_accuracy(problem: Problem, options: AdamWOptions, device: str, resident: bool) -> float:
+def _adamw_accuracy(problem: PeerProblem, options: AdamWOptions, device: str, resident: bool) -> float:
     train, test = problem.splits["train"], problem.splits["test"]
     draws = Draws(problem.seed)  # our start and batch order, so that the two results can be compared
     linear = torch.nn.Linear(train.features.shape[1], problem.n_classes, device=device)
@@ -201,10 +217,14 @@ def _adamw_accuracy(problem: Problem, options: AdamWOptions, device: str, reside
 
 
 def adamw_probes(
-    target: Target, search: Search, options: AdamWOptions, device: str, resident: bool
+    target: PeerLayer, search: Search, options: AdamWOptions, device: str, resident: bool
 ) -> list[Record]:
     """`nn.Linear` and `optim.AdamW`, fed by a DataLoader or from `resident` tensors, tested each epoch."""
     return [
-        {"seed": problem.seed, "accuracy": _adamw_accuracy(problem, options, device, resident)}
+        {
+            "seed": problem.seed,
+            "target": problem.target,
+            "accuracy": _adamw_accuracy(problem, options, device, resident),
+        }
         for problem in target.problems(search, device if resident else "cpu", standardize=False)
     ]

@@ -57,7 +57,9 @@ def _row(result: Result, peers: Sequence[Result], device: torch.device) -> dict[
     if result.baseline_seconds is not None:
         row["baseline_speedup"] = result.baseline_seconds / result.seconds
     if result.product_type is not None:
-        sizes = probes["passes"] * probes["n_train"] * probes["n_features"] * probes["n_classes"]
+        sizes = (
+            probes["passes"] * probes["n_train"] * probes["n_features"] * probes["n_classes"].replace(2, 1)
+        )
         rate = 4 * float(sizes.sum()) / result.seconds
         row["product_share"] = rate / product_rate(device, result.product_type)
     return row

@@ -30,6 +30,7 @@ _DEFAULT_PEERS = {
     "resnet": ("best", "adamw", "cuml"),
     "small": ("best", "cuml"),
     "folds": ("scikit-learn-cv",),
+    "targets": ("best",),
     "few-shot": ("best",),
 }
 _FOR_ANY_CACHE = (None, "folds", "few-shot")
@@ -144,7 +145,7 @@ def bench_probes(
     tally = Tally(progress, "bench probes", len(sizes) * len([*methods, *entries, *others]), "methods")
     with tempfile.TemporaryDirectory(prefix="tunnelprobe-bench-") as folder:
         scratch = Path(folder)
-        small = Workload((300,), 250, 100, min(10, sizes[0].n_classes))
+        small = Workload((300,), 250, 100, min(10, sizes[0].n_classes), search=search)
         (warm_up,) = write_workload(small, scratch / "warm-up")
         for sized in sizes:
             paths = given or write_workload(sized, scratch / str(sized.n_train))
@@ -154,8 +155,12 @@ def bench_probes(
             for solver, products in methods:
                 ours += map(_noted, run_fit(contest, solver, products, home))
                 tally.add()
+            alone = replace(contest, search=replace(search, targets=1))
+            single = run_fit(alone, *methods[0], None)[0] if search.targets else None
             for result in _run_peers(contest, entries, others, ours[0]):
                 theirs.append(_noted(result))
                 tally.add()
             tables.append(tabulate(ours, best_peer.mark_best(theirs), chosen))
+            if single is not None:
+                tables.append(tabulate([replace(single, method=f"{single.method}, one target")], [], chosen))
     return pl.concat(tables)

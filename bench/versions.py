@@ -15,6 +15,7 @@ import psutil
 from tunnelprobe.bench import timed_fit
 from tunnelprobe.bench.contest import Contest, Result
 from tunnelprobe.bench.timing import SAMPLE_SECONDS, Timing, median_timings, resident_bytes
+from tunnelprobe.bench.workloads import target_options
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.devices import usable_cores
 from tunnelprobe.errors import InputError
@@ -35,7 +36,7 @@ def find_baseline(folder: PathLike) -> Path:
 def _options(contest: Contest, solver: str, precision: str | None) -> dict[str, Any]:
     search = contest.search
     options: dict[str, Any] = {"solver": solver, "memory": contest.memory, "device": str(contest.device)}
-    options |= {"shots": search.shots, "seeds": search.seeds}
+    options |= {"shots": search.shots, "seeds": search.seeds} | target_options(search.targets)
     if solver == "adamw":
         return options | {"preset": "cnn"}
     options |= {"l2": search.grid, "precision": precision}
@@ -83,6 +84,7 @@ def time_fit(contest: Contest, options: dict[str, Any], baseline: Path | None = 
         if "error" in answer:
             raise InputError(whose + answer["error"])
         table = pl.read_parquet((folder / "probes.parquet").read_bytes())
+    table = table if "target" in table else table.with_columns(target=pl.lit("label"))  # a baseline's
     opened = [open_cache(path) for path in contest.caches]
     paths = {(one.backbone, dataset): str(one.path) for one in opened for dataset in one.datasets}
     table = table.with_columns(cache=pl.Series([paths[key] for key in table["backbone", "dataset"].rows()]))

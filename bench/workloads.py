@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ class Search:
     shots: int | None = None
     seeds: int = 1
     folds: int | None = None  # cross-validate every penalty, however many rows there are
+    targets: int = 0  # two-class attributes, in place of the classes
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,15 @@ WORKLOADS = {
     "small": Workload((192,) * 1000, 2_000, 500, 10),
     "scaling": Workload((1024, 1024), 20_000, 2_000, 100),
     "folds": Workload((1024,), 10_000, 2_000, 2, (0.4, 0.6), Search(_NINE_PENALTIES, folds=5)),
+    "targets": Workload((1024,), 10_000, 2_000, 100, (1.5, 1.5), Search(targets=50)),
     "few-shot": replace(_RESNET, search=Search(shots=5, seeds=10)),
     "many-classes": Workload((1024,), 100_000, 10_000, 1_000, (1.4, 1.6)),
 }
+
+
+def target_options(targets: int) -> dict[str, Any]:
+    """The options of `fit` for the first of a workload's attributes."""
+    return {"target": [f"attribute_{n}" for n in range(targets)], "task": "classes"} if targets else {}
 
 
 def make_features(labels: NDArray[np.int64], width: int, signal: float, seed: int) -> NDArray[np.float16]:
@@ -69,6 +77,14 @@ def make_features(labels: NDArray[np.int64], width: int, signal: float, seed: in
 def write_workload(workload: Workload, folder: Path) -> list[Path]:
     """Caches of up to 50 layers, with rows sorted by class as a folder's are."""
     train, test = (np.sort(np.arange(n) % workload.n_classes) for n in (workload.n_train, workload.n_test))
+    # As in a set of species with traits: each attribute belongs to 10% to 50% of the classes.
+    random, count = np.random.default_rng(0), workload.search.targets
+    shares = np.linspace(0.5, 0.1, count)
+    traits = random.random((workload.n_classes, count)).argsort(0) < np.ceil(shares * workload.n_classes)
+    given = [
+        {"labels": labels} | {f"attribute_{n}": traits[labels, n].astype(np.int64) for n in range(count)}
+        for labels in (train, test)
+    ]
     paths: list[Path] = []
     for first in range(0, len(workload.widths), _LAYERS_A_CACHE):
         widths = workload.widths[first : first + _LAYERS_A_CACHE]
@@ -83,7 +99,7 @@ def write_workload(workload: Workload, folder: Path) -> list[Path]:
         import_features(
             paths[-1],
             "synthetic",
-            train={"labels": train} | {name: rows[: len(train)] for name, rows in layers.items()},
-            test={"labels": test} | {name: rows[len(train) :] for name, rows in layers.items()},
+            train=given[0] | {name: rows[: len(train)] for name, rows in layers.items()},
+            test=given[1] | {name: rows[len(train) :] for name, rows in layers.items()},
         )
     return paths

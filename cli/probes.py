@@ -15,6 +15,7 @@ from tunnelprobe.probes.options import FitOptions
 app = typer.Typer()
 
 _MOST_PRINTED = 200
+_EXTRAS = ("chance", "best_test_epoch_accuracy", "converged")
 
 
 @command(app, FitOptions, out="probes.csv")
@@ -29,9 +30,11 @@ def fit(
     out = FitOptions(caches, **given).out  # a mistake shows before torch is imported
     with progress_bars() as progress:
         table = tunnelprobe.fit(caches, **given, progress=progress)
-    varying = [name for name in ("backbone", "solver", "shots", "seed") if table[name].n_unique() > 1]
-    results = ("l2", "val_accuracy", "accuracy", "best_test_epoch_accuracy", "converged")
-    filled = [name for name in results if table[name].null_count() < table.height]
-    print_table(table.select(*varying, "dataset", "layer_index", "layer", *filled).head(_MOST_PRINTED))
+    naming = ("backbone", "target", "test_on", "solver", "shots", "seed", "score_name")
+    varying = [name for name in naming if table[name].n_unique() > 1]
+    shown = table.select(*varying, "dataset", "layer_index", "layer", "l2", "val_score", "score", *_EXTRAS)
+    if "score_name" not in varying:
+        shown = shown.rename({"val_score": f"val_{table['score_name'][0]}", "score": table["score_name"][0]})
+    print_table(shown.select(column.name for column in shown if column.count()).head(_MOST_PRINTED))
     more = f", of which the first {_MOST_PRINTED} are shown" if table.height > _MOST_PRINTED else ""
     print(f"Wrote {table.height:,} probes to {out}{more}. Next: tunnelprobe metrics {out}", file=sys.stderr)

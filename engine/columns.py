@@ -34,6 +34,11 @@ PROBE_SCHEMA: dict[str, type[pl.DataType]] = {
     "backbone_id": pl.String,
     "probe_key": pl.String,
     "store": pl.String,
+    **dict.fromkeys(["target", "task"], pl.String),
+    "folds": pl.Int64,
+    **dict.fromkeys(["test_on", "control", "score_name"], pl.String),
+    **dict.fromkeys(["score", "val_score", "chance", "auroc", "average_precision", "macro_f1"], pl.Float64),
+    **dict.fromkeys(["log_loss", "r2", "mae", "correlation"], pl.Float64),
 }
 
 PROBE_COLUMNS = tuple(PROBE_SCHEMA)

@@ -30,7 +30,7 @@ class _Draws:
 
     def targets(self, matrices: int, classes: int, rows: int, smoothing: float) -> twins.Targets:
         weights = self.integers(3, matrices, _COLUMNS, rows) / rows
-        return twins.Targets(self.integers(max(2, classes), matrices, rows), weights, smoothing)
+        return twins.Targets(self.integers(max(2, classes), *weights.shape), weights, smoothing)
 
 
 def _softmax(draws: _Draws, shape: tuple[int, int, int], dtype: torch.dtype, keep: bool) -> Case:

@@ -69,7 +69,7 @@ class FusedPasses:
         (matrices, columns, rows), kind = targets.weights.shape, _type_name(product)
         problems, classes = matrices * columns, product.shape[1] // columns
         arrays = (product, kept, bias, targets.labels, targets.weights, scratch)
-        sizes = (problems, columns, classes, rows, float(targets.smoothing))
+        sizes = (problems, classes, rows, float(targets.smoothing))
         self._run(f"softmax_residual_{kind}", self._blocks(problems * rows), *arrays, *sizes)
         summed = (product, targets.weights, scratch, sums.classes, doubles(sums.totals))
         self._run(f"add_sums_{kind}", problems * (classes + 1), *summed, problems, classes, rows)

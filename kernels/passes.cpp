@@ -9,7 +9,7 @@
 
 template <typename T>
 static void softmax_residual(index_t threads, T* product, float* kept, const float* bias, const index_t* labels,
-                             const float* weights, float* outcomes, index_t problems, index_t columns,
+                             const float* weights, float* outcomes, index_t problems,
                              index_t classes, index_t rows, float smoothing) {
     const index_t tiles = (rows + TILE - 1) / TILE;
     PARALLEL for (index_t job = 0; job < problems * tiles; ++job) {
@@ -18,7 +18,7 @@ static void softmax_residual(index_t threads, T* product, float* kept, const flo
         std::vector<float> tile(classes * TILE);
         index_t label[TILE] = {};
         float weight[TILE] = {}, losses[TILE], misses[TILE];
-        std::copy_n(labels + problem / columns * rows + start, count, label);
+        std::copy_n(labels + problem * rows + start, count, label);
         std::copy_n(weights + problem * rows + start, count, weight);
         for (index_t c = 0; c < classes; ++c) {
             const T* in = product + first + c * rows;

@@ -39,14 +39,14 @@ __device__ void team_sums(const T (&own)[N], T* out) {
 // A thread per row. Neighbouring threads read neighbouring addresses, since logits are class-major.
 template <typename T>
 __device__ void softmax_residual(T* product, float* kept, const float* bias, const index_t* labels,
-                                 const float* weights, float* outcomes, index_t problems, index_t columns,
+                                 const float* weights, float* outcomes, index_t problems,
                                  index_t classes, index_t rows, float smoothing) {
     EACH_GRID_LANE(i, problems * rows) {
         const index_t problem = i / rows, row = i % rows, first = problem * classes * rows + row;
         const float* own_bias = bias + problem * classes;
         // A single logit is that of class 1, against a 0 for class 0, which gets the number −1 here.
         const bool single = classes == 1;
-        const index_t label = labels[problem / columns * rows + row] - single;
+        const index_t label = labels[i] - single;
         float top = single ? 0 : -3.0e38f, others = single && label == 0, total = 0, target = 0;
         index_t best = -1;
         for (index_t c = 0; c < classes; ++c) {

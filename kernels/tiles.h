@@ -220,7 +220,7 @@ KERNEL(tiled_pass, const float* tiles, const float* weights, const float* bias, 
                 for (index_t p = 0; p < count; ++p) {
                     float *logits = my.scores + (t * lines + p * classes) * TILE, losses[TILE], misses[TILE], inverse[TILE];
                     const float* weight = row_weights + problems[p] * rows + row;
-                    softmax_tile(logits, bias + problems[p] * classes, labels + my.matrix * rows + row, weight, classes,
+                    softmax_tile(logits, bias + problems[p] * classes, labels + problems[p] * rows + row, weight, classes,
                                  smoothing, losses, misses);
                     add_totals(losses, misses, weight, TILE, totals_of(my, p * classes));
                     EACH_LANE(i, TILE) at(inverse + i) = 1 / (at(weight + i) + 1e-30f);

@@ -27,8 +27,8 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Targets:
-    labels: Tensor  # (matrices, rows) int64
-    weights: Tensor  # (matrices, columns, rows); 0 for a row that a problem leaves out, and for padding
+    labels: Tensor  # (matrices, columns, rows) int64
+    weights: Tensor  # the same shape; 0 for a row that a problem leaves out, and for padding
     smoothing: float = 0.0
 
     def __getitem__(self, matrices: slice) -> "Targets":
@@ -73,7 +73,7 @@ def softmax_residual(
     logits = logits.unflatten(1, (weights.shape[1], -1))
     if single := logits.shape[2] == 1:
         logits = torch.cat([torch.zeros_like(logits), logits], dim=2)
-    labels = targets.labels[:, None, None].expand_as(weights)
+    labels = targets.labels.unsqueeze(2)
     top, best = logits.max(2, keepdim=True)
     target = logits.sub_(top).gather(2, labels)
     aim = torch.lerp(target, logits.mean(2, keepdim=True), smoothing)

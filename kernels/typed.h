@@ -2,10 +2,10 @@
 
 #define LOGIT_KERNELS(NAME, T)                                                                                   \
     KERNEL(softmax_residual_##NAME, T* product, float* kept, const float* bias, const index_t* labels,           \
-           const float* weights, float* outcomes, index_t problems, index_t columns, index_t classes,            \
-           index_t rows, float smoothing) {                                                                      \
-        softmax_residual(THREADS product, kept, bias, labels, weights, outcomes, problems, columns, classes,     \
-                         rows, smoothing);                                                                       \
+           const float* weights, float* outcomes, index_t problems, index_t classes, index_t rows,               \
+           float smoothing) {                                                                                    \
+        softmax_residual(THREADS product, kept, bias, labels, weights, outcomes, problems, classes, rows,        \
+                         smoothing);                                                                             \
     }                                                                                                            \
     KERNEL(add_sums_##NAME, const T* residual, const float* weights, const float* outcomes, float* class_sums,   \
            double* totals, index_t problems, index_t classes, index_t rows) {                                    \

@@ -4,7 +4,7 @@ import hashlib
 import zipfile
 import zlib
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tunnelprobe.cache import writing
+from tunnelprobe.cache.columns import array_columns, write_columns
 from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import Grid, check_name, write_group
 from tunnelprobe.cache.number_formats import blurs, overflows
@@ -47,7 +48,8 @@ def import_features(
     """Add a dataset's features to a cache, and return one row for each of its splits.
 
     A split is an `.npz` file or a mapping: `labels`, and one rows × features array for each layer, in depth
-    order. Precision is kept unless `store` is given. Everything is checked before anything is written.
+    order. Any other 1-D array is a column for `fit`'s `target` or `group`, as are labels that have fractions
+    or several values a row. Precision is kept unless `store` is given. All is checked before any is written.
     """
     path = Path(cache).expanduser()
     check_name(dataset, "dataset")
@@ -59,7 +61,13 @@ def import_features(
         given = {"train": train, "val": val, "test": test}
         sources = {split: _Source(split, one, files) for split, one in given.items() if one is not None}
         layers = sources["train"].layers
-        classes, labels = _index_labels(sources)
+        labelled = all(source.has_classes for source in sources.values())
+        columns = {split: source.table(labelled) for split, source in sources.items()}
+        for source in () if labelled else sources.values():
+            source.labels = np.zeros(len(source.labels), np.int64)
+        classes, labels = (
+            _index_labels(sources) if labelled else ([], {n: s.labels for n, s in sources.items()})
+        )
         widths, dtypes, content, n_bytes = _survey(sources, store)
         header = writing.Header(
             backbone_id=content,  # nothing else is known about the backbone
@@ -81,6 +89,7 @@ def import_features(
             for split, source in sources.items():
                 tally = Tally(progress, f"{dataset}/{split}", len(layers), "layers")
                 _write_split(folder / split, source, labels[split], dtypes, attributes["fingerprint"], tally)
+                write_columns(folder / split, list(map(str, range(len(source.labels)))), columns[split])
     return describe_splits(path, [dataset])
 
 
@@ -97,8 +106,11 @@ class _Source:
             if not zipfile.is_zipfile(path):
                 raise InputError(f"{path} is not a whole .npz file. Save it with numpy.savez.")
             self._arrays = files.enter_context(np.lib.npyio.NpzFile(files.enter_context(path.open("rb"))))
-        self.layers = [key for key in self._arrays if key != "labels"]
-        if len(self.layers) == len(self._arrays) or not self.layers:
+        self.columns = {
+            key: self._load(key) for key in self._arrays if key != "labels" and self._is_column(key)
+        }
+        self.layers = [key for key in self._arrays if key != "labels" and key not in self.columns]
+        if not ("labels" in self._arrays or self.columns) or not self.layers:
             raise InputError(
                 f'{self.place} must hold "labels" and one 2-D array for each layer. '
                 f"It holds: {', '.join(map(str, self._arrays)) or 'nothing'}."
@@ -107,13 +119,25 @@ class _Source:
             if not isinstance(layer, str):
                 raise InputError(f"{self.place} has the key {layer!r}. Name each layer with text.")
             check_name(layer, "layer")
-        self.labels = self._load("labels")
-        if self.labels.ndim == 2 and self.labels.shape[1] == 1:
-            self.labels = self.labels[:, 0]
-        if self.labels.ndim != 1 or not len(self.labels):
-            raise InputError(
-                f"{self.place}: labels has shape {self.labels.shape}. Give one class for each row."
-            )
+        labels = self._load("labels" if "labels" in self._arrays else next(iter(self.columns)))
+        self.labels = labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
+        if self.labels.ndim not in (1, 2) or not self.labels.size:
+            raise InputError(f"{self.place}: labels has shape {labels.shape}. Give a class for each row.")
+        whole = self.labels.dtype.kind != "f" or (self.labels % 1 == 0).all()
+        self.has_classes = "labels" in self._arrays and self.labels.ndim == 1 and whole
+
+    def _is_column(self, key: str) -> bool:
+        if (archive := getattr(self._arrays, "zip", None)) is None:
+            return np.ndim(self._arrays[key]) == 1
+        with suppress(*_UNREADABLE, KeyError), archive.open(f"{key}.npy") as file:  # a layer is not loaded
+            np.lib.format.read_magic(file)
+            return len(np.lib.format.read_array_header_1_0(file)[0]) == 1
+        return False
+
+    def table(self, labelled: bool) -> pl.DataFrame:
+        """Its columns. Labels that are not classes are among them."""
+        named = {} if labelled or "labels" not in self._arrays else {"label": self.labels}
+        return array_columns(named | self.columns, len(self.labels), self.place)
 
     def features(self, layer: str) -> NDArray[Any]:
         values = self._load(layer)
@@ -146,8 +170,6 @@ class _Source:
 def _class_names(source: _Source) -> NDArray[Any]:
     labels = source.labels
     if labels.dtype.kind == "f":
-        if not (np.isfinite(labels) & (labels == np.round(labels))).all():
-            raise InputError(f"{source.place}: labels has fractions or NaN. Give whole numbers or text.")
         return labels.astype(np.int64)
     if labels.dtype.kind == "S":
         return np.char.decode(labels, "utf-8", "backslashreplace")

@@ -18,7 +18,7 @@ from tunnelprobe.probes.features import Features, RowWeights
 from tunnelprobe.probes.objective import measure
 from tunnelprobe.probes.reader import LayerReader
 from tunnelprobe.probes.sampling import Indices
-from tunnelprobe.probes.scoring import Affine, Solution, predict_linear
+from tunnelprobe.probes.scoring import Affine, Columns, Solution, condensed, judge, linear_solution
 from tunnelprobe.probes.settings import AdamWOptions
 from tunnelprobe.probes.shelf import Shelf
 
@@ -67,7 +67,7 @@ class _Training:
 
     def __init__(self, batch: Batch, options: AdamWOptions, weights: Tensor, bias: Tensor) -> None:
         device, count, width = batch.device, len(batch), aligned(batch.width)
-        self._batch, self._passes, self._labels = batch, passes_for(device), batch.labels("train")
+        self._batch, self._passes, self._labels = batch, passes_for(device), batch.labels("train")[:, 0]
         self._layout, self._smoothing = best_layout(self._passes, device, torch.float32), options.smoothing
         self._rule = AdamWRule(options.learning_rate, options.weight_decay)
         self.size = min(options.batch_size, batch.n_rows("train"))
@@ -101,7 +101,7 @@ class _Training:
                 )
         rows, labels, weights = self._current
         self._counters.add_(1)
-        targets = Targets(labels, weights.unsqueeze(1), self._smoothing)
+        targets = Targets(labels.unsqueeze(1), weights.unsqueeze(1), self._smoothing)
         self._layout.evaluate(rows, self.weights, self.bias, targets, self._sums, self._gradient)
         self._bias_gradient.copy_(self._sums.classes[..., 0])
         self._sums.classes.zero_()
@@ -130,7 +130,7 @@ def solve_adamw(batch: Batch, options: AdamWOptions) -> Solution:
     weights, bias = (to_device(torch.stack(parts), batch.device) for parts in zip(*starts, strict=True))
     training = _Training(batch, options, weights, bias)
     features = Features(batch, batch.unscaled, torch.float32, Shelf(batch.memory.spare_bytes // 4))
-    test_rows = RowWeights(batch, "test", np.ones((len(batch), 1, batch.n_rows("test")), np.float32))
+    test_rows = RowWeights.counting(batch, "test") if "test" in batch.tests else None
     spare = batch.memory.spare_bytes * 3 // 4 if batch.device.type == "cpu" else batch.memory.host_bytes
     misses = []
     for _ in range(options.epochs):
@@ -138,16 +138,23 @@ def solve_adamw(batch: Batch, options: AdamWOptions) -> Solution:
         for source, places in _scans(batch, orders, training.steps * training.size, spare):
             training.learn(source, places)
         points = torch.cat([training.weights, training.bias.unsqueeze(2)], dim=2).unsqueeze(1)
-        misses.append(measure(features, test_rows, points).totals[:, 0, 1])
+        misses += [measure(features, test_rows, points).totals[:, 0, 1]] if test_rows else []
     affine = Affine(training.weights[..., : batch.width], training.bias, batch.unscaled)
-    test = predict_linear(batch, "test", affine)
-    misses[-1] = (~test.correct).sum(1).double()  # as the table has it, to the last row
-    best = (batch.n_rows("test") - to_host(torch.stack(misses))[0].min(0)) / batch.n_rows("test")
-    columns = {
+    columns: Columns = {
         "iterations": [options.epochs * -(-n_train // training.size)] * len(batch),
         "passes": [options.epochs] * len(batch),
-        "best_test_epoch_accuracy": best.tolist(),
     }
+    solution = linear_solution(batch, affine, columns)
+    if test_rows:
+        wrong = solution.tests["test"].max(2).indices != to_device(test_rows.labels, batch.device)
+        misses[-1] = (
+            (wrong * to_device(test_rows.weights, batch.device)).sum((1, 2)).double()
+        )  # as in the table
+        known = test_rows.weights.sum((1, 2), dtype=np.float64).clip(1)
+        columns["best_test_epoch_accuracy"] = (
+            (known - to_host(torch.stack(misses))[0].min(0)) / known
+        ).tolist()
     if batch.n_rows("val"):
-        columns["val_accuracy"] = predict_linear(batch, "val", affine).accuracy
-    return Solution(test, columns, affine)
+        (outputs,) = to_host(condensed(batch.aim, affine.outputs(batch, "val")))
+        columns |= judge(batch.aim, outputs, batch.labels("val"))
+    return solution

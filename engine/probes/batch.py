@@ -1,29 +1,28 @@
 """What a solver sees: a batch of equal-shaped feature matrices, each with the probes that share it.
 
-A problem is a matrix, weights for its rows, and a penalty. Hold-outs, folds, seeds and padding are all row
-weights, and a matrix's problems are the columns of one product. Shapes throughout the solvers: features are
-(matrices, rows, width), weights (matrices, lines, width), and scores (matrices, lines, rows), where a line is
-one class of one column.
+A problem is a matrix, labels and weights for its rows, and a penalty. Hold-outs, folds, missing labels and
+padding are all row weights, and a matrix's problems are the columns of one product. Shapes throughout the
+solvers: features are (matrices, rows, width), weights (matrices, lines, width), and scores (matrices, lines,
+rows), where a line is one class of one column.
 """
 
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tunnelprobe.devices import to_device, to_host
+from tunnelprobe.devices import to_host
 from tunnelprobe.errors import InputError
 from tunnelprobe.probes.memory import MemoryPlan
 from tunnelprobe.probes.reader import LayerReader, StoredRows
 from tunnelprobe.probes.sampling import Indices, Sample
+from tunnelprobe.scores import SCORES, Array, is_known
 
-Split = Literal["train", "val", "test"]
-
+LEARNT = ("train", "val")  # a solver is only asked about any other part
 DEAD_COLUMN = 1e-6
 _CACHED_VALUES = 2**17  # that stay in a processor's cache from one operation to the next
 
@@ -33,18 +32,36 @@ class Stopped(Exception):
 
 
 @dataclass(frozen=True)
+class Aim:
+    """What each probe of a batch predicts, and the score that chooses its penalty."""
+
+    task: str
+    n_classes: int  # 1 for regression
+    n_labels: int  # each is a column
+    score: str
+
+    @property
+    def judged_by_winner(self) -> bool:
+        return self.task == "classes" and SCORES[self.score].needs == "predicted"
+
+    @property
+    def unknown(self) -> float:
+        return np.nan if self.task == "regression" else -1
+
+
+@dataclass(frozen=True)
 class Part:
     reader: LayerReader | StoredRows
     rows: Indices
-    labels: Indices
+    labels: Array  # (columns, rows): the labels of each probe, as scores.py has them
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Its probes train on the same rows, and differ in their seeds and folds."""
+    """Its probes differ in their targets, seeds and folds, and in which rows they know the labels of."""
 
     name: str
-    parts: dict[Split, Part]
+    parts: dict[str, Part]
     samples: Sequence[Sample]
     seeds: Sequence[int]
 
@@ -60,7 +77,7 @@ class Scaling:
 @dataclass(frozen=True)
 class Batch:
     matrices: Sequence[Matrix]
-    n_classes: int
+    aim: Aim
     device: torch.device
     memory: MemoryPlan
     stop: threading.Event
@@ -70,6 +87,14 @@ class Batch:
         return len(self.matrices) * len(self.matrices[0].samples)
 
     @property
+    def n_classes(self) -> int:
+        return self.aim.n_classes
+
+    @property
+    def tests(self) -> list[str]:
+        return [part for part in self.matrices[0].parts if part not in LEARNT]
+
+    @property
     def width(self) -> int:
         return self.matrices[0].parts["train"].reader.width
 
@@ -77,46 +102,53 @@ class Batch:
     def n_folds(self) -> int:
         return self.matrices[0].samples[0].n_folds
 
-    def n_rows(self, split: Split) -> int:
+    def n_rows(self, part: str) -> int:
         parts = self.matrices[0].parts
-        return len(parts[split].rows) if split in parts else 0
+        return len(parts[part].rows) if part in parts else 0
 
     def check_running(self) -> None:
         if self.stop.is_set():
             raise Stopped
 
-    def labels(self, split: Split) -> Indices:
-        return np.stack([matrix.parts[split].labels for matrix in self.matrices])
+    def labels(self, part: str) -> Array:
+        """(matrices, columns, rows)"""
+        return np.stack([matrix.parts[part].labels for matrix in self.matrices])
+
+    def row_weights(self, labels: Array, chosen: Array, balanced: bool = False) -> Array:
+        """For each column's mean over its `chosen` rows with known labels; `balanced` evens the classes."""
+        weights = (chosen & is_known(labels)).astype(np.float64)
+        for place in np.ndindex(weights.shape[:2] if balanced else (0,)):
+            own = labels[place].clip(0)
+            weights[place] /= np.bincount(own, weights[place]).clip(1)[own]
+        return np.asarray(weights / weights.sum(2, keepdims=True).clip(1e-30))
 
     @cached_property
     def folds(self) -> Indices:
         """(matrices, probes, rows of train)"""
         return np.array([[sample.fold for sample in matrix.samples] for matrix in self.matrices])
 
-    def gather(self, split: Split, places: Indices, scaling: Scaling, out: Tensor | None = None) -> Tensor:
-        """Some rows of each matrix, by their `places` in the split: (matrices, rows), or the same for all."""
+    def gather(self, part: str, places: Indices, scaling: Scaling, out: Tensor | None = None) -> Tensor:
+        """Some rows of each matrix, by their `places` in the part: (matrices, rows), or the same for all."""
         self.check_running()
         places = np.broadcast_to(places, (len(self.matrices), places.shape[-1]))
         out = torch.empty((*places.shape, self.width), device=self.device) if out is None else out
         for matrix, own, *arguments in zip(
             self.matrices, places, scaling.center, scaling.factor, out, strict=True
         ):
-            part = matrix.parts[split]
-            part.reader.standardize(part.rows[own], *arguments)
+            matrix.parts[part].reader.standardize(matrix.parts[part].rows[own], *arguments)
         return out
 
-    def spans(self, split: Split, most: int | None = None) -> Iterator[Indices]:
-        """The split's places, a block at a time."""
-        n_rows = self.n_rows(split)
+    def spans(self, part: str, most: int | None = None) -> Iterator[Indices]:
+        """The part's places, a block at a time."""
+        n_rows = self.n_rows(part)
         yield from np.array_split(
             np.arange(n_rows), -(-n_rows // min(self.memory.block_rows, most or n_rows))
         )
 
-    def blocks(self, split: Split, scaling: Scaling) -> Iterator[tuple[Tensor, Tensor]]:
-        """Features and labels, for a single pass."""
-        labels = self.labels(split)
-        for places in self.spans(split):
-            yield self.gather(split, places, scaling), to_device(labels[:, places], self.device)
+    def blocks(self, part: str, scaling: Scaling) -> Iterator[tuple[slice, Tensor]]:
+        """Places and features, for a single pass."""
+        for places in self.spans(part):
+            yield slice(places[0], places[-1] + 1), self.gather(part, places, scaling)
 
     @cached_property
     def unscaled(self) -> Scaling:

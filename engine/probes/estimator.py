@@ -43,6 +43,7 @@ class EstimatorOptimizer(Optimizer):
         goal: Goal,
         earlier: Minimum | None = None,
     ) -> Minimum:
+        active = self._posed(active)
         points, iterations, pending = start.clone(), np.zeros_like(l2), active
         for gradient_tolerance in _GRADIENT_TOLERANCES:
             estimator = partial(self._build, tol=gradient_tolerance, max_iter=goal.limit)
@@ -61,13 +62,15 @@ class EstimatorOptimizer(Optimizer):
         places = np.flatnonzero(self.rows.weights[matrix, column])
         alone = replace(batch, matrices=batch.matrices[own])
         (rows,) = alone.gather("train", places, Scaling(scaling.center[own], scaling.factor[own]))
-        present, labels = np.unique(self.rows.labels[matrix, places], return_inverse=True)
+        present, labels = np.unique(self.rows.labels[matrix, column, places], return_inverse=True)
         if len(present) < 2:
             return 0
         # Among more classes, a pair's lines are ±W / 2.
         pair = len(present) == 2 < batch.n_classes
         targets = to_device(labels.astype(np.int32), batch.device)
-        fitted = estimator(C=(1 + pair) / (l2 * len(rows))).fit(_lent(rows), _lent(targets))
+        weights = self.rows.weights[matrix, column, places] * len(rows)
+        uneven = [_lent(to_device(weights, batch.device))] if np.ptp(weights) else []
+        fitted = estimator(C=(1 + pair) / (l2 * len(rows))).fit(_lent(rows), _lent(targets), *uneven)
         bias = np.ravel(fitted.intercept_)
         lines = np.zeros((len(bias), point.shape[1]), np.float32)
         lines[:, : batch.width], lines[:, -1] = np.reshape(fitted.coef_, (len(bias), -1)), bias

@@ -38,13 +38,15 @@ def load_probe(
     solver: str | None = None,
     shots: int | str | None = None,
     seed: int | None = None,
+    target: str | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> torch.nn.Linear:
     """A probe that `fit` exported, as a layer on raw pooled features: the standardisation is folded in.
 
     `probes` is the table, with enough of the other arguments to leave one row, or an exported file itself.
     `layer` is a name, or a `layer_index`.
-    The layer's `classes` attribute names its outputs. Use float64 if a feature's mean dwarfs its spread.
+    The layer's `classes` attribute names its outputs: a logit for each class or label, or a regression's
+    one value, as its `task` tells. Use float64 if a feature's mean dwarfs its spread.
     """
     if not isinstance(probes, pl.DataFrame) and Path(probes).suffix == ".safetensors":
         places = [Path(probes)]
@@ -52,9 +54,13 @@ def load_probe(
         wanted = {"backbone": backbone, "dataset": dataset, "solver": solver, "shots": shots, "seed": seed}
         wanted["layer_index" if isinstance(layer, int) else "layer"] = layer
         text = (*_NAMES, "probe_key", "store")
-        row = _only_row(
-            read_table(probes, required=(*text, "layer_index", "shots", "seed"), text_columns=text), wanted
+        table = read_table(
+            probes, required=(*text, "layer_index", "shots", "seed"), text_columns=(*text, "target")
         )
+        if "score_name" in table:  # a probe that was also tested on other datasets has a row for each
+            own = table.filter(pl.col("test_on").is_null())
+            table, wanted["target"] = own if own.height else table, target
+        row = _only_row(table, wanted)
         folders = [] if isinstance(probes, pl.DataFrame) else [store_beside(probes)]
         folders += [Path(str(row["store"]))] if row["store"] else []
         stores = [store for store in map(Store, folders) if store.check_version()]
@@ -68,5 +74,5 @@ def load_probe(
     n_classes, width = arrays["weight"].shape
     linear: torch.nn.Linear = torch.nn.utils.skip_init(torch.nn.Linear, width, n_classes, dtype=dtype)
     linear.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
-    linear.classes = record["classes"]
+    linear.classes, linear.task = record["classes"], record.get("task", "classes")
     return linear

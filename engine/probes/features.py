@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +15,12 @@ from tunnelprobe.devices import to_device
 from tunnelprobe.kernels.dispatch import passes_for
 from tunnelprobe.kernels.layouts import aligned, best_layout
 from tunnelprobe.kernels.twins import Targets
-from tunnelprobe.probes.batch import Batch, Scaling, Split
+from tunnelprobe.probes.batch import Batch, Scaling
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.shelf import Shelf
 
 
-def _cut(batch: Batch, split: Split) -> list[Indices]:
+def _cut(batch: Batch, split: str) -> list[Indices]:
     """Each block's places, (matrices, rows).
 
     Held-out rows get blocks of their own, which a pass that gives them no weight leaves out. Both kinds are
@@ -49,39 +50,42 @@ def padded(places: Indices) -> Indices:
 class Weighted:
     """A block's places, and what each problem wants of them."""
 
-    key: tuple[Split, int]
+    key: tuple[str, int]
     places: Indices
     targets: Targets
 
 
 class RowWeights:
-    """Weights (matrices, columns, rows) for the rows of a split. Iterating gives the blocks that have any."""
+    """Weights (matrices, columns, rows) for the rows of a part. Iterating gives the blocks that have any."""
 
-    def __init__(self, batch: Batch, split: Split, weights: NDArray[np.float32]) -> None:
-        self.weights, self.labels, self._blocks = weights, batch.labels(split), []
+    def __init__(self, batch: Batch, split: str, labels: Indices, weights: NDArray[Any]) -> None:
+        self.weights, self.labels = weights.astype(np.float32), labels.clip(0)
+        self._n_classes, self._blocks = batch.n_classes, []
         for number, cut in enumerate(_cut(batch, split)):
             places = padded(cut)
-            own = np.take_along_axis(weights, places[:, None], 2)
+            own = np.stack([one.take(at, 1) for one, at in zip(self.weights, places, strict=True)])
             own[..., cut.shape[1] :] = 0
             if own.any():
-                arrays = np.take_along_axis(self.labels, places, 1), own
-                labels, row_weights = (to_device(np.ascontiguousarray(one), batch.device) for one in arrays)
-                self._blocks.append(Weighted((split, number), places, Targets(labels, row_weights)))
+                labels = np.stack([one.take(at, 1) for one, at in zip(self.labels, places, strict=True)])
+                targets = Targets(
+                    to_device(labels.astype(np.int64), batch.device), to_device(own, batch.device)
+                )
+                self._blocks.append(Weighted((split, number), places, targets))
 
     def __iter__(self) -> Iterator[Weighted]:
         return iter(self._blocks)
 
     @classmethod
-    def mean_over(cls, batch: Batch, chosen: NDArray[np.bool_]) -> "RowWeights":
-        """Weights for the mean over each column's `chosen` rows of train."""
-        return cls(batch, "train", (chosen / chosen.sum(2, keepdims=True)).astype(np.float32))
+    def counting(cls, batch: Batch, split: str) -> "RowWeights":
+        """A weight of 1 for each row whose label is known."""
+        return cls(batch, split, labels := batch.labels(split), labels >= 0)
 
     @cached_property
     def shares(self) -> NDArray[np.float64]:
         """(matrices, columns, classes): each class's share of the weight."""
-        count = self.labels.max() + 1
-        pairs = zip(self.labels, self.weights, strict=True)
-        return np.array([[np.bincount(labels, one, count) for one in columns] for labels, columns in pairs])
+        pairs = zip(*(one.reshape(-1, one.shape[2]) for one in (self.labels, self.weights)), strict=True)
+        shares = [np.bincount(labels, weights, self._n_classes) for labels, weights in pairs]
+        return np.reshape(shares, (*self.weights.shape[:2], -1))
 
     @cached_property
     def entropy(self) -> NDArray[np.float64]:

@@ -1,6 +1,7 @@
 """The default probe: choose a penalty, fit all of train with it, and read test once, at the end."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,10 +12,11 @@ from tunnelprobe.kernels.dispatch import passes_for
 from tunnelprobe.kernels.layouts import best_layout
 from tunnelprobe.probes.batch import Batch
 from tunnelprobe.probes.features import RowWeights
+from tunnelprobe.probes.lbfgs import Values
 from tunnelprobe.probes.objective import split
 from tunnelprobe.probes.optimizer import Goal, Optimizer
-from tunnelprobe.probes.scoring import Affine, Columns, Solution, predict_linear
-from tunnelprobe.probes.selection import Path, at_edge, choose_penalty, unselected_penalty
+from tunnelprobe.probes.scoring import Affine, Columns, Solution, linear_solution
+from tunnelprobe.probes.selection import Choice, Path, at_edge, choose_penalty, unselected_penalty
 from tunnelprobe.probes.settings import LogisticOptions
 from tunnelprobe.probes.span import find_span
 
@@ -30,42 +32,49 @@ def product_type(precision: str, n_rows: int, width: int, device: torch.device) 
     return torch.bfloat16 if automatic or precision == "bfloat16" else torch.float32
 
 
-def _select_and_fit(optimizer: Optimizer, options: LogisticOptions) -> tuple[Tensor, Columns]:
+def _select(optimizer: Optimizer, options: LogisticOptions, all_rows: RowWeights) -> tuple[Choice, Values]:
+    """The choice, with points to start the fit on `all_rows` from, and the passes that folds took."""
     batch, folds = optimizer.batch, optimizer.batch.n_folds
-    shape, all_rows = batch.folds.shape[:2], RowWeights.mean_over(batch, np.ones_like(batch.folds, bool))
-    columns, passes = {}, np.zeros(shape)
-    if folds:
-        held = (batch.folds[:, :, None] == np.arange(folds)[:, None]).reshape(
-            shape[0], -1, batch.n_rows("train")
-        )
-        optimizer.pose(RowWeights.mean_over(batch, ~held))
-        choice = choose_penalty(optimizer, RowWeights(batch, "train", held.astype(np.float32)), options)
-        passes = optimizer.passes.reshape(*shape, folds).sum(2)
-        optimizer.pose(all_rows, like=slice(None, None, folds))
-        start = choice.points.unflatten(1, (-1, folds)).mean(2)
-    elif batch.n_rows("val"):
+    if not folds:
         optimizer.pose(all_rows)
-        val = RowWeights(batch, "val", np.ones((*shape, batch.n_rows("val")), np.float32))
-        choice = choose_penalty(optimizer, val, options)
-        start = choice.points
+        return choose_penalty(optimizer, RowWeights.counting(batch, "val"), options), 0 * optimizer.passes
+    labels = batch.labels("train").repeat(folds, 1)
+    own_folds = batch.folds.repeat(batch.aim.n_labels, 1)
+    held = (own_folds[:, :, None] == np.arange(folds)[:, None]).reshape(labels.shape)
+    weights = batch.row_weights(labels, ~held, bool(options.class_weight))
+    optimizer.pose(RowWeights(batch, "train", labels, weights))
+    choice = choose_penalty(optimizer, RowWeights(batch, "train", labels, held & (labels >= 0)), options)
+    passes = optimizer.passes.reshape(len(labels), -1, folds).sum(2)
+    optimizer.pose(all_rows, like=slice(None, None, folds))
+    return replace(choice, points=choice.points.unflatten(1, (-1, folds)).mean(2)), passes
+
+
+def _select_and_fit(optimizer: Optimizer, options: LogisticOptions) -> tuple[Tensor, Columns]:
+    batch, aim, labels = optimizer.batch, optimizer.batch.aim, optimizer.batch.labels("train")
+    weights = batch.row_weights(labels, np.ones(labels.shape, bool), bool(options.class_weight))
+    all_rows, columns = RowWeights(batch, "train", labels, weights), {}
+    if batch.n_folds or batch.n_rows("val"):
+        choice, passes = _select(optimizer, options, all_rows)
+        l2, start = choice.l2, choice.points
+        columns["val_score"] = -np.log(choice.accuracy) if aim.score == "log_loss" else choice.accuracy
+        columns["l2_at_edge"] = np.vectorize(at_edge, excluded=[1])(l2, options.grid)
+        if aim.task == "classes":
+            columns["val_accuracy"] = choice.accuracy if aim.score == "accuracy" else 1 - choice.error
     else:
         optimizer.pose(all_rows)
-        choice, l2 = None, np.full(shape, unselected_penalty(options.grid))
-        start = Path(optimizer, options.max_iterations).start_for(float(l2[0, 0]), l2 > 0)
-    if choice is not None:
-        l2 = choice.l2
-        columns = {
-            "val_accuracy": choice.accuracy,
-            "l2_at_edge": np.vectorize(at_edge, excluded=[1])(l2, options.grid),
-        }
-    final = optimizer.finish(l2, start, Goal(TOLERANCE, options.max_iterations))
+        l2, passes = np.full(batch.folds.shape[:2], unselected_penalty(options.grid)), 0 * optimizer.passes
+        start = Path(optimizer, options.max_iterations).start_for(float(l2[0, 0]), passes == 0)
+    final = optimizer.finish(l2.repeat(aim.n_labels, 1), start, Goal(TOLERANCE, options.max_iterations))
+    gap, iterations, loss, passes = np.reshape(
+        [final.gap, final.iterations, final.loss, passes + optimizer.passes], (4, -1, aim.n_labels)
+    )
     columns |= {
         "l2": l2,
-        "converged": final.gap <= TOLERANCE,
-        "iterations": final.iterations.astype(np.int64),
-        "objective": final.loss,
-        "gap": final.gap,
-        "passes": passes + optimizer.passes,
+        "converged": gap.max(1) <= TOLERANCE,
+        "iterations": iterations.max(1).astype(np.int64),
+        "objective": loss.mean(1),
+        "gap": gap.max(1),
+        "passes": passes.mean(1),
     }
     return final.points, {name: values.ravel().tolist() for name, values in columns.items()}
 
@@ -84,4 +93,4 @@ def solve_logistic(
     weights, bias = split(points)
     weights = weights[..., : solved[0].width]
     affine = Affine(span.widen(weights) if span else weights, bias, scaling)
-    return Solution(predict_linear(batch, "test", affine), columns, affine)
+    return linear_solution(batch, affine, columns)

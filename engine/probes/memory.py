@@ -8,6 +8,7 @@ from tunnelprobe.errors import InputError
 from tunnelprobe.kernels.descent import BIAS, HISTORY
 from tunnelprobe.kernels.layouts import ALIGN, aligned
 from tunnelprobe.probes.settings import (
+    WIDEST_GRID,
     AdamWOptions,
     LogisticOptions,
     NeighborOptions,
@@ -40,6 +41,8 @@ class Shape:
     stored_bytes: int  # of one value
     chunk_rows: int
     columns: int = 1  # problems that share it
+    folds: int = 1  # of them, for each label of each probe
+    judged_lines: int = 1  # values that are kept of each column, to score a held-out row
 
     @property
     def n_rows(self) -> int:
@@ -118,8 +121,14 @@ def _row_bytes(shape: Shape, options: SolverOptions) -> int:
 
 def _fixed_bytes(shape: Shape, options: SolverOptions, matrices: int) -> int:
     chunks = 5 * min(shape.chunk_rows, shape.n_train) * shape.width * shape.stored_bytes
-    indices = (40 + 24 * shape.columns) * shape.n_rows
-    return chunks + matrices * (indices + _state_bytes(shape, options))
+    indices = (40 + 56 * shape.columns) * shape.n_rows
+    penalties = len(options.grid or WIDEST_GRID) if isinstance(options, RidgeOptions) else 1
+    judged = (
+        8 * penalties * shape.judged_lines * shape.columns * (shape.n_val or shape.n_train) // shape.folds
+    )
+    tested = 4 * shape.n_test * shape.lines // shape.folds
+    # The scorer makes three copies of one probe's outputs.
+    return chunks + 3 * tested + matrices * (indices + judged + tested + _state_bytes(shape, options))
 
 
 def _stored_bytes(shape: Shape, rows: int) -> int:

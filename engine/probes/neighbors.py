@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tunnelprobe.devices import to_device
-from tunnelprobe.probes.batch import Batch, Scaling, Split
+from tunnelprobe.devices import to_device, to_host
+from tunnelprobe.probes.batch import Batch, Scaling
 from tunnelprobe.probes.sampling import Indices
-from tunnelprobe.probes.scoring import Predictions, Solution, predict
+from tunnelprobe.probes.scoring import Columns, Solution, condensed, judge
 from tunnelprobe.probes.settings import NeighborOptions
 from tunnelprobe.probes.shelf import Shelf
 
@@ -33,14 +33,24 @@ def _closeness(queries: Tensor, rows: Tensor, mean: Tensor, cosine: bool) -> Ten
 
 
 class _Neighborhood:
-    """The train rows, which are kept while there is room."""
+    """The train rows, which are kept while there is room. A matrix's columns share their neighbours."""
 
     def __init__(self, batch: Batch, options: NeighborOptions) -> None:
         self._batch, self._options, self._shelf = batch, options, Shelf(batch.memory.spare_bytes)
         self._cosine, self._mean = options.metric == "cosine", batch.measure_scaling().center
         self._scaling = batch.unscaled if self._cosine else Scaling(self._mean, batch.unscaled.factor)
-        self._labels, self._folds = (
-            to_device(one, batch.device) for one in (batch.labels("train"), batch.folds[:, 0])
+        labels = batch.labels("train")
+        say = batch.row_weights(labels, np.ones(labels.shape, bool), bool(options.class_weight))
+        labels = (
+            labels.astype(np.float32) if batch.aim.task == "regression" else labels.clip(0).astype(np.int64)
+        )
+        self._labels, self._say, self._folds = (
+            to_device(one, batch.device)
+            for one in (
+                labels,
+                (say / say.max(2, keepdims=True).clip(1e-30)).astype(np.float32),
+                batch.folds[:, 0],
+            )
         )
 
     def _blocks(self) -> Iterator[tuple[Tensor, slice]]:
@@ -50,47 +60,59 @@ class _Neighborhood:
                 self._shelf.put(number, rows := self._batch.gather("train", places, self._scaling))
             yield rows, slice(places[0], places[-1] + 1)
 
-    def _votes(self, queries: Tensor, folds: Tensor | None) -> Tensor:
-        """A held-out query has its fold, whose rows it does not see."""
+    def _nearest(self, queries: Tensor, folds: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The closeness and the places of the neighbours. A held-out query does not see its fold's rows."""
         count, nearest = self._options.neighbors, queries.new_empty((*queries.shape[:2], 0))
-        labels = self._labels.new_empty(nearest.shape)
+        found = self._folds.new_empty(nearest.shape)
         for rows, span in self._blocks():
             closeness = _closeness(queries, rows, self._mean.unsqueeze(1), self._cosine)
             if folds is not None:
                 closeness.masked_fill_(folds.unsqueeze(2) == self._folds[:, None, span], -torch.inf)
             values, places = closeness.topk(min(count, closeness.shape[2]), dim=2)
-            found = self._labels[:, span].gather(1, places.flatten(1)).view_as(places)
-            nearest, labels = torch.cat([nearest, values], dim=2), torch.cat([labels, found], dim=2)
+            nearest, found = (
+                torch.cat([nearest, values], dim=2),
+                torch.cat([found, places + span.start], dim=2),
+            )
             nearest, places = nearest.topk(min(count, nearest.shape[2]), dim=2)
-            labels = labels.gather(2, places)
+            found = found.gather(2, places)
+        return nearest, found
+
+    def _votes(self, queries: Tensor, folds: Tensor | None) -> Tensor:
+        """The logarithm of each class's votes, or the mean of the neighbours' values."""
+        nearest, found = self._nearest(queries, folds)
         weights = (
             ((nearest - nearest[..., :1]) / TEMPERATURE).exp() if self._cosine else nearest.isfinite().float()
         )
-        votes = nearest.new_zeros((*queries.shape[:2], self._batch.n_classes))
-        return votes.scatter_add_(2, labels, weights).log_().mT
-
-    def predict(self, split: Split) -> Predictions:
-        blocks = self._batch.blocks(split, self._scaling)
-        return predict((self._votes(queries, None), labels) for queries, labels in blocks)
-
-    def predict_held(self) -> Predictions:
-        batch = self._batch
-        held = np.nonzero(batch.folds[:, 0] >= 0)[1].reshape(len(batch), -1)
-
-        def scored(places: Indices) -> tuple[Tensor, Tensor]:
-            queries, own = batch.gather("train", places, self._scaling), to_device(places, batch.device)
-            return self._votes(queries, self._folds.gather(1, own)), self._labels.gather(1, own)
-
-        return predict(
-            map(scored, np.array_split(held, -(-held.shape[1] // batch.memory.block_rows), axis=1))
+        places = found.flatten(1).unsqueeze(1).expand(-1, self._labels.shape[1], -1)
+        labels, say = (
+            one.gather(2, places).view(*one.shape[:2], *found.shape[1:]) for one in (self._labels, self._say)
         )
+        say *= weights.unsqueeze(1)
+        if self._batch.aim.task == "regression":
+            return ((say * labels).sum(3) / say.sum(3)).unsqueeze(2)
+        return say.new_zeros((*say.shape[:3], self._batch.n_classes)).scatter_add_(3, labels, say).log_().mT
+
+    def outputs(self, part: str) -> Iterator[Tensor]:
+        return (self._votes(queries, None) for _, queries in self._batch.blocks(part, self._scaling))
+
+    def held_outputs(self, held: Indices) -> Iterator[Tensor]:
+        batch = self._batch
+        for places in np.array_split(held, -(-held.shape[1] // batch.memory.block_rows), axis=1):
+            folds = self._folds.gather(1, to_device(np.ascontiguousarray(places), batch.device))
+            yield self._votes(batch.gather("train", places, self._scaling), folds)
 
 
 def solve_neighbors(batch: Batch, options: NeighborOptions) -> Solution:
-    train = _Neighborhood(batch, options)
-    solution = Solution(train.predict("test"), {"converged": [True] * len(batch)})
+    train, columns = _Neighborhood(batch, options), Columns(converged=[True] * len(batch))
     if batch.n_folds or batch.n_rows("val"):
-        solution.columns["val_accuracy"] = (
-            train.predict_held() if batch.n_folds else train.predict("val")
-        ).accuracy
-    return solution
+        if batch.n_folds:
+            held = np.nonzero(batch.folds[:, 0] >= 0)[1].reshape(len(batch.matrices), -1)
+            blocks, labels = (
+                train.held_outputs(held),
+                np.take_along_axis(batch.labels("train"), held[:, None], 2),
+            )
+        else:
+            blocks, labels = train.outputs("val"), batch.labels("val")
+        (outputs,) = to_host(torch.cat([condensed(batch.aim, block) for block in blocks], dim=3))
+        columns |= judge(batch.aim, outputs, labels)
+    return Solution({part: torch.cat(list(train.outputs(part)), dim=3) for part in batch.tests}, columns)

@@ -38,7 +38,8 @@ class Optimizer:
         shelf = Shelf(batch.memory.spare_bytes, batch.memory.disk_bytes)
         self.exact = Features(batch, scaling, torch.float32, shelf)
         self.fast = self.exact if dtype == torch.float32 else Features(batch, scaling, dtype, shelf)
-        self._everything = RowWeights.mean_over(batch, np.ones_like(batch.folds[:, :1], bool))
+        nothing = np.zeros_like(batch.folds[:, :1])
+        self._everything = RowWeights(batch, "train", nothing, nothing + 1 / batch.n_rows("train"))
         self._model: Curvature | None = None
         self._spectra: dict[int, Spectrum] = {}  # by rank
         self._rank = 0  # of the one that descents use
@@ -110,6 +111,11 @@ class Optimizer:
         )
         return self._descend(self.exact, near.points, everyone, l2, goal, near)
 
+    def _posed(self, active: Mask) -> Mask:
+        """A problem whose rows have one class, as a rare label's may in some fold, is solved at its start."""
+        posed = active & ((self.rows.shares > 0).sum(2) > 1)
+        return posed if posed.any() else active
+
     def _current_descent(self) -> Descent:
         if self._descent is None:
             self._model = self._model or model_curvature(self.fast, self.rows, self.spectrum(self._rank))
@@ -128,7 +134,7 @@ class Optimizer:
         """Minimise, and widen a stiff problem's basis once as many passes are spent as that would cost."""
         spent, trend = (earlier.iterations, earlier.trend) if earlier else (0 * l2, 0 * l2)
         trend, tolerance = np.where(l2 < WEAK, 1, trend), goal.tolerance / np.where(l2 < WEAK, 8, 1)
-        result = None
+        result, active = None, self._posed(active)
         while True:
             wider, cost = self._wider_basis()
             settings: dict[str, Values | float] = {"l2": l2, "iterations": spent, "trend": trend}

@@ -1,5 +1,6 @@
 """The options of `fit`. One that is declared in a solver's class reaches that solver and its probes' keys."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
@@ -15,6 +16,8 @@ from tunnelprobe.kinds import (
     NOT_NEGATIVE,
     PATH,
     POSITIVE,
+    TEXT,
+    Kind,
     choice,
     number,
     several,
@@ -23,8 +26,27 @@ from tunnelprobe.kinds import (
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.options import ClusterOptions, Option, Options, ProtocolOptions
 
+TASKS = ("classes", "multilabel", "regression")
+# Those of scores.py, which imports NumPy.
+SCORE_NAMES = (
+    *("accuracy", "top5", "balanced_accuracy", "auroc", "average_precision", "macro_f1", "log_loss"),
+    *("r2", "mae", "correlation"),
+)
 PENALTIES = several(number("a penalty from 1e-12 to 1e6", lambda l2: 1e-12 <= l2 <= 1e6))
 PRECISION = choice("auto", "float32", "bfloat16")
+_TABLE = replace(
+    PATH.named("TABLE"),
+    read=lambda given: PATH.read(given) if isinstance(given, str | os.PathLike) else given,
+)
+
+
+def _folds(given: Any) -> Any:
+    if isinstance(given, str) and not given.lstrip("-").isdecimal():
+        return given or None
+    return whole(2, 1000).read(int(given) if isinstance(given, str) else given)
+
+
+_FOLDS = Kind("a count from 2 to 1,000, or a column", "N|COLUMN", _folds)
 _SHOTS = several(
     replace(
         COUNT,
@@ -82,25 +104,85 @@ class EpochOptions(Options):
     epochs: Annotated[int | None, Option(COUNT, "Default: 30.")] = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class WeightOptions(Options):
+    title = "Targets"
+
+    class_weight: Annotated[
+        str | None, Option(choice("balanced"), "Give each class, or each side of a label, the same say.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions(Options):
+    title = "Targets"
+
+    target: Annotated[
+        Names | None, Option(NAMES.named("COLUMN,GLOB,..."), "What to predict. Default: the label.")
+    ] = None
+    targets: Annotated[
+        Any, Option(_TABLE, "A table of other or newer columns, joined on sample_id or path.")
+    ] = None
+    task: Annotated[
+        str | None, Option(choice(*TASKS), "Default: regression for decimals, multilabel for several labels.")
+    ] = None
+    score: Annotated[
+        str | None,
+        Option(
+            choice(*SCORE_NAMES).named("NAME"),
+            f"What selection and analysis follow: {', '.join(SCORE_NAMES)}. Default: by task.",
+        ),
+    ] = None
+    shuffle_labels: Annotated[bool, Option(FLAG, "Shuffle the targets among the rows, as a control.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions(Options):
+    title = "Splits"
+
+    group: Annotated[
+        str | None, Option(TEXT.named("COLUMN"), "Keep each group's rows on one side of every split we draw.")
+    ] = None
+    folds: Annotated[
+        int | str | None, Option(_FOLDS, "Test every row once, by N outer folds or by those of a column.")
+    ] = None
+    test_on: Annotated[
+        Names | None, Option(NAMES.named("DATASET,..."), "Score each probe on these datasets' test rows too.")
+    ] = None
+
+
+SOLVER_TASKS = {
+    **dict.fromkeys(["logistic", "cuml"], ("classes", "multilabel")),
+    **dict.fromkeys(["ridge", "knn"], TASKS),
+    "adamw": ("classes",),
+}
 SOLVERS: dict[str, tuple[type[Options], ...]] = {
-    "logistic": (PenaltyOptions, DescentOptions, ProductOptions),
-    "ridge": (PenaltyOptions,),
-    "knn": (VoteOptions,),
+    "logistic": (PenaltyOptions, DescentOptions, ProductOptions, WeightOptions),
+    "ridge": (PenaltyOptions, WeightOptions),
+    "knn": (VoteOptions, WeightOptions),
     "adamw": (EpochOptions,),
-    "cuml": (PenaltyOptions, DescentOptions),
+    "cuml": (PenaltyOptions, DescentOptions, WeightOptions),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeOptions(
-    EpochOptions, VoteOptions, ProductOptions, DescentOptions, PenaltyOptions, ProtocolOptions
+    EpochOptions,
+    VoteOptions,
+    ProductOptions,
+    DescentOptions,
+    SplitOptions,
+    WeightOptions,
+    TargetOptions,
+    PenaltyOptions,
+    ProtocolOptions,
 ):
     """The probes that each layer gets."""
 
     title = "Probes"
 
     solver: Annotated[
-        Names | None, Option(several(choice(*SOLVERS)), "Default: logistic, or adamw under --protocol paper.")
+        Names | None, Option(several(choice(*SOLVERS)), "Default: logistic; ridge for regression.")
     ] = None
     shots: Annotated[
         int | str | Sequence[int | None] | None,
@@ -143,7 +225,7 @@ class FitOptions(ClusterOptions, ProbeOptions):
         Option(ANY.named("CACHE.zarr..."), "Caches made by extract or import.", study=False),
     ]
     _: KW_ONLY
-    layers: Annotated[Names | None, Option(NAMES, "Probe only these layers.", study=False)] = None
+    layers: Annotated[Names | None, Option(NAMES, "Probe only these layers; A+B is two side by side.")] = None
     datasets: Annotated[Names | None, Option(NAMES, "Default: all.", study=False)] = None
     out: Annotated[
         PathLike | None,

@@ -32,7 +32,7 @@ def _class_means(features: Features, rows: RowWeights) -> Tensor:
     for block in rows:
         weights = block.targets.weights.unsqueeze(2)
         members = weights.new_zeros((*shares.shape, weights.shape[3]))
-        members.scatter_(2, block.targets.labels[:, None, None].expand_as(weights), weights)
+        members.scatter_(2, block.targets.labels.unsqueeze(2), weights)
         features.layout.add_product(members.flatten(1, 2), features[block], sums.flatten(1, 2))
     return sums / shares.clamp_min(1e-20).unsqueeze(3)
 
@@ -56,8 +56,11 @@ def _class_moments(features: Features, rows: RowWeights, vectors: Tensor) -> Ten
         ).mT
     most = min(_OWN_ROWS, batch.n_rows("train") // batch.n_classes + 1)
     members = [
-        [_members(labels, np.flatnonzero(weights), batch.n_classes, most) for weights in columns]
-        for labels, columns in zip(rows.labels, rows.weights, strict=True)
+        [
+            _members(labels, np.flatnonzero(weights), batch.n_classes, most)
+            for labels, weights in zip(*columns, strict=True)
+        ]
+        for columns in zip(rows.labels, rows.weights, strict=True)
     ]
     own = projected[matrices[..., None, None], to_device(np.array(members), device)]
     return own.mT @ own / most

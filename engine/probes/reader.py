@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunnelprobe.cache.reading import StoredFeatures
 from tunnelprobe.devices import to_device
 from tunnelprobe.kernels.dispatch import passes_for
 from tunnelprobe.kernels.twins import Quantization
 from tunnelprobe.probes.sampling import Indices
+from tunnelprobe.probes.views import LayerFeatures
 
 _PIECE_BYTES = 2**25  # of the pinned buffers through which a layer goes to a GPU
 
@@ -52,7 +52,7 @@ class LayerReader:
     """Serves any of the `wanted` rows, which are kept on the device `home` if there is one."""
 
     def __init__(
-        self, features: StoredFeatures, wanted: Indices, home: torch.device | None, recent_rows: int
+        self, features: LayerFeatures, wanted: Indices, home: torch.device | None, recent_rows: int
     ) -> None:
         self.features, self._wanted, self.width = features, wanted, features.shape[1]
         self._threads = min(torch.get_num_threads(), max(1, recent_rows // features.block_rows))

@@ -1,113 +1,185 @@
-"""Ridge regression on one-hot targets, for every penalty from one eigendecomposition.
+"""Ridge regression on values or on one-hot classes, for every penalty from one eigendecomposition.
 
-    mean ‖target − prediction‖² / 2 + (l2 / 2) · ‖W‖²,  with a free bias
+    weighted mean ‖target − prediction‖² / 2 + (l2 / 2) · ‖W‖²,  with a free bias
 
 scikit-learn's `alpha` is `l2 · n`. The arithmetic is float64: leaving a row out divides by one minus its
 leverage, which is close to zero where there are more features than rows. Copies of a row leave with it, which
-multiplies the leverage by their number.
+adds their weight to its own. Columns that weigh the rows alike share a decomposition.
 """
+
+from collections import defaultdict
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from tunnelprobe.devices import to_device, to_host
-from tunnelprobe.probes.batch import Batch, Split
+from tunnelprobe.probes.batch import Batch, Scaling
 from tunnelprobe.probes.sampling import Indices
-from tunnelprobe.probes.scoring import Affine, Columns, Solution, predict_linear
+from tunnelprobe.probes.scoring import Affine, Columns, Solution, condensed, judge, linear_solution
 from tunnelprobe.probes.selection import at_edge, unselected_penalty
 from tunnelprobe.probes.settings import WIDEST_GRID, RidgeOptions
 from tunnelprobe.probes.spectrum import symmetric_eigen
+from tunnelprobe.scores import SCORES, Array, is_known
+
+Alike = tuple[int, ...]  # columns
 
 
-def _one_hot(labels: Tensor, n_classes: int) -> Tensor:
-    targets = labels.new_zeros((len(labels), n_classes, labels.shape[1]), dtype=torch.float64)
-    return targets.scatter_(1, labels.unsqueeze(1), 1)
+def _targets(batch: Batch, labels: Array) -> Tensor:
+    """(..., columns, rows) labels as (..., lines, rows) values. What is not known is 0."""
+    if batch.aim.task == "regression":
+        return to_device(np.nan_to_num(labels), batch.device)
+    classes = torch.arange(batch.n_classes, device=batch.device).unsqueeze(1)
+    return (
+        (to_device(np.ascontiguousarray(labels), batch.device).unsqueeze(-2) == classes)
+        .double()
+        .flatten(-3, -2)
+    )
 
 
 class _Factors:
-    """The covariance's eigenvalues and vectors, and the targets' covariance with each vector."""
+    """The covariance's eigenvalues and vectors, and some columns' covariance with each vector.
 
-    def __init__(self, batch: Batch) -> None:
-        n_rows, width = batch.n_rows("train"), batch.width
-        self.scaling, wide = batch.measure_scaling(), n_rows <= width
+    They are fitted without the rows of `fold`, if there is one.
+    """
+
+    def __init__(
+        self, batch: Batch, scaling: Scaling, balanced: bool, columns: Alike, fold: int | None
+    ) -> None:
+        self._batch, self._scaling, self._labels = batch, scaling, batch.labels("train")[:, columns]
+        chosen = np.ones_like(batch.folds[:, :1], bool) if fold is None else batch.folds[:, :1] != fold
+        self._weights = batch.row_weights(self._labels[:, :1], chosen, balanced)
+        count, width, wide = len(batch.matrices), batch.width, batch.n_rows("train") <= batch.width
         zeros = torch.zeros((), dtype=torch.float64, device=batch.device).new_zeros
-        gram = zeros((len(batch), 0 if wide else width, width))
-        cross, counts = zeros((len(batch), batch.n_classes, width)), zeros((len(batch), batch.n_classes))
-        pieces = []
-        for block, labels in batch.blocks("train", self.scaling):
-            rows, targets = block.double(), _one_hot(labels, batch.n_classes)
+        gram, self.mean = zeros((count, 0 if wide else width, width)), zeros((count, 1, width))
+        lines = len(columns) * batch.n_classes
+        cross, self.shares, pieces = zeros((count, lines, width)), zeros((count, lines)), []
+        roots = to_device(np.sqrt(self._weights), batch.device)
+        for span, block in batch.blocks("train", scaling):
+            root = roots[..., span]
+            rows, targets = block.double().mul_(root.mT), _targets(batch, self._labels[..., span]) * root
             cross.baddbmm_(targets, rows)
-            counts += targets.sum(2)
+            self.mean.baddbmm_(root, rows)
+            self.shares += (targets * root).sum(2)
             if wide:
                 pieces.append(rows)
             else:
-                gram.baddbmm_(rows.mT, rows, alpha=1 / n_rows)
-        # Standardising in float32 leaves a small mean.
-        self.shares, self.mean = counts / n_rows, cross.sum(1, keepdim=True) / n_rows
+                gram.baddbmm_(rows.mT, rows)
         if wide:  # the rows' Gram matrix is the smaller one, and has the same eigenvalues
-            rows = torch.cat(pieces, dim=1).sub_(self.mean)
+            rows = torch.cat(pieces, dim=1).baddbmm_(roots.mT, self.mean, alpha=-1)
             del pieces
-            self.values, left = symmetric_eigen(rows @ rows.mT / n_rows)
+            self.values, left = symmetric_eigen(rows @ rows.mT)
             real = self.values > 1e-13 * self.values[:, -1:]
-            self.vectors = rows.mT @ (
-                left * torch.where(real, (n_rows * self.values).rsqrt(), 0).unsqueeze(1)
-            )
+            self.vectors = rows.mT @ (left * torch.where(real, self.values.rsqrt(), 0).unsqueeze(1))
         else:
             self.values, self.vectors = symmetric_eigen(gram.baddbmm_(self.mean.mT, self.mean, alpha=-1))
-        self.cross = (cross / n_rows - self.shares.unsqueeze(2) * self.mean) @ self.vectors
+        self.cross = (cross - self.shares.unsqueeze(2) * self.mean) @ self.vectors
+
+    def affine(self, l2: Array) -> tuple[Tensor, Tensor]:
+        """The weights and the bias, under a penalty for each line."""
+        damped = self.values.unsqueeze(1) + to_device(l2, self._batch.device).unsqueeze(2)
+        weights = (self.cross / damped) @ self.vectors.mT
+        return weights, self.shares - (weights * self.mean).sum(2)
+
+    def rotated(self, block: Tensor) -> Tensor:
+        return self.vectors.mT @ block.double().sub_(self.mean).mT
+
+    def outputs(self, rotated: Tensor, l2: float) -> Tensor:
+        return torch.baddbmm(self.shares.unsqueeze(2), self.cross / (self.values + l2).unsqueeze(1), rotated)
+
+    def with_copies(self, span: slice) -> tuple[Tensor, Tensor]:
+        """For each row, the weight of all its copies, and their mean target."""
+        batch, weights, means = self._batch, [], []
+        for matrix, labels, (own,) in zip(batch.matrices, self._labels, self._weights, strict=True):
+            original = matrix.samples[0].original
+            kinds, kind = np.unique(original[span], return_inverse=True)
+            members = np.flatnonzero(np.isin(original, kinds))
+            places, totals = kinds.searchsorted(original[members]), np.bincount(original, own)
+            shares = own[members] / np.maximum(totals[original[members]], 1e-300)
+            targets = _targets(batch, labels[:, members]) * to_device(shares, batch.device)
+            if len(members) > len(kinds) or len(kind) > len(kinds):
+                sums = targets.new_zeros((len(targets), len(kinds)))
+                sums.index_add_(1, to_device(places, batch.device), targets)
+                targets = sums.index_select(1, to_device(kind, batch.device))
+            weights.append(totals[original[span]])
+            means.append(targets)
+        return to_device(np.stack(weights)[:, None], batch.device), torch.stack(means)
 
 
-class _Copies:
-    """Rows that are left out together: how many each has, and their mean target."""
+class _Validation:
+    """Each penalty's held-out outputs: on val, by folds where there are groups, or leaving each row out."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch, self._tables = batch, []
-        for matrix in batch.matrices:
-            original, labels = matrix.samples[0].original, matrix.parts["train"].labels
-            shape = len(labels), batch.n_classes
-            self._tables.append((csr_array((np.ones(len(labels)), (original, labels)), shape), original))
+    def __init__(self, batch: Batch, scaling: Scaling, grid: tuple[float, ...]) -> None:
+        self._batch, self._scaling, self._grid = batch, scaling, grid
+        self._part, aim = "val" if batch.n_rows("val") else "train", batch.aim
+        grouped = self._part == "train" and batch.matrices[0].samples[0].grouped
+        self.folds: list[int | None] = list(range(batch.n_folds)) if grouped else [None]
+        self._labels = batch.labels(self._part)
+        if grouped:
+            self._labels = np.where(batch.folds[:, :1] >= 0, self._labels, aim.unknown)
+        matrices, columns, rows = self._labels.shape
+        lines, dtype = (1, torch.int32) if aim.judged_by_winner else (aim.n_classes, torch.float32)
+        self._outputs = torch.zeros(
+            (len(grid), matrices, columns, lines, rows), dtype=dtype, device=batch.device
+        )
+        self._errors = torch.zeros((len(grid), matrices, columns), dtype=torch.float64, device=batch.device)
 
-    def at(self, places: Indices) -> tuple[Tensor, Tensor]:
-        votes = np.stack([table[original[places]].toarray() for table, original in self._tables])
-        targets = to_device(votes, self._batch.device).mT
-        counts = targets.sum(1, keepdim=True)
-        return counts, targets / counts
+    def add(self, factors: _Factors, columns: Alike, fold: int | None) -> None:
+        batch, leave_out = self._batch, self._part == "train" and fold is None
+        places, by_column = to_device(np.array(columns), batch.device), (len(columns), batch.n_classes)
+        for span, block in batch.blocks(self._part, self._scaling):
+            labels, rotated = self._labels[:, columns, span], factors.rotated(block)
+            judged = (
+                is_known(labels) if fold is None else is_known(labels) & (batch.folds[:, :1, span] == fold)
+            )
+            mask, targets = to_device(judged, batch.device).unsqueeze(2), _targets(batch, labels)
+            if leave_out:
+                squares, (weights, shared) = rotated.square(), factors.with_copies(span)
+            for number, l2 in enumerate(self._grid):
+                outputs = factors.outputs(rotated, l2)
+                if leave_out:
+                    leverage = weights * (1 + (factors.values + l2).reciprocal().unsqueeze(1) @ squares)
+                    outputs.sub_(shared).div_(1 - leverage).add_(shared)
+                own = condensed(batch.aim, outputs.unflatten(1, by_column)).where(mask, 0)
+                self._outputs[number, ..., span].index_add_(1, places, own.to(self._outputs.dtype))
+                errors = outputs.sub_(targets).square_().unflatten(1, by_column).sum(2, keepdim=True)
+                self._errors[number].index_add_(1, places, errors.where(mask, 0).sum((2, 3)))
+
+    def choose(self) -> tuple[Indices, Columns]:
+        """Each probe's best penalty, by its place in the grid. A tie goes to the lower squared error."""
+        aim, (outputs, errors) = self._batch.aim, to_host(self._outputs, self._errors)
+        judged = [judge(aim, one, self._labels, probabilistic=False) for one in outputs]
+        merits = SCORES[aim.score].sign * np.array([one["val_score"] for one in judged], float)
+        merits, errors = np.nan_to_num(merits, nan=-np.inf), errors.reshape(*merits.shape, -1).sum(2)
+        best = np.where(merits == merits.max(0), np.nan_to_num(errors, nan=np.inf), np.inf).argmin(0)
+        return best, {name: [judged[at][name][probe] for probe, at in enumerate(best)] for name in judged[0]}
 
 
-def _validation_scores(batch: Batch, factors: _Factors, grid: tuple[float, ...]) -> tuple[Tensor, Tensor]:
-    """The hits and the squared error of each problem and penalty: on val, or else leaving each row out."""
-    split: Split = "val" if batch.n_rows("val") else "train"
-    copies, (hits, errors) = _Copies(batch), factors.values.new_zeros((2, len(batch), len(grid)))
-    for places, (block, labels) in zip(batch.spans(split), batch.blocks(split, factors.scaling), strict=True):
-        rotated = factors.vectors.mT @ block.double().sub_(factors.mean).mT
-        targets, squares = _one_hot(labels, batch.n_classes), rotated.square()
-        counts, shared = copies.at(places) if split == "train" else (0, targets)
-        for place, l2 in enumerate(grid):
-            gain = (factors.values + l2).reciprocal().unsqueeze(1)
-            scores = torch.baddbmm(factors.shares.unsqueeze(2), factors.cross * gain, rotated)
-            leverage = counts * (1 + gain @ squares) / batch.n_rows("train")
-            scores.sub_(shared).div_(1 - leverage).add_(shared)
-            hits[:, place] += (scores.max(1).indices == labels).sum(1)
-            errors[:, place] += scores.sub_(targets).square_().sum((1, 2))
-    return hits, errors
+def _alike(batch: Batch, balanced: bool) -> list[Alike]:
+    labels, found = batch.labels("train"), defaultdict(list)
+    for column in range(labels.shape[1]):
+        found[(labels[:, column] if balanced else is_known(labels[:, column])).tobytes()].append(column)
+    return list(map(tuple, found.values()))
 
 
 def solve_ridge(batch: Batch, options: RidgeOptions) -> Solution:
-    factors, grid = _Factors(batch), options.grid or WIDEST_GRID
-    columns: Columns = {"converged": [True] * len(batch)}
+    scaling, grid, balanced = batch.measure_scaling(), options.grid or WIDEST_GRID, bool(options.class_weight)
+    factors_for, sets = lru_cache(1)(partial(_Factors, batch, scaling, balanced)), _alike(batch, balanced)
+    columns: Columns = {
+        "converged": [True] * len(batch),
+        "l2": [unselected_penalty(options.grid)] * len(batch),
+    }
     if batch.n_folds or batch.n_rows("val"):
-        hits, errors = to_host(*_validation_scores(batch, factors, grid))
-        accuracy = hits / (batch.n_rows("val") or batch.n_rows("train"))
-        best = accuracy.max(1, keepdims=True)
-        penalties = [grid[place] for place in np.where(accuracy == best, errors, np.inf).argmin(1)]
-        columns["val_accuracy"] = best.ravel().tolist()
-        columns["l2_at_edge"] = [at_edge(l2, options.grid) for l2 in penalties]
-    else:
-        penalties = [unselected_penalty(options.grid)] * len(batch)
-    damped = factors.values + to_device(np.array(penalties), batch.device).unsqueeze(1)
-    weights = (factors.cross / damped.unsqueeze(1)) @ factors.vectors.mT
-    bias = factors.shares - (weights * factors.mean).sum(2)
-    affine = Affine(weights.float(), bias.float(), factors.scaling)
-    return Solution(predict_linear(batch, "test", affine), columns | {"l2": penalties}, affine)
+        validation = _Validation(batch, scaling, grid)
+        for own, fold in ((own, fold) for own in sets for fold in validation.folds):
+            validation.add(factors_for(own, fold), own, fold)
+        best, scores = validation.choose()
+        columns |= scores | {"l2": [grid[place] for place in best]}
+        columns["l2_at_edge"] = [at_edge(l2, options.grid) for l2 in columns["l2"]]
+    l2 = np.repeat(columns["l2"], batch.aim.n_labels).reshape(len(batch.matrices), -1)
+    parts = [factors_for(own, None).affine(l2[:, own].repeat(batch.n_classes, 1)) for own in sets[::-1]]
+    lines = np.concatenate(sets[::-1]).argsort()[:, None] * batch.n_classes + np.arange(batch.n_classes)
+    order = to_device(lines.ravel(), batch.device)
+    weights, bias = (torch.cat(own, dim=1).index_select(1, order).float() for own in zip(*parts, strict=True))
+    return linear_solution(batch, Affine(weights, bias, scaling), columns, probabilistic=False)

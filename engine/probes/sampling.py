@@ -1,34 +1,31 @@
 """Which rows a probe trains on, and which of them it holds out to choose its penalty."""
 
 import hashlib
-import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tunnelprobe.cache.reading import CachedDataset
-from tunnelprobe.errors import InputError
 from tunnelprobe.files import fingerprint
-from tunnelprobe.probes.copies import first_copies
+from tunnelprobe.probes.folds import deal_folds
 
 Indices = NDArray[np.int64]
-
-_log = logging.getLogger(__name__)
 
 HELD_SHARE = 0.2
 FOLDS = 5
 FEWEST_HELD = 300  # rows; a fifth of train that is smaller gives way to cross-validation
+_FEWEST_GROUPS = 300  # in train; so do fewer groups
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Sorted rows of the train split, and for each of them:"""
+    """Sorted rows to train on, and for each of them:"""
 
     train: Indices
     fold: Indices  # that holds it out, or −1 for none
     original: Indices  # the place in `train` of its first copy
+    grouped: bool = False  # whether the folds keep groups whole
 
     @cached_property
     def n_folds(self) -> int:
@@ -43,10 +40,16 @@ class Sample:
         """The rows that each fold fits, and those that it holds out."""
         return [(self.train[self.fold != n], self.train[self.fold == n]) for n in range(self.n_folds)]
 
+    def among(self, n_rows: int) -> "Sample":
+        """The same folds, within all the rows. The others are never held out."""
+        fold, original = np.full(n_rows, -1), np.arange(n_rows)
+        fold[self.train], original[self.train] = self.fold, self.train[self.original]
+        return replace(self, train=np.arange(n_rows), fold=fold, original=original)
+
     @cached_property
     def fingerprint(self) -> str:
         arrays = (self.train, self.fold, self.original)
-        return fingerprint([hashlib.sha256(array.tobytes()).hexdigest() for array in arrays])
+        return fingerprint([self.grouped] + [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays])
 
 
 def _deal(count: int, folds: int) -> Indices:
@@ -57,16 +60,20 @@ def _deal(count: int, folds: int) -> Indices:
     return places % folds if folds > 1 else np.where(places < max(1, round(HELD_SHARE * count)), 0, -1)
 
 
+def take_shots(members: list[Indices], shots: int | None, seed: int) -> list[Indices]:
+    """Every class is shuffled by the same keys, so their order is no matter, and fewer shots lie in more."""
+    keys = np.random.default_rng(seed).random(max(map(len, members)))
+    return [rows[np.argsort(keys[: len(rows)])[:shots]] for rows in members]
+
+
 def draw_sample(
     members: list[Indices], first_copy: Indices, shots: int | None, seed: int, folds: int | None
 ) -> Sample:
     """Take `shots` rows of each class, and deal them into folds: 0 of them, 1 for a hold-out, or more.
 
-    Every class is shuffled by the same seeded keys, so the result does not depend on the order of the
-    classes, and fewer shots are always a subset of more. Copies of a row count as one, and stay together.
+    Copies of a row count as one, and stay together.
     """
-    keys = np.random.default_rng(seed).random(max(map(len, members)))
-    drawn = [rows[np.argsort(keys[: len(rows)])[:shots]] for rows in members]
+    drawn = take_shots(members, shots, seed)
     train = np.sort(np.concatenate(drawn))
     _, first, kind = np.unique(first_copy[train], return_index=True, return_inverse=True)
     if folds is None:
@@ -83,55 +90,16 @@ def draw_sample(
     return Sample(train, np.where(np.isin(fold, used), np.searchsorted(used, fold), -1)[kind], first[kind])
 
 
-class Labelling:
-    """A dataset's labels, numbered over the classes that train has, and the samples drawn from it."""
-
-    def __init__(self, dataset: CachedDataset) -> None:
-        for split in ("train", "test"):
-            if split not in dataset.splits or not dataset.split(split).n_rows:
-                raise InputError(f"{dataset.path} has no {split} rows. A probe needs both train and test.")
-        stored = {name: dataset.split(name).labels() for name in dataset.splits if dataset.split(name).n_rows}
-        present = np.unique(stored["train"])
-        if len(present) < 2:
-            raise InputError(f"{dataset.path}/train has one class only. A probe needs two or more.")
-        for split, labels in stored.items():
-            if len(extra := np.setdiff1d(labels, present)):
-                raise InputError(
-                    f'{dataset.path}/{split} has the class "{dataset.classes[extra[0]]}", of which train has '
-                    f"no row. Add it to train or remove it from {split}."
-                )
-        self.classes = tuple(dataset.classes[label] for label in present)
-        self.stored_labels = present
-        self.labels: dict[str, Indices] = {
-            name: np.searchsorted(present, one) for name, one in stored.items()
-        }
-        self._train = dataset.split("train")
-        self._samples: dict[tuple[int | None, int, int | None], Sample] = {}
-
-    @cached_property
-    def members(self) -> list[Indices]:
-        """Each class's train rows in sample-id order, which a shuffled manifest leaves alone."""
-        ids, labels = self._train.sample_ids(), self.labels["train"]
-        by_id = np.array(sorted(range(len(ids)), key=ids.__getitem__))
-        by_class = by_id[np.argsort(labels[by_id], kind="stable")]
-        return np.split(by_class, np.cumsum(np.bincount(labels))[:-1])
-
-    @cached_property
-    def _first_copy(self) -> Indices:
-        rows = np.arange(self._train.n_rows)
-        if "val" in self.labels:  # nothing is held out of train
-            return rows
-        first = first_copies(self._train)
-        if count := int((first != rows).sum()):
-            _log.info(
-                f"{self._train.path}: copies among the rows: {count:,}. Each is held out with its original."
-            )
-        return first
-
-    def sample(self, shots: int | None, seed: int, folds: int | None = None) -> Sample:
-        if (shots, seed, folds) not in self._samples:
-            dealt = 0 if "val" in self.labels else folds
-            self._samples[shots, seed, folds] = draw_sample(
-                self.members, self._first_copy, shots, seed, dealt
-            )
-        return self._samples[shots, seed, folds]
+def regroup(
+    sample: Sample, rows: Indices, units: Indices, strata: Indices, seed: int, folds: int | None
+) -> Sample:
+    """The sample with whole `units` held out. `rows` are its own, in any order, as the other arrays are."""
+    n_units, fold = len(np.unique(units)), np.full(len(rows), -1)
+    if n_units > 1:
+        count = min(n_units, folds if folds and folds > 1 else FOLDS)
+        fold[sample.train.searchsorted(rows)] = deal_folds(
+            count, seed, units, strata if strata.any() else None
+        )
+    if folds == 1 or (folds is None and sample.n_folds == 1 and n_units >= _FEWEST_GROUPS):
+        fold[fold > 0] = -1
+    return replace(sample, fold=fold, grouped=True)

@@ -22,7 +22,7 @@ from tunnelprobe.probes.memory import check_budget, least_bytes
 from tunnelprobe.probes.shelf import disk_room
 from tunnelprobe.probes.solving import Workspace, job_bytes, solve_job
 from tunnelprobe.probes.store import Record
-from tunnelprobe.probes.tasks import Task
+from tunnelprobe.probes.tasks import Task, fits_of
 from tunnelprobe.sizes import format_size
 
 _log = logging.getLogger(__name__)
@@ -36,7 +36,6 @@ class Resources:
 
     device: str
     memory: int | None
-    export: bool
     neighbors: int = 1  # processes that share this machine's memory
 
 
@@ -75,7 +74,7 @@ class _Schedule:
             shares, turn = (0, disk_room() // resources.neighbors), contextlib.nullcontext()
         else:
             shares, turn = (host // self.seats, 0), threading.Lock()  # type: ignore[assignment]
-        self.space = Workspace(device, self.budget, *shares, resources.export, threading.Event(), turn)
+        self.space = Workspace(device, self.budget, *shares, threading.Event(), turn)
         self.results: dict[str, Record] = {}
         self._count, self._lock = count, threading.Lock()
 
@@ -98,7 +97,10 @@ class _Schedule:
 
     def _retry(self, job: _Job) -> _Job:
         """With half the memory, which makes its batches smaller, and then streams them."""
-        least, device = max(least_bytes(task.shape, task.options) for task in job.tasks), self.space.device
+        least, device = (
+            max(least_bytes(fit.shape, fit.options) for fit in fits_of(job.tasks)),
+            self.space.device,
+        )
         if job.alone and job.budget <= least:
             remedy = "use --device cpu" if device.type == "cuda" else "raise this process's limit"
             raise TunnelprobeError(
@@ -122,7 +124,7 @@ class _Schedule:
             # Polars makes the system restart waits, so Ctrl-C would not end an untimed one.
             for future in wait(running, timeout=0.1, return_when=FIRST_COMPLETED).done:
                 del running[future]
-                if (left := future.result()) is not None:
+                if (left := future.result()) is not None and left.tasks:
                     waiting.insert(0, self._retry(left))
 
     def _admits(self, job: _Job, running: list[_Job]) -> bool:
@@ -137,9 +139,13 @@ def run_jobs(
     """Solve jobs in this process, telling `count` of finished probes. An error or Ctrl-C stops them all."""
     schedule, torch_threads = _Schedule(resources, len(jobs), count), torch.get_num_threads()
     device, budget = schedule.space.device, schedule.budget
-    check_budget(budget, {(task.shape, task.options) for job in jobs for task in job}, bool(resources.memory))
+    check_budget(
+        budget, {(fit.shape, fit.options) for job in jobs for fit in fits_of(job)}, bool(resources.memory)
+    )
     # A job gets an even share, or as much more as it needs.
-    sized = [_Job(job, min(budget, max(budget // schedule.seats, job_bytes(job, device)))) for job in jobs]
+    sized = [
+        _Job(job, min(budget, max(budget // schedule.seats, job_bytes(fits_of(job), device)))) for job in jobs
+    ]
     with exact_float32():
         passes_for(device)
         pool = ThreadPoolExecutor(schedule.seats, thread_name_prefix="tunnelprobe-fit")

@@ -1,36 +1,25 @@
-"""What a solver hands back, and how scores become predictions."""
+"""What a solver hands back, and how its held-out outputs are judged.
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+Outputs are (matrices, columns, classes, rows), where a column is one label of one probe.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tunnelprobe.devices import to_host
 from tunnelprobe.kernels.products import multiply
-from tunnelprobe.probes.batch import Batch, Scaling, Split
+from tunnelprobe.probes.batch import Aim, Batch, Scaling
+from tunnelprobe.scores import Array, Predictions, predict
 
 Columns = dict[str, list[Any]]  # a value per probe, for some of the table's columns
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """Each is (probes, rows)."""
-
-    predicted: Tensor
-    correct: Tensor
-    in_top5: Tensor
-    finite: Tensor
-
-    @property
-    def accuracy(self) -> list[float]:
-        return [float(row.mean()) for row in to_host(self.correct)[0]]
-
-
-@dataclass(frozen=True)
 class Affine:
-    """Scores are `weights @ scaled features + bias`, with the classes of a matrix's probes side by side."""
+    """Outputs are `weights @ scaled features + bias`, with the classes of a matrix's columns side by side."""
 
     weights: Tensor
     bias: Tensor
@@ -41,39 +30,47 @@ class Affine:
         weights = (self.weights * self.scaling.factor.unsqueeze(1)).float()
         return weights, self.bias - (weights.double() * self.scaling.center.unsqueeze(1)).sum(2)
 
+    def outputs(self, batch: Batch, part: str) -> Tensor:
+        weights, bias = self.weights.contiguous(), self.bias.unsqueeze(2)
+        blocks = [multiply(weights, rows.mT).add_(bias) for _, rows in batch.blocks(part, self.scaling)]
+        outputs = torch.cat(blocks, dim=2) if blocks[1:] else blocks[0]
+        return outputs.view(len(outputs), -1, batch.n_classes, outputs.shape[2])
+
 
 @dataclass(frozen=True)
 class Solution:
-    """A solver's result for a batch."""
+    """A solver's result for a batch. `tests` has the outputs for each part that it was asked about."""
 
-    test: Predictions
-    columns: Columns = field(default_factory=dict)
+    tests: dict[str, Tensor]
+    columns: Columns
     affine: Affine | None = None
+    probabilistic: bool = True  # whether outputs for classes are logits
 
 
-def predict(scored: Iterable[tuple[Tensor, Tensor]]) -> Predictions:
-    """From blocks of scores and labels. Ties go to the lower class; a score of −∞ is never in the top 5."""
-    blocks = []
-    for scores, labels in scored:
-        own = scores.gather(1, labels.unsqueeze(1))
-        earlier = torch.arange(scores.shape[1], device=scores.device).unsqueeze(1) < labels.unsqueeze(1)
-        ahead = torch.where(earlier, scores >= own, scores > own).sum(1)
-        top, predicted = scores.max(1)
-        in_top5 = (ahead < 5) & (own.squeeze(1) > -torch.inf)
-        blocks.append((predicted, predicted == labels, in_top5, top.isfinite()))
-    return Predictions(*(torch.cat(parts, dim=1) for parts in zip(*blocks, strict=True)))
-
-
-def predict_linear(batch: Batch, split: Split, affine: Affine) -> Predictions:
-    weights, bias, each = (
-        affine.weights.contiguous(),
-        affine.bias.unsqueeze(2),
-        len(batch) // len(batch.matrices),
+def linear_solution(
+    batch: Batch, affine: Affine, columns: Columns, *, probabilistic: bool = True
+) -> Solution:
+    return Solution(
+        {part: affine.outputs(batch, part) for part in batch.tests}, columns, affine, probabilistic
     )
-    return predict(
-        (
-            (multiply(weights, rows.mT) + bias).view(len(batch), batch.n_classes, -1),
-            labels.unsqueeze(1).expand(-1, each, -1).flatten(0, 1),
-        )
-        for rows, labels in batch.blocks(split, affine.scaling)
-    )
+
+
+def condensed(aim: Aim, outputs: Tensor) -> Tensor:
+    """As little of held-out outputs as `judge` needs."""
+    return outputs.max(2, keepdim=True).indices if aim.judged_by_winner else outputs.float()
+
+
+def judge(aim: Aim, outputs: Array, labels: Array, *, probabilistic: bool = True) -> Columns:
+    """Each probe's `val_score` and `val_accuracy`, on the rows whose `labels` are known."""
+    columns: Columns = {"val_score": [], "val_accuracy": []}
+    labels = labels.reshape(-1, aim.n_labels, labels.shape[-1])
+    for own, truth in zip(
+        outputs.reshape(len(labels), aim.n_labels, *outputs.shape[2:]), labels, strict=True
+    ):
+        if np.issubdtype(own.dtype, np.integer):
+            found = Predictions(aim.task, truth, own[:, 0])
+        else:
+            found = predict(aim.task, truth, own, probabilistic=probabilistic)
+        columns["val_score"].append(found.score(aim.score))
+        columns["val_accuracy"].append(found.score("accuracy"))
+    return columns

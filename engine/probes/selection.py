@@ -5,7 +5,8 @@ penalty lets a probe use them. So a probe that has stopped gaining looks ahead t
 the whole spectrum, before it leaves the path. One that has learnt its own rows by heart can only widen its
 margins, which is slow and steady, and it leaves once a step of that gains nothing.
 
-Arrays are (matrices, probes). A probe's folds are neighbouring columns, whose hits are pooled.
+Arrays are (matrices, probes). A probe's labels, and each label's folds, are neighbouring columns, which are
+scored together. "Accuracy" here is whichever score was asked for, from 0 to 1: `exp(−loss)` for a loss.
 """
 
 import math
@@ -19,10 +20,11 @@ from torch import Tensor
 from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.probes.features import Features, RowWeights
 from tunnelprobe.probes.lbfgs import Mask, Minimum, Referee, Values
-from tunnelprobe.probes.objective import measure
+from tunnelprobe.probes.objective import measure, split
 from tunnelprobe.probes.optimizer import WEAK, Goal, Optimizer
 from tunnelprobe.probes.preconditioner import look_ahead
 from tunnelprobe.probes.sampling import FEWEST_HELD
+from tunnelprobe.probes.scoring import judge
 from tunnelprobe.probes.settings import DEFAULT_GRID, WIDEST_GRID, LogisticOptions
 
 # Relative gaps. A fit that may win is solved to the first. At the second, one that has lost is given up.
@@ -72,6 +74,7 @@ class Choice:
     l2: Values
     accuracy: Values
     loss: Values
+    error: Values  # the share of held-out labels that it misses
     points: Tensor  # of every fold
 
 
@@ -79,13 +82,15 @@ class _Search:
     def __init__(self, optimizer: Optimizer, held: RowWeights, options: LogisticOptions) -> None:
         self._optimizer, self._held, self._limit = optimizer, held, options.max_iterations
         self._shape = optimizer.batch.folds.shape[:2]
-        self._folds, self._n_held = held.weights.shape[1] // self._shape[1], self._pooled(held.weights.sum(2))
+        self._aim, self._each = optimizer.batch.aim, held.weights.shape[1] // self._shape[1]
+        self._n_cells = np.maximum(1, self._pooled(held.weights.sum(2)))
+        n_held = self._n_cells / self._aim.n_labels
         # On so few rows, chance alone moves accuracy by points from one penalty to the next.
-        self._full = options.search == "full" or self._n_held.max() < FEWEST_HELD
-        l2, accuracy, loss = np.full((3, *self._shape), -1.0)
-        self.best = Choice(l2, accuracy, loss, optimizer.origin())
+        self._full = options.search == "full" or n_held.min() < FEWEST_HELD
+        l2, accuracy, loss, error = np.full((4, *self._shape), -1.0)
+        self.best = Choice(l2, accuracy, loss, error, optimizer.origin())
         # About one standard error of the difference between two neighbouring penalties' accuracies.
-        self._highest, self._tie = accuracy.copy(), np.minimum(_WIDEST_TIE, 0.25 / np.sqrt(self._n_held))
+        self._highest, self._tie = accuracy.copy(), np.minimum(_WIDEST_TIE, 0.25 / np.sqrt(n_held))
         self.seen: dict[float, Values] = {}
         self._scouted: Values | None = None  # the strongest penalty's accuracy, if it was solved only roughly
 
@@ -93,20 +98,49 @@ class _Search:
         return np.asarray(values.reshape(*self._shape, -1).sum(2, dtype=np.float64))
 
     def _columns(self, probes: Mask) -> Mask:
-        return probes.repeat(self._folds, axis=1)
+        return probes.repeat(self._each, axis=1)
 
     def _score(
         self, features: Features, candidates: Iterable[Tensor], probes: Mask
-    ) -> list[tuple[Values, Values]]:
-        """These probes' accuracy and loss, at each set of points."""
-        active = to_device(self._columns(probes).astype(np.int64), features.batch.device)
-        totals = to_host(
-            *(measure(features, self._held, points, active=active).totals for points in candidates)
+    ) -> list[tuple[Values, Values, Values]]:
+        """These probes' accuracy, loss and error, at each set of points."""
+        active, sums, judged = (
+            to_device(self._columns(probes).astype(np.int64), features.batch.device),
+            [],
+            [],
         )
-        return [
-            ((self._n_held - self._pooled(one[..., 1])) / self._n_held, self._pooled(one[..., 0]))
-            for one in totals
-        ]
+        for points in candidates:
+            sums.append(measure(features, self._held, points, active=active).totals)
+            if self._aim.score not in ("accuracy", "log_loss"):
+                judged.append(self._judged(features, points, probes))
+        found = []
+        for number, totals in enumerate(to_host(*sums)):
+            loss, misses = self._pooled(totals[..., 0]), self._pooled(totals[..., 1])
+            hits = (self._n_cells - misses) / self._n_cells
+            accuracy = (
+                judged[number]
+                if judged
+                else hits
+                if self._aim.score == "accuracy"
+                else np.exp(-loss / self._n_cells)
+            )
+            found.append((accuracy, loss, misses / self._n_cells))
+        return found
+
+    def _judged(self, features: Features, points: Tensor, probes: Mask) -> Values:
+        """A score that the kernels do not sum. It is 0 where it is not defined."""
+        (weights, bias), aim, held = split(points), self._aim, self._held
+        matrices, folds = len(points), self._each // aim.n_labels
+        outputs, labels = [], []
+        for block in held:
+            logits = features.layout.scores(features[block], weights).add_(bias.unsqueeze(2))
+            own = block.targets.weights.unflatten(1, (-1, folds)).unsqueeze(3)  # each row is in one fold
+            outputs.append((logits.view(matrices, own.shape[1], folds, points.shape[2], -1) * own).sum(2))
+            labels.append(block.targets.labels[:, ::folds].where(own.sum((2, 3)) > 0, -1))
+        said, truth = to_host(torch.cat(outputs, dim=3), torch.cat(labels, dim=2))
+        wanted, scores = probes.repeat(aim.n_labels, axis=1), np.zeros(self._shape)
+        scores[probes] = np.array(judge(aim, said[wanted][None], truth[wanted][None])["val_score"], float)
+        return np.nan_to_num(scores)
 
     def _beats(self, accuracy: Values, loss: Values, slack: float = 0) -> Mask:
         """A tie goes to the lower loss, which is the steadier measure."""
@@ -122,30 +156,32 @@ class _Search:
             due = waiting & (self._pooled(gap > _ROUGH) == 0) & (self._pooled(going) > 0)
             if due.any():
                 waiting[due] = False
-                due &= ~self._beats(*self._score(features, [points()], due)[0], slack=_GAIN)
+                due &= ~self._beats(*self._score(features, [points()], due)[0][:2], slack=_GAIN)
             return going & (self._columns(due) | ((gap <= _CLOSE) & (l2 >= WEAK)))
 
         return lost
 
-    def _try(self, path: Path, l2: float, walking: Mask) -> Minimum:
+    def _try(self, path: Path, l2: float, walking: Mask) -> tuple[Minimum, Values]:
         best, features = self.best, self._optimizer.features_for(l2)
         referee = None if self._full else self._referee(l2)
         minimum = path.advance(l2, self._columns(walking), _CLOSE, referee)
-        ((accuracy, loss),) = self._score(features, [minimum.points], walking)
+        ((accuracy, loss, error),) = self._score(features, [minimum.points], walking)
         better = walking & self._beats(accuracy, loss)
         if better.any():
             taken = to_device(self._columns(better), best.points.device)[..., None, None]
             best.l2[better], best.accuracy[better], best.loss[better] = l2, accuracy[better], loss[better]
+            best.error[better] = error[better]
             best.points = minimum.points.where(taken, best.points)
         self.seen[l2], self._highest = accuracy, np.maximum(self._highest, accuracy * walking)
-        return minimum
+        return minimum, error
 
     def _promising(self, points: Tensor, accuracy: Values, weaker: tuple[float, ...], probes: Mask) -> Mask:
         optimizer = self._optimizer
         if optimizer.completion_cost > _PASSES_A_PENALTY * len(weaker):
             return np.ones(self._shape, bool)
         gradient = torch.zeros_like(points[..., :-1].flatten(1, 2), memory_format=torch.contiguous_format)
-        h = measure(optimizer.exact, optimizer.rows, points, gradient).classes[..., 1]
+        active = to_device(self._columns(probes).astype(np.int64), points.device)
+        h = measure(optimizer.exact, optimizer.rows, points, gradient, active).classes[..., 1]
         spectrum = optimizer.spectrum(optimizer.exact.width)
         ahead = (look_ahead(points, gradient, h, spectrum, l2) for l2 in weaker)
         highest: Values = np.max(
@@ -163,11 +199,11 @@ class _Search:
         by_heart = np.full(self._shape, -1.0)  # the last penalty's accuracy, if it had learnt its rows
         for number, l2 in enumerate(penalties, start=1):
             before = self._highest
-            minimum, weaker = self._try(path, l2, walking), penalties[number:]
+            (minimum, error), weaker = self._try(path, l2, walking), penalties[number:]
             if self._full or not weaker:
                 continue
             accuracy = self.seen[l2]
-            learnt = self._pooled(minimum.unsure) / self._folds <= np.maximum(1 - accuracy, 0.01) / 10
+            learnt = self._pooled(minimum.unsure) / self._each <= np.maximum(error, 0.01) / 10
             walking &= accuracy > by_heart + _GAIN
             by_heart = np.where(learnt, accuracy, -1)
             if (stalled := walking & ~learnt & (accuracy <= before + _GAIN)).any():

@@ -10,19 +10,21 @@ from tunnelprobe.probes.options import (
     EpochOptions,
     ProbeOptions,
     ProductOptions,
+    SplitOptions,
     VoteOptions,
+    WeightOptions,
 )
 
 # Part of every probe's key, and of a study's. Raise one when its solver's results change, so that the kept
 # ones are fitted again.
-REVISIONS = {"logistic": 2, "ridge": 2, "knn": 2, "adamw": 2, "cuml": 2}
+REVISIONS = {"logistic": 3, "ridge": 3, "knn": 3, "adamw": 3, "cuml": 3}
 DEFAULT_GRID = (1.0, 0.1, 0.01, 1e-3, 1e-4)
 # Every penalty that the default grid can grow to.
 WIDEST_GRID = (1000.0, 100.0, 10.0, *DEFAULT_GRID, 1e-5, 1e-6, 1e-7)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LogisticOptions(ProductOptions, DescentOptions):
+class LogisticOptions(WeightOptions, ProductOptions, DescentOptions):
     name: str = "logistic"  # or "cuml"
     grid: tuple[float, ...] | None = None  # strongest first; None is the default grid, which may grow
     max_iterations: int = 1000
@@ -31,13 +33,13 @@ class LogisticOptions(ProductOptions, DescentOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RidgeOptions:
+class RidgeOptions(WeightOptions):
     name: ClassVar[str] = "ridge"
     grid: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class NeighborOptions(VoteOptions):
+class NeighborOptions(WeightOptions, VoteOptions):
     name: ClassVar[str] = "knn"
     metric: str = "cosine"
     neighbors: int = 20
@@ -87,7 +89,7 @@ def solver_identity(options: SolverOptions) -> list[object]:
     return [options.name, REVISIONS[options.name], identity(options)]
 
 
-def describe(options: SolverOptions) -> str:
+def describe(options: SolverOptions, asked: SplitOptions | None = None, group: str | None = None) -> str:
     """The table's `settings`: the penalties, and each option that tells this probe from a default one."""
     words = []
     if isinstance(options, LogisticOptions | RidgeOptions):
@@ -96,4 +98,5 @@ def describe(options: SolverOptions) -> str:
         value, hidden = getattr(options, field.name), field.name in ("name", "grid", "precision")
         if not hidden and (value != field.default or field.name in _ALWAYS_SHOWN):
             words.append(f"{field.name}={value:g}" if isinstance(value, float) else f"{field.name}={value}")
-    return " ".join(words)
+    splits = {"group": group, "folds": asked.folds if asked and isinstance(asked.folds, str) else None}
+    return " ".join([*words, *(f"{name}={column}" for name, column in splits.items() if column)])

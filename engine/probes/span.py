@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunnelprobe.probes.batch import Batch, Part, Scaling, Split
+from tunnelprobe.probes.batch import Batch, Part, Scaling
 from tunnelprobe.probes.reader import StoredRows
 
 _JITTER = 1e-10  # of a row's squared norm; centred rows, and copies, are not independent
@@ -33,9 +33,9 @@ def find_span(batch: Batch, scaling: Scaling) -> Span:
     gram = rows @ rows.mT
     gram.diagonal(dim1=1, dim2=2).add_(_JITTER * batch.width)
     root = torch.linalg.cholesky_ex(gram).L
-    coordinates: dict[Split, Tensor] = {"train": root.float().contiguous()}
+    coordinates: dict[str, Tensor] = {"train": root.float().contiguous()}
     if batch.n_rows("val"):
-        products = (rows @ block.double().mT for block, _ in batch.blocks("val", scaling))
+        products = (rows @ block.double().mT for _, block in batch.blocks("val", scaling))
         solved = [torch.linalg.solve_triangular(root, one, upper=False).mT.float() for one in products]
         coordinates["val"] = torch.cat(solved, dim=1).contiguous()
     matrices = []

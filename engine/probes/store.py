@@ -1,7 +1,7 @@
 """The folder beside a probes table that keeps each finished probe: its results, predictions and weights.
 
     TABLE.store/format.json
-    TABLE.store/results/KEY.safetensors   `predicted` and `labels`; the table's values as JSON in the metadata
+    TABLE.store/results/KEY.safetensors   the test rows' predictions; the table's values in the metadata
     TABLE.store/probes/KEY.safetensors    `weight` and `bias`, if exported
 
 A key covers the features, labels and options, so an entry is never stale. Files appear whole or not at all.
@@ -68,7 +68,7 @@ class Store:
     def create(self) -> None:
         if self.check_version():
             return
-        ours = re.compile(rf"\.partial-.*|results|probes|{_MARKER}")
+        ours = re.compile(rf"\.partial-.*|\.lock|results|probes|{_MARKER}")
         if self.folder.exists() and not all(ours.fullmatch(path.name) for path in self.folder.iterdir()):
             raise InputError(
                 f"{self.folder} holds other files, and fit needs that name. Choose another --out."

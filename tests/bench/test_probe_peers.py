@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from tunnelprobe import InputError, fit, import_features
 from tunnelprobe.bench import peer_runs, probe_peers
 from tunnelprobe.bench.peer_solvers import Model, Rows, solve
-from tunnelprobe.bench.probe_peers import Target, cross_validated_probes, objectives, path_probes
+from tunnelprobe.bench.probe_peers import PeerLayer, cross_validated_probes, objectives, path_probes
 from tunnelprobe.bench.workloads import Search, Workload, make_features, write_workload
 from tunnelprobe.cache.reading import StoredFeatures
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::tunnel
 
 def layer(folder, n_classes, n_train=600):
     (cache,) = write_workload(Workload((32,), n_train, 300, n_classes), folder)
-    return Target(cache, "synthetic", "layer0")
+    return PeerLayer(cache, "synthetic", "layer0")
 
 
 @pytest.mark.parametrize("n_classes", [2, 4])
@@ -79,7 +79,7 @@ def test_both_peers_choose_the_penalty_that_cross_val_predict_does(tmp_path):
 
 def test_the_peer_leaves_the_grid_once_accuracy_falls_and_refits_from_the_best():
     rows = Rows(torch.tensor([[-1.0], [1.0]]), torch.tensor([0, 1]))
-    problem, seen = probe_peers.Problem(0, 2, {"train": rows, "val": rows}, []), []
+    problem, seen = probe_peers.PeerProblem(0, 2, {"train": rows, "val": rows}, []), []
 
     def scripted(rows, l2, start):
         seen.append((l2, float(start.weights)))
@@ -105,7 +105,7 @@ def test_a_val_split_chooses_the_penalty_and_float32_rows_serve_every_seed(tmp_p
         for name, start in (("train", 0), ("val", 100), ("test", 200))
     }
     import_features(tmp_path / "c.zarr", "d", **splits)
-    target, search = Target(tmp_path / "c.zarr", "d", "a"), Search(shots=10, seeds=2)
+    target, search = PeerLayer(tmp_path / "c.zarr", "d", "a"), Search(shots=10, seeds=2)
     *_, last = target.problems(search)
     ((fitted, held),) = last.trials()
     rows = probe_peers._open(target.cache, "d")[1].sample(10, 1).train

@@ -38,10 +38,10 @@ def softmax(passes, product, bias, labels, weights, smoothing=0.0):
 def test_softmax_twin_equals_autograd(classes, smoothing):
     torch.manual_seed(0)
     product, bias = 9 * torch.randn(2, 3 * classes, 40), torch.randn(2, 3 * classes)
-    labels, weights = torch.randint(max(2, classes), (2, 40)), torch.randint(3, (2, 3, 40)) / 2
+    labels, weights = torch.randint(max(2, classes), (2, 3, 40)), torch.randint(3, (2, 3, 40)) / 2
     given = (product.double() + bias[..., None]).requires_grad_()
     logits = F.pad(given.view(6, classes, 40), (0, 0, int(classes == 1), 0))
-    each, row_weights = labels.repeat_interleave(3, 0), weights.view(6, 40)
+    each, row_weights = labels.view(6, 40), weights.view(6, 40)
     losses = F.cross_entropy(logits, each, reduction="none", label_smoothing=smoothing)
     (losses * row_weights).sum().backward()
     residual, sums = softmax(twins, product, bias, labels, weights, smoothing)
@@ -130,12 +130,14 @@ def test_a_tiled_pass_equals_autograd_and_leaves_finished_problems_alone(
     rows[:200, :64], rows[70, 5] = 0, 1  # blank tiles, and one that almost is
     block = rows.view(1, 39, 64, -1, 64).transpose(2, 3).contiguous()
     weights, bias = torch.randn(1, 2 * classes, width) / 9, torch.randn(1, 2 * classes)
-    targets = twins.Targets(torch.randint(max(2, classes), (1, len(rows))), torch.rand(1, 2, len(rows)) / 999)
+    targets = twins.Targets(
+        torch.randint(max(2, classes), (1, 2, len(rows))), torch.rand(1, 2, len(rows)) / 999
+    )
     gradient, sums = torch.zeros_like(weights), twins.Sums.zeros(1, 2, classes, CPU)
     layout.evaluate(block, weights, bias, targets, sums, gradient, active=torch.tensor([[0, 1]]))
     own = weights[0, classes:].double().requires_grad_()
     logits = F.pad(rows.double() @ own.T + bias[0, classes:], (int(classes == 1), 0))
-    loss = F.cross_entropy(logits, targets.labels[0], reduction="none") @ targets.weights[0, 1].double()
+    loss = F.cross_entropy(logits, targets.labels[0, 1], reduction="none") @ targets.weights[0, 1].double()
     loss.backward()
     assert torch.allclose(gradient[0, classes:].double(), own.grad, atol=1e-6)
     assert sums.totals[0, :, 0].tolist() == [0, pytest.approx(loss.item())]
@@ -154,7 +156,7 @@ def test_a_kernel_is_never_handed_float64(host_passes):
 
 
 def test_a_nan_logit_is_not_hidden(host_passes):
-    product, labels = torch.zeros(2, 3, 40), torch.zeros(2, 40, dtype=torch.int64)
+    product, labels = torch.zeros(2, 3, 40), torch.zeros(2, 1, 40, dtype=torch.int64)
     product[0, 1, 7] = torch.nan
     residual, sums = softmax(host_passes, product, torch.zeros(2, 3), labels, torch.ones(2, 1, 40))
     assert sums.totals[:, 0, 0].isnan().tolist() == [True, False]

@@ -11,7 +11,8 @@ from tunnelprobe import TunnelprobeWarning, fit, import_features, load_probe
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.probes import solving
 from tunnelprobe.probes.estimator import solve_with_estimator
-from tunnelprobe.probes.sampling import Labelling
+from tunnelprobe.probes.options import FitOptions
+from tunnelprobe.probes.requests import open_designs
 from tunnelprobe.probes.store import read_predictions
 
 
@@ -85,7 +86,7 @@ def test_cuml_reaches_the_float64_objective(tmp_path, problem):
 def test_selection_picks_scikit_learns_best_penalty_on_the_held_rows(tmp_path):
     data, grid = make_data((300,) * 6, width=120, signal=0.6), [100, 10, 1, 0.03, 1e-4]
     cache = data.write(tmp_path / "c.zarr")
-    sample = Labelling(open_cache(cache).dataset("data")).sample(None, 0)
+    sample = open_designs(open_cache(cache), "data", FitOptions(()))[0].sample(None, 0)
     rows, labels = data.standardized()[0], data.train_labels
     ((fitted, held),) = sample.splits()
     scores = {
@@ -190,7 +191,7 @@ def test_two_shots_beside_a_large_val_split_fit_two_rows_a_class(tmp_path):
         cache, "data", **{name: {"a": rows, "labels": labels} for name, (rows, labels) in splits.items()}
     )
     row = fit(cache, shots=2).row(0, named=True)
-    rows = Labelling(open_cache(cache).dataset("data")).sample(2, 0).train
+    rows = open_designs(open_cache(cache), "data", FitOptions(()))[0].sample(2, 0).train
     few = Data(data.train[rows], data.train_labels[rows], data.test, data.test_labels)
     assert np.bincount(few.train_labels).tolist() == [2] * 8
     assert row["n_train"] == 16

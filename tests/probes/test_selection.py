@@ -24,7 +24,9 @@ from tunnelprobe import InputError, TunnelprobeWarning, extract, fit, import_fea
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.probes import logistic
-from tunnelprobe.probes.sampling import Labelling, draw_sample
+from tunnelprobe.probes.options import FitOptions
+from tunnelprobe.probes.requests import open_designs
+from tunnelprobe.probes.sampling import draw_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid", "ignore:With all rows")
 
@@ -34,7 +36,7 @@ def row_of(cache, **options):
 
 
 def sample_of(cache, *arguments, dataset="data"):
-    return Labelling(open_cache(cache).dataset(dataset)).sample(*arguments or (None, 0))
+    return open_designs(open_cache(cache), dataset, FitOptions(()))[0].sample(*arguments or (None, 0))
 
 
 def clusters(centres, counts, noise):

@@ -1,0 +1,80 @@
+"""The columns that came with a split's rows, such as a manifest's. They are in no fingerprint.
+
+They are text, in the attributes of the split's group `columns`, beside the sample ids that they belong to.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tunnelprobe.cache.layout import METADATA, REPAIR, read_attributes, write_group
+from tunnelprobe.cache.reading import CachedSplit
+from tunnelprobe.errors import CacheError, InputError
+from tunnelprobe.files import fingerprint
+
+_GROUP = "columns"
+
+
+def write_columns(split: Path, sample_ids: Sequence[str], columns: pl.DataFrame | None) -> None:
+    if columns is not None and columns.width:
+        content = [list(sample_ids), columns.columns, [column.to_list() for column in columns]]
+        named = dict(zip(("sample_ids", "names", "values"), content, strict=True))
+        write_group(split / _GROUP, named | {"checksum": fingerprint(content)})
+    elif (split / _GROUP).exists():
+        (split / _GROUP / METADATA).unlink(missing_ok=True)
+        (split / _GROUP).rmdir()
+
+
+def read_columns(split: CachedSplit) -> dict[str, pl.Series]:
+    """Each column for the split's rows, in their order."""
+    if not (split.path / _GROUP).exists():
+        return {}
+    stored = read_attributes(split.path / _GROUP) or {}
+    sample_ids, names, values = content = [stored.get(key, []) for key in ("sample_ids", "names", "values")]
+    places, wanted = {one: place for place, one in enumerate(sample_ids)}, split.sample_ids()
+    if stored.get("checksum") != fingerprint(content) or not all(one in places for one in wanted):
+        raise CacheError(f"{split.path / _GROUP / METADATA} is missing or damaged. {REPAIR}")
+    rows = np.array([places[one] for one in wanted])
+    return {
+        name: pl.Series(name, own, pl.String).gather(rows) for name, own in zip(names, values, strict=True)
+    }
+
+
+def as_text(column: pl.Series, where: str) -> pl.Series:
+    """A list of names is joined by a bar."""
+    if isinstance(column.dtype, pl.List) and not column.dtype.inner.is_nested():
+        return column.cast(pl.List(pl.String)).list.join("|")
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
+        raise InputError(
+            f'{where}: "{column.name}" holds {column.dtype}. Give numbers, text or lists of names.'
+        )
+    return (column.cast(pl.Float64).fill_nan(None) if column.dtype.is_float() else column).cast(pl.String)
+
+
+def array_columns(arrays: Mapping[str, Any], n_rows: int, where: str) -> pl.DataFrame:
+    """Arrays as columns of text. One of rows × k values gives the columns NAME_0 to NAME_k-1."""
+    columns = []
+    for name, given in arrays.items():
+        values = given.detach().cpu() if hasattr(given, "detach") else given
+        if hasattr(values, "__array__") and not isinstance(values, pl.Series):
+            values = np.asarray(values)
+            values = (
+                np.char.decode(values, "utf-8", "backslashreplace") if values.dtype.kind == "S" else values
+            )
+            values = values.tolist()
+        if not hasattr(values, "__len__") or len(values) != n_rows:
+            raise InputError(f'{where}: "{name}" must have a value for each of the {n_rows:,} rows.')
+        cells = [None if isinstance(cell, float) and np.isnan(cell) else cell for cell in values]
+        column = pl.Series(str(name), cells, strict=False)
+        if isinstance(column.dtype, pl.List) and column.dtype.inner not in (pl.String, pl.Null):
+            if column.list.len().n_unique() > 1:
+                raise InputError(
+                    f'{where}: the rows of "{name}" differ in length. Give lists of names as text.'
+                )
+            columns += [column.list.get(n).alias(f"{name}_{n}") for n in range(column.list.len()[0])]
+        else:
+            columns.append(column)
+    return pl.DataFrame([as_text(column, where) for column in columns])

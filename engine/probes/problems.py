@@ -1,0 +1,284 @@
+"""From a target and a partition to the problems that solvers are given. They are the same for every layer.
+
+A problem's rows are those of a *source* of features: a split, `all` for the rows of outer folds, or another
+dataset's test split. Its labels outside its own training rows are hidden, so no solver can use them.
+"""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tunnelprobe.cache.reading import CachedSplit
+from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.files import fingerprint
+from tunnelprobe.probes.batch import Aim
+from tunnelprobe.probes.partition import Partition, strata
+from tunnelprobe.probes.sampling import Indices, Sample, draw_sample, regroup, take_shots
+from tunnelprobe.probes.targets import Target
+from tunnelprobe.scores import Array, is_known, predict
+
+_log = logging.getLogger(__name__)
+
+_SHARING_FROM = 0.4  # of the pool; a problem with fewer rows is cheaper on a matrix of its own
+
+
+def _digest(*arrays: Array | None) -> str:
+    content = hashlib.sha256()
+    for array in arrays:
+        content.update(b"-" if array is None else repr(array.shape).encode() + array.tobytes())
+    return content.hexdigest()
+
+
+@dataclass(frozen=True)
+class Labelled:
+    source: str
+    rows: Indices
+    labels: Array  # (labels, rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """One model. `parts` has `train`, perhaps `val`, and the rows that it is asked about."""
+
+    aim: Aim
+    sample: Sample
+    seed: int
+    parts: dict[str, Labelled]
+    classes: Indices  # the target's that it has rows of
+    unit: tuple[float, float]  # of a regression's values, which are standardised: their mean and deviation
+
+    @cached_property
+    def n_train(self) -> int:
+        return int(is_known(self.parts["train"].labels).any(0).sum())
+
+    @cached_property
+    def rows_key(self) -> str:
+        return fingerprint({name: [part.source, _digest(part.rows)] for name, part in self.parts.items()})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        learnt = [self.parts[name].labels for name in ("train", "val") if name in self.parts]
+        return fingerprint([self.sample.fingerprint, self.seed, self.unit, _digest(self.classes, *learnt)])
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """What one row of the table is made of: each of the `tested` rows is predicted by one of the problems."""
+
+    problems: tuple[Problem, ...]
+    part: str
+    tested: Labelled
+    fold: Indices  # of each tested row
+    groups: Indices | None
+    chance: float | None
+    exported: Problem | None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        arrays = _digest(self.tested.rows, self.tested.labels, self.fold, self.groups)
+        return fingerprint([arrays, [(one.fingerprint, vars(one.aim)) for one in self.problems]])
+
+
+class Design:
+    """One target of one dataset. `others` are the same target in the datasets of `--test-on`."""
+
+    def __init__(
+        self, partition: Partition, target: Target, score: str, others: Mapping[str, tuple[Partition, Target]]
+    ) -> None:
+        self.partition, self.target, self.score = partition, target, score
+        self._others = {name: (own, self._matched(one)) for name, (own, one) in others.items()}
+        self._folded, rows = len(partition.pooled) > 1, partition.rows
+        self.sources: dict[str, list[CachedSplit]] = {name: [split] for name, split in rows.splits.items()}
+        self.sources = {"all": list(rows.splits.values())} if self._folded else self.sources
+        self.sources |= {f"on {name}": [own.rows.splits["test"]] for name, (own, _) in others.items()}
+        self._check(target, partition.pool[target.known[partition.pool]])
+
+    def _matched(self, other: Target) -> Target:
+        named, test = other.named_as(self.target), other.rows.spans["test"]
+        lost, where = other.known[test] & ~named.known[test], f"{other.rows.dataset.path}/test"
+        if not named.known[test].any():
+            raise InputError(
+                *(Flag("test_on"), f": {where} has no row with a class or label of {self.target}. They are "),
+                f'matched by name, and it has "{other.names[0]}" where that has "{self.target.names[0]}".',
+            )
+        if lost.any():
+            name = other.names[other.values[0, test[lost.argmax()]]]
+            warn(
+                f"{where}: {lost.sum():,} rows are left out, as {self.target} lacks "
+                f'their class, such as "{name}".'
+            )
+        return named
+
+    def _check(self, target: Target, train: Indices) -> None:
+        values, spans = target.values[:, train], target.rows.spans
+        where = "" if self._folded else " in train"
+        for split in () if self._folded else spans:
+            if not target.known[spans[split]].any():
+                raise InputError(
+                    f"{target} is empty in every row of {split}. Fill it in, or give ", Flag("folds"), "."
+                )
+        if target.task == "multilabel":
+            for label, (name, own) in enumerate(zip(target.names, values, strict=True)):
+                if not (own == 1).any() or not (own == 0).any():
+                    column, kind = (
+                        target.columns[label % len(target.columns)],
+                        "negative" if 1 in own else "positive",
+                    )
+                    raise InputError(f'{column}: the label "{name}" has no {kind} row{where}. Leave it out.')
+            return
+        if (values == values[0, 0]).all():
+            what = "one class only" if target.task == "classes" else f"the constant value {values[0, 0]:g}"
+            raise InputError(
+                f"{target} has {what}{where}, as in {target.at(train[0])}. A probe needs two or more."
+            )
+        if target.task == "classes" and (odd := target.known & ~np.isin(target.values[0], values)).any():
+            row = int(odd.argmax())
+            name, split = target.names[target.values[0, row]], target.rows.split_of(row)
+            counts = (" If it is a number to predict, give ", Flag("task"), " regression.") * name.isdecimal()
+            raise InputError(
+                f'{target.at(row)} has the class "{name}", of which train has no row. Add it to train or '
+                f"remove it from {split}.",
+                *counts,
+            )
+
+    def _shuffled(self, seed: int) -> Target:
+        """Targets change places within each split, or among all the rows of outer folds."""
+        values, random = self.target.values.copy(), np.random.default_rng([seed, 1])
+        for span in [self.partition.pool] if self._folded else self.target.rows.spans.values():
+            rows = self.partition.in_id_order(span[self.target.known[span]])
+            values[:, rows] = values[:, random.permutation(rows)]
+        return replace(self.target, values=values)
+
+    def trials(
+        self, shots: int | None, seed: int, inner: int | None, *, sharing: bool, shuffle: bool, export: bool
+    ) -> dict[str | None, Trial]:
+        """By the dataset of `--test-on`, with None for this one.
+
+        With `sharing`, a problem keeps the pool's other rows, unlabelled, so that many lie on one matrix.
+        """
+        target, partition = self._shuffled(seed) if shuffle else self.target, self.partition
+        known, spans = np.flatnonzero(target.known), target.rows.spans
+        train, parts = known[known < len(partition.pool)], {}
+        for name, (own, other) in self._others.items():
+            parts[f"on {name}"] = self._whole(other, f"on {name}", own.rows.spans["test"])
+
+        def pose(rows: Indices, parts: dict[str, Labelled]) -> Problem:
+            return self._pose(target, rows, parts, shots, seed, inner, sharing)
+
+        if self._folded:
+            folds, everything = (
+                partition.outer_folds(target, seed),
+                self._whole(target, "all", partition.pool),
+            )
+            tests = (
+                everything if sharing else _where(everything, folds == n) for n in range(folds.max() + 1)
+            )
+            problems = tuple(pose(known[folds[known] != n], {"test": test}) for n, test in enumerate(tests))
+            whole = pose(train, parts) if export or parts else None
+        else:
+            own_parts = {
+                split: self._whole(target, split, spans[split]) for split in spans if split != "train"
+            }
+            whole, everything = pose(train, own_parts | parts), own_parts["test"]
+            problems, folds = (whole,), np.zeros(len(everything.rows), np.int64)
+
+        def trial(
+            part: str, given: Labelled, by: tuple[Problem, ...], fold: Indices, own: Partition
+        ) -> Trial:
+            tested = _where(given, used := np.asarray(is_known(given.labels).any(0)))
+            groups = None if own.groups is None else own.groups[-len(used) :][used]  # test's rows come last
+            chance = self._chance(target.values[:, train], tested.labels)
+            return Trial(by, part, tested, fold[used], groups, chance, whole if export else None)
+
+        found: dict[str | None, Trial] = {None: trial("test", everything, problems, folds, partition)}
+        for (name, (own, _)), (part, given) in zip(self._others.items(), parts.items(), strict=True):
+            assert whole is not None
+            found[name] = trial(part, given, (whole,), 0 * given.rows, own)
+        return found
+
+    @staticmethod
+    def _whole(target: Target, source: str, span: Indices) -> Labelled:
+        return Labelled(source, np.arange(len(span)), target.values[:, span])
+
+    def sample(self, shots: int | None = None, seed: int = 0, inner: int | None = None) -> Sample:
+        """The rows that a fit on all of the pool trains on and holds out."""
+        return self._sample(
+            self.target, np.flatnonzero(self.target.known[self.partition.pool]), shots, seed, inner
+        )
+
+    def _sample(
+        self, target: Target, rows: Indices, shots: int | None, seed: int, inner: int | None
+    ) -> Sample:
+        partition = self.partition
+        rows = partition.in_id_order(rows)
+        if target.task == "multilabel" and shots:
+            positive = target.values[:, rows] > 0
+            members = [rows[own] for own in (*positive, ~positive.any(0))]
+            rows, shots = partition.in_id_order(np.concatenate(take_shots(members, shots, seed))), None
+        kinds = strata(target, rows)
+        members = np.split(rows[np.argsort(kinds, kind="stable")], np.cumsum(np.bincount(kinds))[:-1])
+        dealt = 0 if partition.has_val else inner
+        sample = draw_sample([own for own in members if len(own)], partition.first_copy, shots, seed, dealt)
+        if partition.groups is None or partition.has_val:
+            return sample
+        drawn = np.isin(rows, sample.train)
+        return regroup(sample, rows[drawn], partition.units[rows[drawn]], kinds[drawn], seed, inner)
+
+    def _pose(
+        self,
+        target: Target,
+        rows: Indices,
+        parts: dict[str, Labelled],
+        shots: int | None,
+        seed: int,
+        inner: int | None,
+        sharing: bool,
+    ) -> Problem:
+        sample, pool = self._sample(target, rows, shots, seed, inner), self.partition.pool
+        labels, unknown = target.values[:, sample.train], np.nan if target.task == "regression" else -1
+        classes, unit = np.arange(target.n_classes), (0.0, 1.0)
+        if target.task == "classes":
+            classes = np.unique(labels)
+        elif target.task == "regression":
+            unit = float(labels.mean()), float(labels.std()) or 1.0
+        if target.task == "classes" and len(classes) < 2:
+            raise InputError(
+                f'{target}: a fold would train on the class "{target.names[classes[0]]}" alone. Give other ',
+                *(Flag("folds"), ", or more rows or groups of the other classes."),
+            )
+        if sharing and shots is None and _SHARING_FROM * len(pool) <= len(rows) < len(pool):
+            spread = np.full((len(labels), len(pool)), unknown, labels.dtype)
+            spread[:, sample.train] = labels
+            sample, labels = sample.among(len(pool)), spread
+        renumbered = np.full(target.n_classes + 1, -1)
+        renumbered[classes] = np.arange(len(classes))
+
+        def encoded(part: Labelled) -> Labelled:
+            if target.task == "classes":
+                return replace(part, labels=renumbered[part.labels])
+            return replace(part, labels=(part.labels - unit[0]) / unit[1]) if len(classes) == 1 else part
+
+        parts = {"train": Labelled("all" if self._folded else "train", sample.train, labels), **parts}
+        aim = Aim(target.task, len(classes), len(labels), self.score)
+        return Problem(
+            aim, sample, seed, {name: encoded(part) for name, part in parts.items()}, classes, unit
+        )
+
+    def _chance(self, train: Array, tested: Array) -> float | None:
+        """The score of saying the same of every row: the classes' shares, or the mean or the median."""
+        task = self.target.task
+        if task == "regression":
+            best = np.reshape(np.median(train) if self.score == "mae" else train.mean(), (1, 1))
+        else:
+            counts = np.array([np.bincount(own[own >= 0], minlength=self.target.n_classes) for own in train])
+            best = np.log(np.maximum(counts, 1e-30), dtype=np.float32)
+        outputs = np.broadcast_to(best[..., None], (*best.shape, tested.shape[1]))
+        return predict(task, tested, outputs, probabilistic=self.score != "accuracy").score(self.score)
+
+
+def _where(part: Labelled, chosen: Array) -> Labelled:
+    return part if chosen.all() else Labelled(part.source, part.rows[chosen], part.labels[:, chosen])

@@ -1,0 +1,164 @@
+"""The probes that a call of `fit` asks for: one for each layer, target, solver, number of shots and seed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache as remembered
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from tunnelprobe.cache.reading import Cache
+from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.files import fingerprint
+from tunnelprobe.names import as_names, match_names
+from tunnelprobe.probes.joining import CachedRows
+from tunnelprobe.probes.options import SOLVER_TASKS, FitOptions
+from tunnelprobe.probes.partition import Partition
+from tunnelprobe.probes.problems import Design
+from tunnelprobe.probes.settings import LogisticOptions, describe, solver_identity, solver_options
+from tunnelprobe.probes.targets import Target, announce, read_targets
+from tunnelprobe.probes.tasks import Fit, ProbedLayer, Task
+from tunnelprobe.probes.views import features_of
+from tunnelprobe.scores import DEFAULT_SCORES, SCORES
+
+
+def list_tasks(caches: Sequence[Cache], options: FitOptions) -> list[Task]:
+    where = caches[0].path if len(caches) == 1 else "any of the caches"
+    known = [name for cache in caches for name in cache.layers]
+    patterns = None if options.layers is None else as_names(options.layers)
+    joined = [one for one in patterns or () if "+" in one and one not in known]
+    plain = match_names(patterns and [one for one in patterns if one not in joined], known, "layer", where)
+    sides = [[match_names([part], known, "layer", where) for part in one.split("+")] for one in joined]
+    held = [name for cache in caches for name in cache.datasets]
+    datasets = match_names(options.datasets, held, "dataset", where)
+    shifts = match_names(options.test_on or (), held, "dataset", where)
+    tasks: list[Task] = []
+    for cache in caches:
+        layers: list[tuple[str, ...]] = [(name,) for name in cache.layers if name in plain]
+        for parts in ([[name for name in part if name in cache.layers] for part in one] for one in sides):
+            layers += [tuple(dict.fromkeys(name for part in parts for name in part))] * all(parts)
+        for name in (name for name in cache.datasets if name in datasets and layers):
+            others = [other for other in cache.datasets if other in shifts and other != name]
+            tasks += _dataset_tasks(cache, name, others, list(dict.fromkeys(layers)), options)
+    if not tasks:
+        raise InputError("No cache has those layers and datasets together. See them with `tunnelprobe info`.")
+    if shifts and not any(task.row["test_on"] for task in tasks):
+        raise InputError(Flag("test_on"), " needs another dataset in the cache of the one that is fitted.")
+    return tasks
+
+
+def open_designs(cache: Cache, dataset: str, options: FitOptions, others: Sequence[str] = ()) -> list[Design]:
+    """One for each target."""
+
+    def opened(name: str, options: FitOptions) -> Partition:
+        return Partition(CachedRows(cache.dataset(name), options.targets, options.group), options)
+
+    partition = opened(dataset, options)
+    targets = read_targets(partition.rows, options)
+    announce(targets)
+    shifted = {name: opened(name, replace(options, folds=None, group=None)) for name in others}
+
+    def same(target: Target, own: Partition) -> Target:
+        names = [column.name for column in target.columns] or None
+        return read_targets(own.rows, replace(options, target=names), target.task)[0]
+
+    return [
+        Design(partition, one, _score(one, options), {n: (own, same(one, own)) for n, own in shifted.items()})
+        for one in targets
+    ]
+
+
+def _score(target: Target, options: FitOptions) -> str:
+    score = options.score or DEFAULT_SCORES[target.task]
+    usable = [name for name, kind in SCORES.items() if target.task in kind.tasks]
+    usable = [name for name in usable if name != "top5" or target.n_classes > 5]
+    if score not in usable:
+        problem = f' {score} does not suit "{target.name}", whose task is {target.task}.'
+        raise InputError(Flag("score"), f"{problem} Give one of {', '.join(usable)}.")
+    return score
+
+
+def _solvers(design: Design, options: FitOptions) -> list[str]:
+    target, task = design.target, design.target.task
+    solvers = ["ridge"] if task == "regression" and options.solver is None else options.solvers
+    for solver in solvers:
+        if task not in SOLVER_TASKS[solver]:
+            others = " or ".join(name for name, tasks in SOLVER_TASKS.items() if task in tasks)
+            problem = (
+                f' {solver} cannot fit "{target.name}", whose task is {task}. Give {others}, or another '
+            )
+            raise InputError(Flag("solver"), problem, Flag("task"), ".")
+    if options.class_weight and task == "regression":
+        raise InputError(Flag("class_weight"), f' needs classes, and "{target.name}" is a regression.')
+    if design.score == "log_loss" and "ridge" in solvers:
+        raise InputError(Flag("score"), " log_loss needs probabilities, which ridge lacks. Use logistic.")
+    return solvers
+
+
+def _warn_of_short_classes(design: Design, shots: Sequence[int | None]) -> None:
+    values, most = design.target.values[:, design.partition.pool], max(count or 0 for count in shots)
+    if design.target.task == "classes" and (short := int((np.bincount(values[values >= 0]) < most).sum())):
+        warn(
+            f"{design.target}: {short} classes have fewer rows than --shots asks for, and give all they have."
+        )
+
+
+def _dataset_tasks(
+    cache: Cache, dataset: str, others: list[str], layers: list[tuple[str, ...]], options: FitOptions
+) -> Iterator[Task]:
+    designs = open_designs(cache, dataset, options, others)
+    asked = []
+    for design in designs:
+        _warn_of_short_classes(design, options.shot_counts)
+        trials = remembered(partial(design.trials, shuffle=options.shuffle_labels, export=options.export))
+        for name, shots, seed in product(
+            _solvers(design, options), options.shot_counts, range(options.seeds)
+        ):
+            solver = solver_options(options, name, cache.family)
+            inner = solver.inner_folds if isinstance(solver, LogisticOptions) else None
+            for test_on, trial in trials(
+                shots, seed, inner, sharing=isinstance(solver, LogisticOptions)
+            ).items():
+                group, target = design.partition.group, design.target
+                row = {
+                    "n_classes": None if target.task == "regression" else len(target.names),
+                    "n_train": round(np.mean([problem.n_train for problem in trial.problems])),
+                    "n_test": len(trial.tested.rows),
+                    "solver": name,
+                    "shots": shots,
+                    "seed": seed,
+                    "settings": describe(solver, options, group.name if group else None),
+                    "target": target.name,
+                    "task": target.task,
+                    "folds": len(trial.problems) if len(trial.problems) > 1 else None,
+                    "score_name": design.score,
+                    "chance": trial.chance,
+                    "test_on": test_on,
+                    "control": "shuffled labels" if options.shuffle_labels else None,
+                }
+                key = fingerprint([solver_identity(solver), target.names, trial.fingerprint, trial.chance])
+                asked.append((solver, trial, target, key, row))
+    for names in layers:
+        sources = {name: features_of(splits, names) for name, splits in designs[0].sources.items()}
+        layer = ProbedLayer(f'The layer "{"+".join(names)}" of {cache.path / dataset}', sources)
+        fit = remembered(partial(Fit, layer))
+        common = {
+            "backbone": cache.backbone,
+            "dataset": dataset,
+            "layer": "+".join(names),
+            "layer_index": None if names[1:] else cache.layers.index(names[0]) + 1,
+            "n_features": next(iter(sources.values())).shape[1],
+            "id_dataset": cache.id_dataset,
+            "last_layer": cache.last_layer,
+            "n_layers": len(cache.layers),
+            "backbone_id": cache.identity,
+        }
+        for solver, trial, target, key, row in asked:
+            used = [part.source for name, part in trial.problems[0].parts.items() if name in ("train", "val")]
+            key = fingerprint([key, [sources[name].fingerprint for name in (*used, trial.tested.source)]])
+            fits = tuple(fit(solver, problem) for problem in trial.problems)
+            exported = fit(solver, trial.exported) if trial.exported and solver.name != "knn" else None
+            yield Task(
+                fits, exported, trial, target.names, target.numbering, key, common | row | {"probe_key": key}
+            )

@@ -1,0 +1,215 @@
+"""What a probe predicts: columns of text, read as classes, as several labels, or as a number."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from tunnelprobe.cells import infer_types
+from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.names import as_names
+from tunnelprobe.probes.joining import LABEL, CachedRows, Column
+from tunnelprobe.probes.options import TargetOptions
+from tunnelprobe.scores import Array, is_known
+
+_log = logging.getLogger(__name__)
+
+MAX_LABEL_CELLS = 500_000_000
+_MANY_CLASSES = 15  # whole numbers; more, with few rows each, look like a measurement
+_NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
+_INFINITE = r"(?i)^[+-]?(inf|infinity|∞)$"
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """`values` is (labels, rows), for all rows of the dataset, as scores.py has them.
+
+    `names` are those of the classes, of the labels, or of the one number. `numbering` is each class's number
+    in the cache, for the cache's own labels.
+    """
+
+    name: str
+    task: str
+    names: tuple[str, ...]
+    values: Array
+    rows: CachedRows
+    columns: Sequence[Column] = ()
+    numbering: Array | None = None
+
+    @property
+    def n_classes(self) -> int:
+        return {"classes": len(self.names), "multilabel": 2, "regression": 1}[self.task]
+
+    @property
+    def known(self) -> Array:
+        return np.asarray(is_known(self.values).any(0))
+
+    def __str__(self) -> str:
+        return str(self.columns[0]) if len(self.columns) == 1 else str(self.rows.dataset.path)
+
+    def at(self, row: int) -> str:
+        return self.columns[0].at(row) if self.columns else f"{self}, {self.rows.describe(row)}"
+
+    def named_as(self, other: "Target") -> "Target":
+        """With another dataset's classes or labels. What that lacks, or this does, is not known."""
+        if self.task == "regression":
+            return self
+        if self.task == "multilabel":
+            own, blank = dict(zip(self.names, self.values, strict=True)), np.full_like(self.values[0], -1)
+            values = np.stack([own.get(name, blank) for name in other.names])
+        else:
+            places = {name: place for place, name in enumerate(other.names)}
+            values = np.array([*(places.get(name, -1) for name in self.names), -1])[self.values]
+        return replace(self, names=other.names, values=values, numbering=other.numbering)
+
+
+def read_targets(rows: CachedRows, options: TargetOptions, task: str | None = None) -> list[Target]:
+    """The targets that the options name. With none named, the cache's own classes."""
+    task, patterns = task or options.task, as_names(options.target)
+    if not patterns and options.targets is None and task in (None, "classes") and rows.dataset.classes:
+        present, labels = np.unique(rows.labels, return_inverse=True)
+        names = tuple(rows.dataset.classes[label] for label in present)
+        return [Target(LABEL, "classes", names, labels[None], rows, numbering=present)]
+    columns = rows.find(patterns, "target") if patterns else rows.default_targets()
+    if len(columns) > 1 and task in (None, "multilabel") and (found := _flags(columns, strict=bool(task))):
+        name = ",".join(patterns) or LABEL
+        return [
+            Target(name, "multilabel", tuple(one.name for one in columns), np.stack(found), rows, columns)
+        ]
+    return [_read_column(column, task) for column in columns]
+
+
+def announce(targets: Sequence[Target]) -> None:
+    """Say how each was read, since a guess decides it."""
+    for target in targets[:5]:
+        if not target.columns:
+            return
+        count = {"classes": f"{len(target.names)} classes", "multilabel": f"{len(target.names)} labels"}
+        empty = int((~is_known(target.values)).sum())
+        left_out = f" Empty, and so left out: {empty:,} of {target.values.size:,} cells." if empty else ""
+        what = f"{target.task}, with {count[target.task]}" if target.task in count else target.task
+        _log.info(f'{target.rows.dataset.name}: the task for "{target.name}" is {what}.{left_out}')
+    if more := targets[5:]:
+        tasks, empty = ", ".join(dict.fromkeys(one.task for one in more)), sum((~t.known).sum() for t in more)
+        _log.info(f"The {len(more)} other targets are {tasks}. Empty cells in them: {empty:,}.")
+
+
+def _text(column: Column) -> pl.Series:
+    return column.cells.str.normalize("NFC").str.replace_all(r"\s+", " ").str.strip_chars().replace("", None)
+
+
+def _numbers(column: Column) -> Array | None:
+    """A column's numbers or truth values, with NaN for what is missing; None if it holds other text."""
+    text = _text(column)
+    if (infinite := text.str.contains(_INFINITE)).any() and text.str.contains(_NUMBER).any():
+        raise InputError(
+            f"{column.at(infinite.arg_true()[0])} is infinite. Give a number, or leave it empty."
+        )
+    typed = infer_types(text.to_frame(), keep=(), separator=",").to_series()
+    if typed.dtype == pl.String:
+        return None
+    values = typed.cast(pl.Float64).to_numpy()
+    if np.isinf(values).any():
+        raise InputError(f"{column.at(int(np.isinf(values).argmax()))} is infinite. Give a smaller number.")
+    return values
+
+
+def _flags(columns: Sequence[Column], *, strict: bool) -> list[Array] | None:
+    """Columns of 0 and 1, or all of −1 and 1, as labels."""
+    found = [_numbers(column) for column in columns]
+    no = 0 if any(values is None or (values == 0).any() for values in found) else -1
+    labels = []
+    for column, values in zip(columns, found, strict=True):
+        if values is None:
+            odd = ~_text(column).is_in(["0", "1"]).fill_null(True).to_numpy()
+        else:
+            odd = ~(np.isin(values, (no, 1)) | np.isnan(values))
+            labels.append(np.where(np.isnan(values), -1, values == 1))
+        if not strict and (values is None or odd.any()):
+            return None
+        if odd.any():
+            raise InputError(
+                f'{column.at(row := int(odd.argmax()))} is "{column.cells[row]}". A label of a multilabel '
+                "target is 0 or 1: leave the cell empty where it is not known."
+            )
+        if values is None:
+            raise InputError(f"{column} is empty. Leave it out of ", Flag("target"), ".")
+    return labels
+
+
+def _read_column(column: Column, task: str | None) -> Target:
+    text, numbers = _text(column), _numbers(column)
+    if not text.count():
+        raise InputError(f"{column} is empty. Fill it in, or name another ", Flag("target"), ".")
+    numeric = text.str.contains(_NUMBER)
+    if task is None and numbers is None and text.str.contains("|", literal=True).any():
+        task = "multilabel"
+    elif task is None and numbers is not None:
+        task = "regression" if (numbers % 1 > 0).any() else None
+    elif task is None and (numeric & text.str.contains(r"[.,]0*[1-9]")).sum() > text.count() / 2:
+        task = "regression"  # with a slip in it, which is named below
+    if task == "regression":
+        if numbers is None:
+            odd = ~numeric & ~text.str.to_lowercase().is_in(["na", "n/a", "nan", "null", "-"])
+            row = (odd if odd.any() else text.str.contains(r",|^[+-]?0\d") | odd).arg_true().first() or 0
+            raise InputError(
+                f'{column.at(int(row))} is "{text[int(row)]}", which is not a plain number. Write it like '  # type: ignore[arg-type]
+                "1234.5, or leave the cell empty."
+            )
+        return Target(column.name, task, (column.name,), numbers[None], column.rows, [column])
+    if task == "multilabel":
+        if numbers is not None and (flags := _flags([column], strict=False)):
+            return Target(column.name, task, (column.name,), np.stack(flags), column.rows, [column])
+        return _listed_labels(column, text)
+    return _classes(column, text, numbers, guessed=task is None)
+
+
+def _listed_labels(column: Column, text: pl.Series) -> Target:
+    """An empty cell is a row with no label."""
+    pairs = pl.DataFrame({"name": text.str.split("|")}).with_row_index("row").explode("name")
+    pairs = pairs.with_columns(pl.col("name").str.strip_chars()).filter(pl.col("name") != "")
+    names = _spelled_once(column, pairs["name"], pairs["row"].to_numpy())
+    if not 0 < len(names) * len(text) <= MAX_LABEL_CELLS:
+        raise InputError(
+            f"{column} has {len(names):,} labels on {len(text):,} rows. A multilabel target takes from 1 to "
+            f"{MAX_LABEL_CELLS:,} cells: keep the labels that are common."
+        )
+    values = np.zeros((len(names), len(text)), np.int8)
+    values[pairs["name"].cast(pl.Enum(names)).to_physical().to_numpy(), pairs["row"].to_numpy()] = 1
+    return Target(column.name, "multilabel", names, values, column.rows, [column])
+
+
+def _spelled_once(column: Column, names: pl.Series, rows: Array) -> tuple[str, ...]:
+    distinct, seen = names.drop_nulls().unique().sort().to_list(), dict[str, str]()
+    for name in distinct:
+        if (other := seen.setdefault(name.casefold() if len(name) > 1 else name, name)) != name:
+            raise InputError(
+                f'{column.at(rows[(names == name).arg_true()[0]])} has "{name}", and another row "{other}". '
+                "Spell them alike, or rename one if they are two."
+            )
+    return tuple(distinct)
+
+
+def _classes(column: Column, text: pl.Series, numbers: Array | None, *, guessed: bool) -> Target:
+    if numbers is None:
+        names = _spelled_once(column, text, np.arange(len(text)))
+        labels = text.cast(pl.Enum(names)).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
+        if guessed and 0 < (words := ~text.str.contains(_NUMBER)).sum() < text.count() / 5:
+            row = words.arg_true()[0]
+            warn(f'{column.at(row)} is "{text[row]}" among numbers, and is read as a class of its own.')
+    else:
+        known, labels = ~np.isnan(numbers), np.full(len(text), -1)
+        values, labels[known] = np.unique(numbers[known], return_inverse=True)
+        names = tuple(re.sub(r"\.0$", "", str(value)) for value in values.tolist())
+        if text.str.contains("(?i)^(true|false)$").any():
+            names = tuple("true" if value else "false" for value in values)
+        counts = np.bincount(labels[known])
+        if guessed and len(values) > _MANY_CLASSES and counts.max() > 4 * counts.min():
+            warn(
+                f"{column} has {len(values)} whole numbers, and each is read as a class. If they are counts "
+                "or measurements, give --task regression; --task classes ends this warning."
+            )
+    return Target(column.name, "classes", names, labels[None], column.rows, [column])
