@@ -39,7 +39,16 @@ def test_it_gets_a_report_and_takes_more_probes(tmp_path):
     shutil.copy(PROBES, tmp_path)
     shutil.copytree(f"{PROBES}.store", tmp_path / f"{PROBES.name}.store")
     assert "codes" in tunnelprobe.write_report(tmp_path / PROBES.name, tmp_path / "report.html").read_text()
-    table = tunnelprobe.fit(FIXTURES / "cache-v1.zarr", solver=["ridge", "knn"], out=tmp_path / PROBES.name)
+    store, events = tmp_path / f"{PROBES.name}.store", []
+    released = {path: path.read_bytes() for path in store.glob("*/*")}
+    options = {"solver": ["logistic", "ridge"], "out": tmp_path / PROBES.name, "progress": events.append}
+    table = tunnelprobe.fit(FIXTURES / "cache-v1.zarr", **options)
+    # Every solver has been revised since, so none of its probes is reused, and none is lost.
+    assert events[0].done == 0 and not set(table["probe_key"]) & {path.stem for path in released}
+    assert all(path.read_bytes() == content for path, content in released.items())
+    events.clear()
+    assert tunnelprobe.fit(FIXTURES / "cache-v1.zarr", **options).equals(table)
+    assert [event.done for event in events] == [table.height]
     before = pl.read_csv(PROBES).filter(solver="ridge")
     assert table.filter(solver="ridge")["accuracy"].to_list() == before["accuracy"].to_list()
 

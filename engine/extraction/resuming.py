@@ -11,6 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tunnelprobe.cache.columns import write_columns
 from tunnelprobe.cache.layout import REPAIR, Grid, read_attributes
 from tunnelprobe.cache.records import (
     ShardRecord,
@@ -187,6 +188,7 @@ class SplitState:
         self._unsound |= records.keys() - self.records.keys()
 
     def finish(self) -> None:
+        write_columns(self.folder, self.images.ids, self.images.columns)
         finish_split(
             self.folder, self.grid, self.records[0], self.skipped, listing=self.images.listing_fingerprint
         )

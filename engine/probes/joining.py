@@ -15,7 +15,7 @@ import polars as pl
 
 from tunnelprobe.cache.columns import array_columns, as_text, read_columns
 from tunnelprobe.cache.reading import CachedDataset
-from tunnelprobe.data.splitting import SPLIT_WORDS
+from tunnelprobe.data.given_splits import SPLIT_WORDS
 from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.names import match_names
 from tunnelprobe.probes.sampling import Indices

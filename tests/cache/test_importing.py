@@ -61,8 +61,8 @@ def test_tensors_and_integers_are_taken(cache):
     [
         ({"labels": None}, 'must hold "labels"'),
         ({"labels": np.arange(9)}, 'class "3", which train lacks'),
-        ({"labels": np.full(9, 0.5)}, "fractions"),
-        ({"labels": np.eye(9)}, "one class for each row"),
+        ({"age": np.ones(8)}, "a value for each of the 9 rows"),
+        ({"labels": np.ones((9, 2, 2))}, "a class for each row"),
         ({"layer1": None}, 'has the layer "layer1"'),
         ({"layer1": np.ones((8, 3))}, r"shape \(8, 3\), with 9 labels"),
         ({"layer1": np.ones((9, 3, 2))}, "pool or flatten"),

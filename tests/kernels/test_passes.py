@@ -59,7 +59,7 @@ def test_softmax_twin_equals_autograd(classes, smoothing):
 def test_a_certain_probe_keeps_its_tiny_loss_and_gradient(host_passes, classes):
     product = torch.zeros(1, classes, 64)
     product[0, -1] = 25
-    arguments = torch.zeros(1, classes), torch.full((1, 64), max(1, classes - 1)), torch.ones(1, 1, 64)
+    arguments = torch.zeros(1, classes), torch.full((1, 1, 64), max(1, classes - 1)), torch.ones(1, 1, 64)
     for passes in (twins, host_passes):
         residual, sums = softmax(passes, product, *arguments)
         expected = max(1, classes - 1) * math.exp(-25)

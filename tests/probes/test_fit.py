@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 import pytest
 from probe_problems import make_data, write_layers
+from small_caches import flip_bit
 
 from tunnelprobe import CacheError, InputError, TunnelprobeWarning, fit, load_probe
 from tunnelprobe.probes import solving
@@ -94,7 +95,7 @@ def test_changed_data_is_fitted_again(tmp_path, solved, field):
 def test_a_damaged_result_is_fitted_again(cache, tmp_path, solved):
     first = fit(cache, out=tmp_path / "p.csv")
     flipped, cut, _ = sorted((tmp_path / "p.csv.store" / "results").iterdir())
-    flipped.write_bytes(flipped.read_bytes()[:-1] + b"\x01")
+    flip_bit(flipped, -1)
     cut.write_bytes(cut.read_bytes()[:50])
     assert fit(cache, out=tmp_path / "p.csv")["accuracy"].equals(first["accuracy"])
     assert sum(solved) == 5

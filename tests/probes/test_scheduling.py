@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tunnelprobe import fit
 from tunnelprobe.cluster import Cluster, _local_cluster
 from tunnelprobe.kernels.native import runnable_builds
-from tunnelprobe.probes import lbfgs, options, run, scheduling, solving
+from tunnelprobe.probes import lbfgs, run, scheduling, settings, solving
 
 
 def test_small_jobs_run_side_by_side_though_a_large_one_takes_the_whole_budget(tmp_path, monkeypatch):
@@ -79,7 +79,7 @@ def test_a_schedulers_jobs_are_sized_for_its_workers_device(tmp_path, monkeypatc
 def test_a_solvers_revision_is_its_own(tmp_path, monkeypatch):
     cache = make_data().write(tmp_path / "c.zarr")
     before = fit(cache, solver=["ridge", "knn"])["probe_key"]
-    monkeypatch.setitem(options.REVISIONS, "ridge", 99)
+    monkeypatch.setitem(settings.REVISIONS, "ridge", 99)
     assert (fit(cache, solver=["ridge", "knn"])["probe_key"] == before).to_list() == [False, True]
 
 

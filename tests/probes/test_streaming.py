@@ -1,7 +1,10 @@
 """Batching, streaming and the CUDA kernels run the same solver, and must agree with the plain run."""
 
 import errno
+import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from tunnelprobe import InputError, fit, load_probe
 from tunnelprobe.cache.reading import StoredFeatures, open_cache
 from tunnelprobe.kernels import twins
 from tunnelprobe.probes import adamw, features, lbfgs, reader, scheduling
-from tunnelprobe.probes.memory import Shape, plan_memory
+from tunnelprobe.probes.memory import Shape, check_budget, plan_memory
 from tunnelprobe.probes.settings import AdamWOptions, LogisticOptions, NeighborOptions, RidgeOptions
 
 SOLVERS = ["logistic", "ridge", "knn", "adamw"]
@@ -154,14 +157,47 @@ def test_the_solvers_run_on_the_cuda_source(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [LogisticOptions(), RidgeOptions(), NeighborOptions(), AdamWOptions()])
-def test_imagenet_is_planned_within_eight_gigabytes_and_resident_on_a_large_gpu(options):
+def test_imagenet_is_accepted_with_eight_gigabytes_and_is_resident_on_a_large_gpu(options):
     shape, rows = Shape(1_281_167, 0, 50_000, 8192, 1000, 2, 512), 1_331_167
-    small = plan_memory(shape, options, 1, "cuda", 8 * 10**9, stored_rows=rows, working_bytes=2)
-    assert not small.keep_stored
-    assert small.logit_bytes < 4 * shape.n_train * shape.n_classes
-    assert small.spare_bytes + small.logit_bytes + 4 * small.block_rows * 8192 < 8 * 10**9
+    check_budget(8 * 10**9, [(shape, options)], given=True)
     large = plan_memory(shape, options, 1, "cuda", 56 * 10**9, stored_rows=rows, working_bytes=4)
     assert large.keep_stored or large.spare_bytes > 4 * shape.n_train * 8192
+
+
+PEAK = """
+import json, re, sys
+from pathlib import Path
+import tunnelprobe
+
+def kilobytes(name):
+    return int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+small, large = sys.argv[1:3]
+for options in json.loads(sys.argv[3]):
+    tunnelprobe.fit(small, device="cpu", **options)  # loads the code
+    tunnelprobe.allocator.release_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = kilobytes("VmRSS")
+    tunnelprobe.fit(large, device="cpu", **options)
+    print(1024 * (kilobytes("VmHWM") - before))
+"""
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak of memory")
+def test_the_measured_peak_follows_the_budget_and_not_the_layer(tmp_path):
+    """The layer takes 123 MB as float32."""
+    small = make_data(width=512).write(tmp_path / "small.zarr")
+    large = make_data((15_000,) * 4, width=512).write(tmp_path / "large.zarr", store="float16")
+    runs = [
+        {"l2": 0.1, "memory": "2GB"},
+        {"l2": 0.1, "memory": "40MB"},
+        {"l2": 0.1, "memory": "40MB", "solver": "ridge"},
+        {"epochs": 1, "memory": "40MB", "solver": "adamw"},
+    ]
+    command = [sys.executable, "-c", PEAK, small, large, json.dumps(runs)]
+    resident, *streamed = map(int, subprocess.check_output(command, text=True).split())
+    assert resident > 123e6
+    assert max(streamed) < 1.5 * 40e6, streamed
 
 
 def test_too_small_a_budget_names_one_that_works(tmp_path):

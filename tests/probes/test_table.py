@@ -1,0 +1,63 @@
+"""What `fit` does to a table that exists, or that another `fit` is writing."""
+
+import json
+import logging
+import threading
+import warnings
+
+import polars as pl
+import pytest
+from probe_problems import write_layers
+
+from tunnelprobe import InputError, TunnelprobeWarning, fit
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return write_layers(tmp_path / "c.zarr", 2)
+
+
+@pytest.mark.parametrize("name", ["p.csv", "p.parquet"])
+def test_rows_that_leave_a_table_are_named(cache, tmp_path, name):
+    options = {"out": tmp_path / name, "solver": "ridge", "shots": [5, None]}
+    with warnings.catch_warnings(action="error", category=TunnelprobeWarning):
+        for layers in ("layer0", "layer0", None):
+            fit(cache, layers=layers, **options)
+    with pytest.warns(TunnelprobeWarning, match="had 2 probes .* such as c data layer0 ridge"):
+        fit(cache, layers="layer1", **options)
+
+
+def test_a_second_fit_waits_and_then_reuses_the_firsts_probes(cache, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "tunnelprobe")
+    options, waiting, events = {"out": tmp_path / "p.csv", "solver": "ridge"}, threading.Event(), []
+    caplog.handler.addFilter(lambda record: "Waiting" not in record.getMessage() or waiting.set())
+    second = threading.Thread(target=lambda: fit(cache, progress=events.append, **options))
+
+    def hold(event):
+        if not event.done:
+            second.start()
+            assert waiting.wait(60) and not events
+
+    fit(cache, progress=hold, **options)
+    second.join()
+    assert [event.done for event in events] == [2]
+
+
+def test_the_table_of_targets_is_never_the_output(cache, tmp_path):
+    ids = [("train", row) for row in range(480)] + [("test", row) for row in range(400)]
+    table = pl.DataFrame(ids, ["split", "sample_id"], orient="row").with_columns(y=pl.col("sample_id") / 7)
+    table.write_csv(tmp_path / "t.csv")
+    with pytest.raises(InputError, match=r"t\.csv"):
+        fit(cache, targets=tmp_path / "t.csv", out=tmp_path / "t.csv")
+    assert pl.read_csv(tmp_path / "t.csv").equals(table)
+
+
+def test_a_stored_variable_with_a_columns_name_is_renamed(cache, caplog):
+    caplog.set_level(logging.INFO, "tunnelprobe")
+    root = json.loads((cache / "zarr.json").read_text())
+    root["attributes"]["variables"] = {"seed": 7, "task": "dino", "depth": 3}
+    (cache / "zarr.json").write_text(json.dumps(root))
+    row = fit(cache, solver="knn").row(0, named=True)
+    names = "seed", "seed_variable", "task", "task_variable", "depth"
+    assert [row[name] for name in names] == [0, 7, "classes", "dino", 3]
+    assert '"seed" is a column of the table, so that variable is "seed_variable"' in caplog.text
