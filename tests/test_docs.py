@@ -63,22 +63,76 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
-def test_every_command_and_function_is_documented_and_every_documented_flag_exists():
-    root = typer.main.get_command(app)
-    commands = [*root.commands.values(), *root.commands["bench"].commands.values()]
-    flags = {
-        flag for one in commands for option in one.params for flag in option.opts + option.secondary_opts
-    }
-    for page in PAGES:
-        assert set(re.findall(r"(?<![\w\"-])--[a-z][a-z\d-]+", page.read_text())) <= {
-            *flags,
-            "--help",
-            "--simulate-gpu",  # pytest's
-            "--no-deps",  # pip's
-        }, page
-    assert [
-        name for name in root.commands if f"| `{name}" not in (ROOT / "docs/commands.md").read_text()
-    ] == []
+def flags_of(command):
+    """Those of a group, such as `bench`, are its commands'."""
+    own = {flag for option in command.params for flag in option.opts + option.secondary_opts}
+    return own.union(["--help"], *map(flags_of, getattr(command, "commands", {}).values()))
+
+
+COMMANDS = typer.main.get_command(app).commands
+FLAGS = {name: flags_of(command) for name, command in COMMANDS.items()}
+FLAGS |= {f"bench {name}": flags_of(command) for name, command in COMMANDS["bench"].commands.items()}
+CALL = re.compile(rf"(?:tunnelprobe )?({'|'.join(sorted(FLAGS, key=len, reverse=True))})(?: |$)")
+# A page on these commands need not name them in every section.
+SUBJECTS = {
+    "README.md": ["extract", "fit"],
+    "analysis.md": ["metrics"],
+    "backbones.md": ["extract"],
+    "benchmarks.md": ["extract", "fit"],
+    "cache-format.md": ["extract", "import"],
+    "datasets.md": ["extract"],
+    "inputs.md": ["extract"],
+    "paper.md": ["metrics"],
+    "probes.md": ["fit"],
+    "troubleshooting.md": ["extract", "fit", "metrics", "compare"],
+}
+
+
+def stray_flags(text, subjects=()):
+    """Flags that their command lacks: the one they follow, else that of their row, else their section's."""
+
+    def code(text):
+        return re.findall(r"`([^`]+)`", text) + re.findall(r"(?m)^ *(tunnelprobe (?:.*\\\n)*.*)", text)
+
+    def named(text):
+        return [call[1] for piece in code(text) if (call := CALL.match(piece))]
+
+    stray = []
+    for section in re.split(r"(?m)^#+ ", re.sub(r"(?m)^```.*", "", text)):
+        for part in re.split(r"(?m)^(\|.*)", section):
+            is_its_row = part.startswith("| `") and CALL.match(code(part)[0])
+            around = named(part) if is_its_row else [*named(section), *subjects]
+            for piece in code(part):
+                if re.match(r"\S*(pip|pytest|python) ", piece):
+                    continue
+                owners = [call[1]] if (call := CALL.match(piece)) else around
+                flags = re.findall(r"(?<![\w\"-])--[a-z][a-z\d-]+", piece)
+                stray += [flag for flag in flags if not any(flag in FLAGS[name] for name in owners)]
+    return stray
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_documented_flag_belongs_to_its_command(page):
+    assert set(stray_flags(page.read_text(), SUBJECTS.get(page.name, ()))) <= {"--simulate-gpu"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "`extract` first.\n\n    tunnelprobe fit c.zarr --l2 1 \\\n        --size 64\n",
+        "```sh\ntunnelprobe extract --size 32\ntunnelprobe fit c.zarr --size 64\n```",
+        "After `extract`, run `fit --size 64`.",
+        "`bench extract --size 64` and `bench probes --size 64`",
+        "| `extract` | `--size` |\n| `fit` | `--l2` and `--size` |",
+        "## One\n\n`extract` has `--size`.\n\n## Two\n\n`fit` is quick.\n\nSet `--l2` and `--size 64`.",
+    ],
+)
+def test_a_flag_of_another_command_is_found(text):
+    assert stray_flags(text) == ["--size"]
+
+
+def test_every_command_and_function_is_documented():
+    assert [name for name in COMMANDS if f"| `{name}" not in (ROOT / "docs/commands.md").read_text()] == []
     assert [
         name for name in tunnelprobe.__all__ if f"`{name}" not in (ROOT / "docs/python.md").read_text()
     ] == []
