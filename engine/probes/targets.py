@@ -108,7 +108,7 @@ def _numbers(column: Column) -> Array | None:
         raise InputError(
             f"{column.at(infinite.arg_true()[0])} is infinite. Give a number, or leave it empty."
         )
-    typed = infer_types(text.to_frame(), keep=(), separator=",").to_series()
+    typed = infer_types(text.to_frame(), keep=(), separator=",", where=column.table).to_series()
     if typed.dtype == pl.String:
         return None
     values = typed.cast(pl.Float64).to_numpy()
