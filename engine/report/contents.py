@@ -9,13 +9,11 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from tunnelprobe.analysis.curves import normalize
-from tunnelprobe.analysis.results import CURVE, RUN, Tables
+from tunnelprobe.analysis.results import CURVE, RUN
 from tunnelprobe.analysis.verdict import recipe_text, varying
-from tunnelprobe.cache.opening import Caches
-from tunnelprobe.names import Names
-from tunnelprobe.progress import Progress
+from tunnelprobe.options import takes
 from tunnelprobe.report import curves, effects, features, style
-from tunnelprobe.report.findings import Findings, work_out
+from tunnelprobe.report.findings import FigureOptions, Findings, work_out
 from tunnelprobe.report.style import Chart
 
 _MOST_IN_FULL = 4  # runs; more go into grids
@@ -23,33 +21,10 @@ _PER_GRID = 16
 _PER_FOREST = 24
 
 
-def figures(
-    probes: Tables,
-    *,
-    id: str | None = None,
-    accuracy: str = "accuracy",
-    by: Names | None = None,
-    caches: Caches = (),
-    tsne: Names = (),
-    comparisons: Tables | None = None,
-    slopes: Tables | None = None,
-    compression: Tables = (),
-    progress: Progress | None = None,
-) -> dict[str, Figure]:
+@takes(FigureOptions)
+def figures(asked: FigureOptions) -> dict[str, Figure]:
     """The figures of `write_report` by name, as Matplotlib figures to change or save."""
-    findings = work_out(
-        probes,
-        id=id,
-        accuracy=accuracy,
-        by=by,
-        caches=caches,
-        tsne=tsne,
-        comparisons=comparisons,
-        slopes=slopes,
-        compression=compression,
-        progress=progress,
-    )
-    return {chart.name: chart.figure for charts in draw(findings).values() for chart in charts}
+    return {chart.name: chart.figure for charts in draw(work_out(asked)).values() for chart in charts}
 
 
 def draw(findings: Findings) -> dict[str, list[Chart]]:

@@ -1,6 +1,7 @@
 """Everything that a report shows, worked out once as tables."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 import polars as pl
 
@@ -13,7 +14,9 @@ from tunnelprobe.cache.opening import Caches, open_caches
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import Flag, InputError, suggest, warn
+from tunnelprobe.kinds import ANY
 from tunnelprobe.names import Names, as_names, match_names
+from tunnelprobe.options import Option
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables import TableSource, column_key, describe, read_table
 
@@ -47,29 +50,33 @@ class Findings:
         return self.curves.filter(~pl.col("is_id"))
 
 
-def work_out(
-    probes: Tables,
-    *,
-    id: str | None,
-    accuracy: str,
-    by: Names | None,
-    caches: Caches,
-    tsne: Names,
-    comparisons: Tables | None,
-    slopes: Tables | None,
-    compression: Tables,
-    progress: Progress | None,
-) -> Findings:
-    results = read_results(probes, id, accuracy)
-    overlays = [_overlay_column(results, name) for name in as_names(by)]
-    opened = _matching_caches(caches, results)
+@dataclass(frozen=True)
+class FigureOptions:
+    probes: Tables
+    _: KW_ONLY
+    id: Annotated[str | None, Option(ANY, "The ID dataset, in place of the recorded one.")] = None
+    accuracy: Annotated[str, Option(ANY, "The column to measure.")] = "accuracy"
+    by: Annotated[Names | None, Option(ANY, "Overlay the curves by these variables.")] = None
+    caches: Annotated[Caches, Option(ANY, "Add rank by layer from these.")] = ()
+    tsne: Annotated[Names, Option(ANY, 'Layers of the caches to map, or "auto".')] = ()
+    comparisons: Annotated[Tables | None, Option(ANY, "From `compare`. None works them out.")] = None
+    slopes: Annotated[Tables | None, Option(ANY, "From `shap_slope`. None works them out.")] = None
+    compression: Annotated[Tables, Option(ANY, "From `compression`, in place of caches.")] = ()
+    progress: Progress | None = None
+
+
+def work_out(asked: FigureOptions) -> Findings:
+    id, tsne, progress = asked.id, asked.tsne, asked.progress
+    results = read_results(asked.probes, id, asked.accuracy)
+    overlays = [_overlay_column(results, name) for name in as_names(asked.by)]
+    opened = _matching_caches(asked.caches, results)
     if as_names(tsne) and not opened:
         raise InputError("--tsne needs the features. Add --cache CACHE.zarr.")
     patterns = [pattern for pattern in as_names(tsne) if pattern != "auto"]
     mapped = {cache.path: match_names(patterns, cache.layers, "layer", cache.path) for cache in opened}
-    tests = [_read_back(t, _TEST_TEXT, _TEST_NUMBERS) for t in as_list(comparisons)]
-    bars = [_read_back(t, _SLOPE_TEXT, _SLOPE_NUMBERS) for t in as_list(slopes)]
-    ranks = [_read_back(t, _RANK_TEXT, _RANK_NUMBERS) for t in as_list(compression)]
+    tests = [_read_back(t, _TEST_TEXT, _TEST_NUMBERS) for t in as_list(asked.comparisons)]
+    bars = [_read_back(t, _SLOPE_TEXT, _SLOPE_NUMBERS) for t in as_list(asked.slopes)]
+    ranks = [_read_back(t, _RANK_TEXT, _RANK_NUMBERS) for t in as_list(asked.compression)]
 
     curves = measure(results, bootstrap=True, progress=progress)
     ood = curves.filter(~pl.col("is_id"))
@@ -83,7 +90,8 @@ def work_out(
             in_order = [layer for layer in cache.layers if layer in layers]
             maps[cache.backbone, datasets[0]] = tsne_maps(cache, datasets[0], in_order, progress)
 
-    found = find_effects(ood, results, paired=comparisons is None, shap=slopes is None, progress=progress)
+    paired, shap = asked.comparisons is None, asked.slopes is None
+    found = find_effects(ood, results, paired=paired, shap=shap, progress=progress)
     tests, bars = tests + found.comparisons, bars + found.slopes
     table = None
     if ranks:

@@ -1,70 +1,48 @@
 """The report: one HTML file that needs no network and no other file."""
 
+from dataclasses import KW_ONLY, dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import Annotated
 
-from tunnelprobe.analysis.results import Tables, as_list
-from tunnelprobe.cache.opening import Caches
+from tunnelprobe.analysis.results import as_list
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import PathLike, replacing, spare_inputs
-from tunnelprobe.kinds import choice, several
+from tunnelprobe.kinds import ANY, choice, several
 from tunnelprobe.names import Names, as_names
-from tunnelprobe.progress import Progress, Tally
+from tunnelprobe.options import Option, takes
+from tunnelprobe.progress import Tally
 from tunnelprobe.report import sections, style
 from tunnelprobe.report.contents import draw
-from tunnelprobe.report.findings import Findings, work_out
+from tunnelprobe.report.findings import FigureOptions, Findings, work_out
 from tunnelprobe.report.markup import Html, details, join, tag
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
-def write_report(
-    probes: Tables,
-    out: PathLike,
-    *,
-    id: str | None = None,
-    accuracy: str = "accuracy",
-    by: Names | None = None,
-    caches: Caches = (),
-    tsne: Names = (),
-    comparisons: Tables | None = None,
-    slopes: Tables | None = None,
-    compression: Tables = (),
-    title: str | None = None,
-    figures: PathLike | None = None,
-    formats: Names = "pdf",
-    progress: Progress | None = None,
-) -> Path:
-    """Write a self-contained HTML report on one or more probes tables, and return its path.
+@dataclass(frozen=True)
+class PageOptions(FigureOptions):
+    out: PathLike
+    _: KW_ONLY
+    title: Annotated[str | None, Option(ANY, "The page's heading.")] = None
+    figures: Annotated[PathLike | None, Option(ANY, "A folder to save each figure in.")] = None
+    formats: Annotated[Names, Option(ANY, "The figures' formats: pdf, svg or png.")] = "pdf"
 
-    `by` overlays the curves by a variable. `caches` adds rank by layer, and `tsne` names layers to map, or
-    is "auto". `compression` takes ready tables in place of caches. `comparisons` and `slopes` are tables
-    from `compare` and `shap_slope`; left as None, they are worked out where the backbones' variables allow.
-    `figures` is a folder to save each figure in, in each of `formats`: pdf, svg or png.
-    """
-    path = Path(out).expanduser()
-    suffixes = several(choice(*style.FORMATS)).check("formats", [name.lower() for name in as_names(formats)])
+
+@takes(PageOptions)
+def write_report(asked: PageOptions) -> Path:
+    """Write a self-contained HTML report on one or more probes tables, and return its path."""
+    path, figures = Path(asked.out).expanduser(), asked.figures
+    suffixes = several(choice(*style.FORMATS)).check("formats", list(map(str.lower, as_names(asked.formats))))
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {path} is not the name of a page. Name a file such as report.html.")
-    spare_inputs(
-        path, [one for given in (probes, comparisons, slopes, compression) for one in as_list(given)]
-    )
+    tables = asked.probes, asked.comparisons, asked.slopes, asked.compression
+    spare_inputs(path, [one for given in tables for one in as_list(given)])
     if figures is not None and Path(figures).expanduser().is_file():
         raise InputError(f"--figures {figures} is a file. Name a folder.")
-    findings = work_out(
-        probes,
-        id=id,
-        accuracy=accuracy,
-        by=by,
-        caches=caches,
-        tsne=tsne,
-        comparisons=comparisons,
-        slopes=slopes,
-        compression=compression,
-        progress=progress,
-    )
+    findings = work_out(asked)
     charts = draw(findings)
-    tally = Tally(progress, "report", sum(map(len, charts.values())), "figures")
+    tally = Tally(asked.progress, "report", sum(map(len, charts.values())), "figures")
     drawn: dict[str, list[Html]] = {section: [] for section in charts}
     for section, group in charts.items():
         for chart in group:
@@ -76,7 +54,7 @@ def write_report(
                 style.save(chart, Path(figures).expanduser(), suffixes)
             tally.add()
     with replacing(path) as temporary:
-        temporary.write_text(_page(findings, drawn, title), encoding="utf-8")
+        temporary.write_text(_page(findings, drawn, asked.title), encoding="utf-8")
     return path
 
 
