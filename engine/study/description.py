@@ -12,8 +12,9 @@ from typing import Any
 
 from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.cache.layout import check_name
+from tunnelprobe.columns import LATER_COLUMNS
 from tunnelprobe.data.options import DataOptions
-from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.errors import InputError, suggest, warn
 from tunnelprobe.extraction.options import ExtractOptions
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import COUNT, FLAG, NAMES, PATH, SEED, TEXT, Kind, require, whole
@@ -194,9 +195,12 @@ def _grid(
 ) -> Iterator[StudyBackbone]:
     """One backbone for every combination of the listed values."""
     table = check_keys(table, _BACKBONE, key, "model", grid=True)
-    fixed = table.get("variables", {})
-    for name, value in fixed.items():
-        keys.check_value(value, _VALUE, f"{key}.variables.{name}")
+    fixed = {}
+    for name, value in table.get("variables", {}).items():
+        if name in LATER_COLUMNS:
+            warn(f'{key}.variables.{name} is also a column of the results, so it is "{name}_variable" there.')
+        column = name + "_variable" * (name in LATER_COLUMNS)
+        fixed[column] = keys.check_value(value, _VALUE, f"{key}.variables.{name}")
     own = {name: value for name, value in table.items() if name in _SETTINGS}
     own |= _stage_settings(table, f"{key}.")
     beside = [f"extract.{name}" for name in _WEIGHTS if name in own]

@@ -13,7 +13,7 @@ from tunnelprobe.analysis.rows import select_rows
 from tunnelprobe.analysis.slopes import shap_slope
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, metrics
 from tunnelprobe.cluster import Job
-from tunnelprobe.columns import PROBE_COLUMNS
+from tunnelprobe.columns import REFUSED_VARIABLES
 from tunnelprobe.errors import InputError, suggest
 from tunnelprobe.names import as_names
 from tunnelprobe.probes.store import store_beside
@@ -34,7 +34,7 @@ def check_analyses(study: Study, inputs: StudyInputs) -> None:
     """Try the comparisons on made-up metrics, so that an ambiguous pairing shows now and not in a week."""
     variables = [inputs.variables(backbone) for backbone in study.backbones]
     for backbone in study.backbones:
-        if taken := [name for name in backbone.variables if name in (*METRIC_COLUMNS, *PROBE_COLUMNS)]:
+        if taken := [name for name in backbone.variables if name in (*METRIC_COLUMNS, *REFUSED_VARIABLES)]:
             raise InputError(f"{backbone.key}.variables.{taken[0]} is a column of the results. Rename it.")
     known = {*_KNOWN_BEFOREHAND, *(name for own in variables for name in own)}
     columns = sorted(known.union(METRIC_COLUMNS, _KNOWN_ONCE_FITTED))

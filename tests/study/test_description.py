@@ -68,6 +68,12 @@ def test_what_chooses_weights_may_stand_beside_them_and_then_beats_the_shared_ta
         read(DATASETS + table + 'extract.weights_key = "c"')
 
 
+def test_a_variable_whose_name_became_a_column_is_renamed(read):
+    with pytest.warns(UserWarning, match="task_variable"):
+        study = read(DATASETS + BACKBONE + 'variables.task = "x"')
+    assert study.backbones[0].variables == {"model": "paper:vggm-11", "task_variable": "x"}
+
+
 def test_a_longer_list_renames_no_backbone(read):
     before = read(DATASETS + BACKBONE + "train.augment = false\n").backbones
     after = read(DATASETS + BACKBONE + "train.augment = [false, true]\n").backbones
