@@ -47,7 +47,7 @@ Features = list[NDArray[Any]]  # for each layer, the rows of test and then of tr
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Setup:
     backbone: Backbone
     plan: LayerPlan
     layers: str
@@ -116,7 +116,7 @@ def bench_extract(
     with tempfile.TemporaryDirectory() as scratch:
         _lay_out(images, Path(scratch), n_images)
         backbone = load_backbone("torchvision:resnet18", random_init=True, size=size)
-        job = _Job(backbone, plan_layers(backbone, layers=layers), layers, Path(scratch), n_images, target)
+        job = _Setup(backbone, plan_layers(backbone, layers=layers), layers, Path(scratch), n_images, target)
         # All before DALI starts threads, since a DataLoader forks.
         for precision, peer in product(precisions, _PEERS):
             settings, rate, found = _best_peer(job, precision, channels_last=peer == TUNED_PEER)
@@ -163,7 +163,7 @@ def _lay_out(images: PathLike | None, scratch: Path, n_images: int) -> None:
             link.symlink_to(files[row % len(files)])
 
 
-def _best_peer(job: _Job, precision: str, *, channels_last: bool) -> tuple[str, float, Features]:
+def _best_peer(job: _Setup, precision: str, *, channels_last: bool) -> tuple[str, float, Features]:
     """The usual script, at the fastest of several batch sizes and worker counts."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
     model = copy.deepcopy(job.backbone.module).eval().to(job.device, memory_format=layout)  # type: ignore[call-overload]
@@ -216,7 +216,7 @@ def _best_peer(job: _Job, precision: str, *, channels_last: bool) -> tuple[str, 
     return f"batch {best[0]}, {best[1]} workers", job.n_images / seconds, features
 
 
-def _forward_rates(job: _Job, precision: str) -> dict[str, float]:
+def _forward_rates(job: _Setup, precision: str) -> dict[str, float]:
     """The channels-last network with no hooks, and our own pass, which pools and may fold batch norms."""
     encoder = job.backbone.encoder
     batch_size = min(encoder.batch_size(job.device), job.n_images)
@@ -237,7 +237,7 @@ def _forward_rates(job: _Job, precision: str) -> dict[str, float]:
         return {BARE: bare, TAPPED: rate(forward)}
 
 
-def _extract(job: _Job, precision: str, loader: str) -> tuple[float, Features]:
+def _extract(job: _Setup, precision: str, loader: str) -> tuple[float, Features]:
     """The whole call: listing, fingerprints, the trial pass, decoding, the forward pass and the cache."""
     cache = job.folder / "cache.zarr"
 

@@ -67,7 +67,7 @@ class Decoding:
         is_integer = values.dtype.kind in "iu"
         white = white_of(values.dtype, in_file=isinstance(content, bytes))
         if self.white_level is not None:  # an 8-bit file among deeper ones keeps its own white
-            white = min(self.white_level, 255) if values.itemsize == 1 else self.white_level
+            white = min(self.white_level, white) if values.itemsize == 1 else self.white_level
         elif is_integer and not (values.min() >= 0 and values.max() <= white):
             raise UnsuitedImageError.of_scale(white)
         if values.dtype.kind not in "iubf" or not (is_integer or np.isfinite(values).all()):

@@ -1,13 +1,13 @@
-"""An encoder's identity and a dataset's listing in words. `info` uses this, so it imports nothing heavy."""
+"""An encoder's identity and a dataset's listing in words. `info` uses this, so it imports no torch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tunnelprobe.data.columns import some_of
 from tunnelprobe.data.input_options import sides, size_text
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.errors import Flag
 
-_NAMES_SHOWN = 12
 _SOURCES = {"model": "the model's", "paper": "the paper's", "assumed": "assumed"}
 
 
@@ -49,7 +49,7 @@ def describe_rows(
     classes: Sequence[str], sizes: Mapping[str, int | None], origins: Mapping[str, str]
 ) -> list[str]:
     """A line for the classes, and one for each split."""
-    lines = [f"{len(classes):,} classes: {_shortened(classes)}" if classes else "no classes"]
+    lines = [f"{len(classes):,} classes: {some_of(classes)}" if classes else "no classes"]
     for split, size in sizes.items():
         count = "not begun" if size is None else f"{size:,} rows"
         lines.append(f"{split}: {count}" + (f" ({origins[split]})" if split in origins else ""))
@@ -57,8 +57,4 @@ def describe_rows(
 
 
 def _numbers(values: Sequence[float]) -> str:
-    return _shortened([f"{value:.4g}" for value in values])
-
-
-def _shortened(names: Sequence[str]) -> str:
-    return ", ".join(names if len(names) <= _NAMES_SHOWN else [*names[: _NAMES_SHOWN - 3], "…", *names[-2:]])
+    return some_of((f"{value:.4g}" for value in values), most=16)

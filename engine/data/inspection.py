@@ -26,7 +26,8 @@ def inspect_images(
     rows, extremes = [], []
     for batch in sample:
         rows += batch.rows.tolist()
-        extremes += [(image.min((1, 2)), image.max((1, 2))) for image in batch.values.numpy()]
+        planar = np.ascontiguousarray(batch.values.numpy())  # channels-last memory reduces slowly
+        extremes += [(image.min((1, 2)), image.max((1, 2))) for image in planar]
     if not rows:
         return
     if not decoding.full_depth:

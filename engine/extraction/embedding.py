@@ -12,13 +12,13 @@ import torch
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import plan_layers
 from tunnelprobe.backbones.loading import Backbone, Model, is_built_by_name, load_backbone
-from tunnelprobe.cache.layout import read_root
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.image_encoder import ImageEncoder
 from tunnelprobe.data.images import FileImages
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.extraction.provenance import recorded_options
 from tunnelprobe.files import PathLike
 from tunnelprobe.progress import without_notes
 
@@ -86,7 +86,7 @@ def _backbone(cache: Cache, encoder: ImageEncoder, model: Model | None, weights:
 
 def _ways(cache: Cache, model: Model | None, weights: PathLike | None) -> Iterator[dict[str, Any]]:
     """Keywords that may make the cache's backbone. Those that download nothing come first."""
-    recorded = read_root(cache.path).get("provenance", {}).get("options")
+    recorded = recorded_options(cache.path)
     given = {name: value for name, value in (("model", model), ("weights", weights)) if value is not None}
     plain: dict[str, Any] = {"model": cache.settings["model"]} | given
     if recorded is not None:

@@ -1,26 +1,33 @@
 """How a cache's backbone was made, for `info` to show and `embed` to follow. It is in no fingerprint."""
 
-import json
 import os
+from ast import literal_eval
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.options import ModelOptions
+from tunnelprobe.cache.layout import read_root
 from tunnelprobe.data.input_options import InputOptions
 
 
 def provenance(backbone: Backbone, options: ModelOptions) -> dict[str, Any]:
     """`options` are the keywords that make the backbone again, less those that its encoder implies."""
-    kept: dict[str, Any] = {}
+    kept, implied = {}, options.values(InputOptions)
     for name, value in options.changed(ModelOptions).items():
-        if name not in options.values(InputOptions):
-            with suppress(TypeError, ValueError):  # a live module, or an argument that JSON cannot hold
-                kept[name] = json.loads(
-                    json.dumps(_absolute(value) if name in ("model", "weights") else value)
-                )
+        with suppress(TypeError, ValueError, SyntaxError):  # a live module, or an argument that is an object
+            if name in ("model", "weights"):
+                kept[name] = repr(_absolute(value))
+            elif name not in implied and literal_eval(repr(value)) == value:
+                kept[name] = repr(value)  # JSON would make a tuple a list, and so another module
     return {"weights": backbone.weights_origin, "input": dict(backbone.encoder.origins), "options": kept}
+
+
+def recorded_options(cache: Path) -> dict[str, Any] | None:
+    """None for a cache from before they were recorded."""
+    options = read_root(cache).get("provenance", {}).get("options")
+    return None if options is None else {name: literal_eval(text) for name, text in options.items()}
 
 
 def _absolute(given: Any) -> str:

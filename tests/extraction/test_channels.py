@@ -164,7 +164,10 @@ def test_statistics_for_other_channels_are_never_assumed_in_silence(images, cach
 
 def test_sound_images_that_do_not_suit_name_their_bands_and_a_remedy(tmp_path, cache):
     root = tiff_folder(tmp_path / "tiffs", faint(13))
-    with pytest.raises(InputError, match=r"0\.tif: it has 13 bands of 16 bits.*--channels 13.*as RGB\.$"):
+    with (
+        pytest.warns(TunnelprobeWarning, match=r"2\.tif has 13 bands or pages"),
+        pytest.raises(InputError, match=r"0\.tif: it has 13 bands of 16 bits.*--channels 13.*as RGB\.$"),
+    ):
         run(root, cache)
     with pytest.raises(InputError, match=r"13 bands of 16 bits, and the model takes 5\. Give --channels 13"):
         features(root, cache, 5)
@@ -176,6 +179,17 @@ def test_sound_images_that_do_not_suit_name_their_bands_and_a_remedy(tmp_path, c
         Decoding(5).content(np.zeros((5, 5, 5)), "")
     with pytest.raises(OSError, match="NaN"):
         Decoding(1).pixels(np.full((5, 5), np.nan))
+
+
+def test_a_damaged_tiff_of_many_bands_is_named_or_skipped(tmp_path, cache):
+    root = tiff_folder(tmp_path / "tiffs", faint(13))
+    path = root / "train/a/1.tif"
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(InputError, match=r"1\.tif: its TIFF data cannot be decoded.*Repair or remove"):
+        features(root, cache, 13)
+    with pytest.warns(TunnelprobeWarning, match="leaves out 1"):
+        found = features(root, cache, 13, on_error="skip")
+    assert_same(found, expected_features(faint(13))[[0, 2, 3, 4, 5]])
 
 
 def test_sizes_and_colours_are_read_as_people_write_them():

@@ -67,3 +67,23 @@ def test_an_untrained_control_is_drawn_again_and_nothing_is_downloaded(images, c
         del root["attributes"]["provenance"]
         (cache / "zarr.json").write_text(json.dumps(root))
     assert_embeds_its_test_images(cache, images)
+
+
+def test_the_factory_its_arguments_and_the_weights_are_remembered(images, cache, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n\ndef make(to):\n"
+        "    return nn.Sequential(nn.Conv2d(3, 5, 3), nn.AdaptiveAvgPool2d(to))\n"
+    )
+    states = {name: torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3)).state_dict() for name in ("a", "b")}
+    torch.save(states, "both.pt")
+    options = {
+        "weights": "both.pt",
+        "weights_key": "b",
+        "model_arg": {"to": (2, 3)},
+        "layers": "0",
+        "size": 8,
+    }
+    extract("net.py:make", {"d": images}, cache, **options)
+    monkeypatch.chdir(images)
+    assert_embeds_its_test_images(cache, images)

@@ -67,7 +67,7 @@ def test_a_models_own_settings_many_classes_and_the_papers_cifar_are_told(cache,
     }
     lines = notes(caplog, pairs, cache, size=None, **options)
     assert {"input size: 224 px (the model's)", "mean: 0.485, 0.456, 0.406 (the model's)"} <= set(lines)
-    assert "pets: 40 classes: 0, 1, 2, 3, 4, 5, 6, 7, 8, …, 38, 39" in lines
+    assert "pets: 40 classes: 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11 and 28 more" in lines
     caplog.clear()
     lines = notes(caplog, pairs, cache, dataset="cifar10", size=32, protocol="paper", std=0.5, **options)
     assert lines[-1] == "  mean: 0.4914, 0.4822, 0.4465 (the paper's for CIFAR)"
