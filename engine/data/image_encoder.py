@@ -69,7 +69,8 @@ class ImageEncoder:
         origins |= {name: "flag" for name in _SETTINGS if getattr(options, name) is not None}
         channels = options.channels or base.channels
         statistics = {name: _statistic(name, options, base, channels) for name in ("mean", "std")}
-        if assumed := [name for name in statistics if channels != base.channels and origins[name] != "flag"]:
+        assumed = [name for name in statistics if getattr(options, name) is None]
+        if assumed and channels != base.channels:
             origins |= dict.fromkeys(assumed, "assumed")
             values = " and ".join(f"the {name} {statistics[name][0]:g}" for name in assumed)
             warn(
