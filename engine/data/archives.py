@@ -53,7 +53,9 @@ def list_tar(path: Path) -> Listing:
             raise InputError(f"{path}: the sample {key} has no label. Add {key}.cls, or remove the sample.")
     ids, names = [f"{path.name}/{key}" for key in rows], [labels[key] for key in rows]
     check_labels(names, path, "sample")
-    return Listing("webdataset", {"train": ListedRows(members, range(len(images)), ids, names)})
+    return Listing(
+        "webdataset", {"train": ListedRows(members, range(len(images)), ids, names, origin=path.name)}
+    )
 
 
 def _class_folders(

@@ -5,7 +5,6 @@ import re
 import struct
 import zipfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,10 +15,10 @@ from numpy.lib import format as npy
 from tunnelprobe.data import limits
 from tunnelprobe.data.columns import as_text
 from tunnelprobe.data.containers import DAMAGE, Container, RecordImages, damaged
-from tunnelprobe.data.dataset import Images, ListedRows, Listing
+from tunnelprobe.data.dataset import Images, ListedRows, Listing, column_names
 from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in
 from tunnelprobe.data.labels import NO_LABEL, check_labels, label_names
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import InputError, warn
 
 IDX_IMAGES = re.compile(r"(.*)images[-.]idx3-ubyte(\.gz)?")
 
@@ -92,8 +91,13 @@ def list_npz(path: Path) -> Listing:
             "For features, use import."
         )
     parts = {split: _npz_part(path, member, labels[split]) for split, member in images.items()}
-    listing = Listing("npz", parts)
-    return replace(listing, label_column="label") if "label" in listing.column_names else listing
+    if names := column_names(parts.values()):
+        warn(
+            f"{path} has {len(names)} labels an image, so it has no classes. They are kept as {names[0]} to "
+            f"{names[-1]}, for `fit --target` with --task multilabel or regression. If they are one-hot, "
+            "save their argmax."
+        )
+    return Listing("npz", parts)
 
 
 def _by_split(members: Sequence[str], words: set[str]) -> dict[str, str]:
@@ -129,11 +133,10 @@ def _npz_part(path: Path, image_member: str, label_member: str) -> ListedRows:
     values = np.frombuffer(data, label_dtype).reshape(label_shape, order="F" if fortran else "C")
     if values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind in "iubf":  # several targets
         names = [NO_LABEL] * len(values)
-        table = {f"label_{n}": label_names(column, path) for n, column in enumerate(values.T)}
+        columns = as_text(pl.DataFrame({f"label_{n}": label_names(c, path) for n, c in enumerate(values.T)}))
     else:
-        check_labels(names := label_names(values, path), f"{label_member} in {path}")
-        table = {"label": names} if values.dtype.kind == "f" else {}
-    columns = as_text(pl.DataFrame(table)) if table else None
+        names, columns = label_names(values, path), None
+        check_labels(names, f"{label_member} in {path}")
     pixels = RecordImages(images, offset, math.prod(shape[1:]) * dtype.itemsize, shape[1:], dtype=dtype.str)
     array = Path(image_member).stem
     return numbered_part(pixels, f"{path.name}/{array}", names, columns, f"the array {array}")

@@ -1,13 +1,14 @@
 """A table's columns as text, which is how they are kept, and which of them an option names."""
 
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import polars as pl
 
 from tunnelprobe.data.options import SourceOptions
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.progress import without_notes
 from tunnelprobe.tables import column_key, read_table
 
@@ -25,7 +26,8 @@ def read_cells(path: Path, known: Sequence[str]) -> pl.DataFrame:
             raise InputError(f"{path} cannot be read ({cause}). Write one JSON object a line.") from error
     if path.suffix.lower() in (".parquet", ".pq"):
         return as_text(read_table(path, optional=known))
-    table = read_table(path, text_columns=known)
+    with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning):  # about numbers
+        table = read_table(path, text_columns=known)
     if set(table.columns) <= set(known):
         return table
     with without_notes():  # now that all of their names are known

@@ -1,17 +1,20 @@
 """The files that a table's cells name, by a path, or by an id that lacks its folder or its suffix."""
 
+import logging
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from tunnelprobe.data.columns import words_of
+from tunnelprobe.data.columns import some_of, words_of
 from tunnelprobe.data.folder_checks import MASK_WORDS
 from tunnelprobe.data.folders import is_image_name, walk
 from tunnelprobe.data.given_splits import split_of_file
 from tunnelprobe.errors import Flag, InputError
+
+logger = logging.getLogger(__name__)
 
 _SAMPLE = 1000  # of a column's cells, to tell how it names its files
 
@@ -38,7 +41,7 @@ class Finder:
         # Where ids repeat, whole folders are set aside, so that no row strays to a namesake in another.
         rules: list[Callable[[str], bool]] = [
             lambda folder: not MASK_WORDS.intersection(words_of(folder)),
-            lambda folder: split_of_file(folder) == split,
+            lambda folder: split is not None and split_of_file(folder) == split,
             lambda folder: split_of_file(folder) == "train" and split == "val",
         ]
         for keeps in rules:
@@ -48,6 +51,8 @@ class Finder:
             if len(places) > 1:
                 problem = f'{where}: "{cell}" could be {places[0][1]} or {places[1][1]}. Write whole paths, '
                 raise InputError(problem, "or give ", Flag("root"), " the one folder that holds the files.")
+        used = sorted({f"{self.root}{places[0][0]}" for places in found if places})
+        logger.info("%s: its files are found in %s.", where, some_of(used, 3))
         return [places[0][1] if places else cell for cell, places in zip(cells, found, strict=True)]
 
     def _spelled(self, file: str) -> str:
@@ -69,7 +74,11 @@ class Finder:
 
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[str, str]]]:
-        files: Iterable[str] = filter(is_image_name, walk(self.root)) if self._files is None else self._files
+        try:
+            files = list(filter(is_image_name, walk(self.root))) if self._files is None else self._files
+        except OSError as error:
+            problem = f"A table's files are sought below {self.root}, and {error.filename} cannot be read. "
+            raise InputError(problem, "Give ", Flag("root"), " the folder that holds them.") from error
         index = defaultdict(list)
         for file in sorted(files):
             for whole in (path := "/" + _plain(file), path.rpartition(".")[0]):

@@ -4,6 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from tunnelprobe.data.columns import some_of, words_of
@@ -23,6 +24,7 @@ IMAGE_SUFFIXES = (
 _FOREIGN_SUFFIXES = (".heic", ".heif", ".jxl")
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".mat", ".npy", ".xlsx")
+_LIST_FOLDERS = ("", "meta", "labels", "annotations", "lists", "splits")  # beside a folder called images
 _NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled", "test", "val"}
 
 # An image: its position among the images, and what is left of its path below the folder in hand.
@@ -63,7 +65,13 @@ def split_files(images: Sequence[str], others: Sequence[str]) -> list[str]:
 
 
 def list_folder(root: Path, paths: Sequence[str], others: Sequence[str] = ()) -> Listing:
-    return list_class_folders(FileImages(root.absolute(), paths), paths, others, str(root))
+    listing = list_class_folders(FileImages(root.absolute(), paths), paths, others, str(root))
+    if root.name.lower() != "images":
+        return listing
+    above = (file for place in _LIST_FOLDERS for file in (root.absolute().parent / place).glob("*.*"))
+    lists = split_files(paths, sorted(map(str, above)))
+    unread = f"{lists[0]} may give its own. To follow that, give the folder above" if lists else None
+    return replace(listing, unread_split=listing.unread_split or unread)
 
 
 def list_class_folders(images: Images, paths: Sequence[str], others: Sequence[str], where: str) -> Listing:

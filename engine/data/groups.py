@@ -42,10 +42,11 @@ def warn_of_unnamed(train: ListedRows, test: ListedRows, where: str) -> None:
     """After a draw by rows: a column that looks like a group, by its name or by how its values repeat."""
     if train.columns is None:
         return
+    names = pl.Series(train.names)
+    n_classes = names.n_unique()
     for cells in train.columns:
         n_groups, words = cells.n_unique(), words_of(cells.name)
-        n_pairs = pl.DataFrame({"group": cells, "name": train.names}).n_unique()
-        n_classes = len(set(train.names))
+        n_pairs = pl.DataFrame({"group": cells, "name": names}).n_unique()
         if n_groups == 1 or n_groups == n_pairs == n_classes or _CLASS_WORDS.intersection(words):
             continue
         # Many small sets of rows that share a name and a label.

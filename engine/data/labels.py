@@ -80,15 +80,18 @@ def other_task(counts: Counter[str]) -> tuple[str, str] | None:
     names = [name for name in counts if name]
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
     if sum(counts[name] for name in numbers) > (1 - _ODD_SHARE) * sum(counts[name] for name in names):
-        decimals = [name for name in numbers if float(name.replace(",", ".")) % 1]
+        values = [float(name.replace(",", ".")) for name in numbers]
+        decimals = [name for name, value in zip(numbers, values, strict=True) if value % 1 > 0]
         if decimals and len(numbers) > 2:
             return "regression", decimals[0]
-        if len(numbers) > 10 and sum(counts[name] == 1 for name in numbers) > len(numbers) / 2:
+        gapped = max(values) - min(values) >= len(numbers)  # classes are numbered one after another
+        if gapped and len(numbers) > 10 and sum(counts[name] == 1 for name in numbers) > len(numbers) / 2:
             return "regression", numbers[0]
         return None
     # A space or a comma may be part of a name, so those count only between words that are labels themselves.
     pieces = {name: re.findall(r"[^\s,;+\[\]'\"]+", name) for name in names}
     lone = {found[0] for found in pieces.values() if len(found) == 1}
     joined = [name for name, found in pieces.items() if len(found) > 1 and lone.issuperset(found)]
-    lists = [name for name in names if "|" in name.strip("|")] or (joined if len(joined) > 1 else [])
+    common = len(joined) > 1 and len(joined) >= (len(names) - len(lone)) / 2
+    lists = [name for name in names if "|" in name.strip("|")] or (joined if common else [])
     return ("multilabel", lists[0]) if lists else None

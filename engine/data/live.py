@@ -67,7 +67,10 @@ def list_live(dataset: Any, split: str) -> Listing:
         name_of = {}
     check_labels(labels, f"The {split} Dataset", "item")
     part = numbered_part(
-        LiveImages(dataset, split, labels), split, [name_of.get(label, label) for label in labels]
+        LiveImages(dataset, split, labels),
+        split,
+        [name_of.get(label, label) for label in labels],
+        origin="the Dataset",
     )
     return Listing("dataset", {"train": part}, classes if name_of else None)
 

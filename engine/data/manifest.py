@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tunnelprobe.data.labels import NO_LABEL, check_labels, typed_names
 from tunnelprobe.data.lists import read_list
 from tunnelprobe.data.options import SourceOptions
 from tunnelprobe.errors import Flag, InputError, suggest
+from tunnelprobe.progress import without_notes
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ def list_manifest(path: Path, options: SourceOptions, dataset: Finder | None = N
     files, base = list(cells), (dataset or finder).root
     own_split = split_of_file(str(path.absolute().relative_to(dataset.root)) if dataset else path.name)
     for split, part in listing.parts.items():
-        found = finder.find(part.ids, split if len(listing.parts) > 1 else own_split, path)
+        found = finder.find(part.ids, own_split or (split if len(listing.parts) > 1 else None), path)
         for row, file in zip(part.indices, found, strict=True):
             files[row] = file
     file, count = Counter(files).most_common(1)[0]
@@ -66,7 +68,20 @@ def list_manifest(path: Path, options: SourceOptions, dataset: Finder | None = N
     whole = replace(whole, images=FileImages(finder.root, files), ids=ids, names=names)
     parts = {split: replace(whole.take(p.indices), origin=p.origin) for split, p in listing.parts.items()}
     followed = {*named, *(["root"] if options.root is not None and finder is finders[0] else [])}
-    return replace(listing, parts=parts, label_column=label, followed=frozenset(followed))
+    unread = listing.unread_split or (None if dataset else _companion(path, table, finders, options))
+    return replace(
+        listing, parts=parts, label_column=label, followed=frozenset(followed), unread_split=unread
+    )
+
+
+def _companion(path: Path, table: pl.DataFrame, finders: list[Finder], options: SourceOptions) -> str | None:
+    """A test.csv beside train.csv. One with fewer columns is a competition's, and has no labels."""
+    for word in ("test", "val", "valid"):
+        other = path.with_name(path.name.replace("train", word))
+        with suppress(InputError), without_notes():
+            if other != path and other.is_file() and _read(other, options, finders).columns == table.columns:
+                return f"{other.name} lies beside it. To test on that, give their folder"
+    return None
 
 
 def _stripped(column: pl.Series) -> list[str]:

@@ -67,7 +67,7 @@ def _place(source: Source, name: str) -> str:
 def _why_unused(option: str, value: Any, listing: Listing, where: str) -> str:
     if option == "root" and listing.kind == "manifest":
         return f"the files of {where} are not in that folder, but beside their table."
-    if option == "root" or not listing.column_names:
+    if option == "root" or not listing.column_names or listing.kind == "npz":
         return f"{where} is not read from a table{' of paths' * (option == 'root')}."
     return f"{where} has no such column. {suggest(value, listing.column_names)}"
 
@@ -122,7 +122,8 @@ def _list_splits(sources: Mapping[str, Source], options: DataOptions) -> Listing
         split: replace(next(iter(listings[split].parts.values())), origin=_place(source, "the Dataset"))
         for split, source in zip(listings, sources.values(), strict=True)
     }
-    return replace(listings["train"], parts=parts)
+    followed = frozenset[str]().union(*(listing.followed for listing in listings.values()))
+    return replace(listings["train"], parts=parts, followed=followed)
 
 
 def _list_file(path: Path, options: DataOptions) -> Listing:
@@ -170,5 +171,11 @@ def _list_digits(first: int, last: int) -> Listing:
     digits = load_digits()
     pixels = ArrayImages("digits", np.rint(digits.images * (255 / 16)).astype(np.uint8))
     rows = [row for row, digit in enumerate(digits.target) if first <= digit <= last]
-    part = ListedRows(pixels, rows, [str(row) for row in rows], [str(digits.target[row]) for row in rows])
+    part = ListedRows(
+        pixels,
+        rows,
+        [str(row) for row in rows],
+        [str(digits.target[row]) for row in rows],
+        origin="the digits",
+    )
     return Listing("digits", {"train": part})

@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from tunnelprobe.data import drawing, groups
-from tunnelprobe.data.columns import named_columns, some_of
+from tunnelprobe.data.columns import as_text, find_column, some_of
 from tunnelprobe.data.dataset import ImageDataset, ImageSplit, ListedRows, Listing
 from tunnelprobe.data.labels import NO_LABEL, other_task
 from tunnelprobe.data.options import DataOptions
@@ -23,12 +24,15 @@ Parts = dict[str, ListedRows]
 
 
 def assemble(listing: Listing, where: str, options: DataOptions) -> ImageDataset:
-    parts = {split: _with_clean_names(part) for split, part in listing.parts.items() if len(part.indices)}
+    parts = {
+        split: _with_clean_names(part, split) for split, part in listing.parts.items() if len(part.indices)
+    }
     if "train" not in parts:
         found = f"only {' and '.join(parts)} images" if parts else "no images"
         raise InputError(f"{where} has {found}. Probes need labelled training images: add a train split.")
-    if not _are_classes(parts, listing, where):
-        parts = {split: replace(part, names=[NO_LABEL] * len(part.ids)) for split, part in parts.items()}
+    if listing.kind != "folders":
+        parts = _with_targets(parts, listing.label_column, where)
+    listing = replace(listing, parts=parts)
     known = _in_order(set(parts["train"].names) - {NO_LABEL}, listing.class_order)
     recipe: dict[str, Any] = {}
     seed = options.seed
@@ -39,10 +43,10 @@ def assemble(listing: Listing, where: str, options: DataOptions) -> ImageDataset
     if options.classes is not None:
         known = recipe["classes"] = _choose_classes(known, options.classes, seed, where)
         parts = {split: _only_classes(part, set(known)) for split, part in parts.items()}
-    if not listing.column_names or any(any(part.names) for part in parts.values()):
+    if listing.labelled or not listing.column_names:
         _check_classes(parts, known, where)
 
-    if group := named_columns(listing.column_names, options).get("group"):
+    if group := find_column(listing.column_names, options.group) if "group" in listing.followed else None:
         recipe["group"] = group
         groups.warn_of_divided(parts, group, where)
     if "test" not in parts and "val" in parts:
@@ -61,7 +65,7 @@ def assemble(listing: Listing, where: str, options: DataOptions) -> ImageDataset
 
     for split, option in (("train", "per_class"), ("test", "test_per_class")):
         if (count := getattr(options, option)) is not None:
-            origin = f"{parts[split].origin or f'its own {split} split'}; at most {count} a class"
+            origin = f"{parts[split].origin}; at most {count} a class"
             subset = drawing.first_of_each_class(parts[split], count, f"subset {seed}")
             parts[split] = replace(subset, origin=origin)
             recipe |= {option: count, "seed": seed}
@@ -80,40 +84,46 @@ def assemble(listing: Listing, where: str, options: DataOptions) -> ImageDataset
         )
         for split, part in parts.items()
     }
-    origins = {split: part.origin or f"its own {split} split" for split, part in parts.items()}
+    origins = {split: part.origin for split, part in parts.items()}
     return ImageDataset(listing.kind, tuple(known), splits, recipe, origins)
 
 
 def _remedy(listing: Listing) -> tuple[object, ...]:
-    table = listing.parts["train"].all_columns(listing.column_names)
-    repeating = [] if table is None else [c.name for c in table if 1 < c.n_unique() <= len(c) / 2]
-    only = len(repeating) == 1 and repeating[0] != listing.label_column
-    return (
-        f"Its columns ({some_of(listing.column_names)}) are kept for `fit --target`, as classes, multilabel "
-        "or regression. ",
-        Flag("label_column"),
-        f" {repeating[0]} makes that one the classes." if only else " makes one of them the classes.",
-    )
+    kept = f"Its columns ({some_of(listing.column_names)}) are kept for `fit --target`."
+    table = listing.parts["train"].columns
+    if table is None or listing.kind not in ("manifest", "parquet"):
+        return (kept,)
+    repeating = [c.name for c in table if 1 < c.n_unique() <= len(c) / 2 and c.name != listing.label_column]
+    choice = f" {repeating[0]} makes that one" if len(repeating) == 1 else " makes one of them"
+    return f"{kept} ", Flag("label_column"), f"{choice} the classes."
 
 
-def _are_classes(parts: Parts, listing: Listing, where: str) -> bool:
-    """Measurements and lists of names stay classes, with a warning, only where they can work as such."""
+def _with_targets(parts: Parts, column: str | None, where: str) -> Parts:
+    """Measurements and lists of names become a column, and stay classes only where they can work as such."""
     counts = Counter(name for part in parts.values() for name in part.names)
-    if listing.kind == "folders" or (found := other_task(counts)) is None:
-        return True
+    if (found := other_task(counts)) is None:
+        return parts
     task, example = found
     usable = (
         NO_LABEL not in counts
         and set(counts) == set(parts["train"].names)
         and sum(n == 1 for n in counts.values()) <= len(counts) / 2
     )
-    target = f"--target {listing.label_column}" if listing.label_column else "--targets TABLE --target COLUMN"
-    read = "each is read as a class" if usable or not listing.column_names else "they are not read as classes"
     warn(
         f"{where}: the labels look like {'measurements' if task == 'regression' else 'lists of names'}, such "
-        f'as "{example}", and {read}. Probe them with `fit {target} --task {task}`.'
+        f'as "{example}", and {"each is read as a class" if usable else "they are not read as classes"}. '
+        f"Probe them with `fit --target {column or 'label'} --task {task}`."
     )
-    return usable or not listing.column_names
+
+    def kept(part: ListedRows) -> ListedRows:
+        if column is None:
+            labels = as_text(pl.DataFrame({"label": part.names}))
+            part = replace(
+                part, columns=labels if part.columns is None else part.columns.with_columns(labels)
+            )
+        return part if usable else replace(part, names=[NO_LABEL] * len(part.ids))
+
+    return {split: kept(part) for split, part in parts.items()}
 
 
 def _hold_out(whole: ListedRows, group: str | None, seed: int, where: str) -> Parts:
@@ -140,7 +150,7 @@ def _hold_out(whole: ListedRows, group: str | None, seed: int, where: str) -> Pa
     elif untested := sorted(set(train.names) - set(test.names)):
         warn(f"{where}: no group of {group} can be spared to test the classes {some_of(untested, 5)}.")
     return {
-        "train": replace(train, origin=f"the rest of {whole.origin or 'the rows'}"),
+        "train": replace(train, origin=f"the rest of {whole.origin}"),
         "test": replace(test, origin=f"{share}, drawn with seed {seed}"),
     }
 
@@ -154,9 +164,9 @@ def _clean(name: str) -> str:
     )
 
 
-def _with_clean_names(part: ListedRows) -> ListedRows:
+def _with_clean_names(part: ListedRows, split: str) -> ListedRows:
     ids, names = list(map(_clean, part.ids)), list(map(_clean, part.names))
-    return replace(part, ids=ids, names=names, origin=_clean(part.origin))
+    return replace(part, ids=ids, names=names, origin=_clean(part.origin) or f"its own {split} split")
 
 
 def _in_order(names: set[str], order: Sequence[str] | None) -> list[str]:

@@ -195,6 +195,22 @@ def test_so_is_one_inside_an_archive(tmp_path, pack, name):
         open_dataset(pack(tmp_path / name, {file: text.encode() for file, text in CUB.items()}))
 
 
+@pytest.mark.parametrize(
+    ("source", "message"), [("images", "folder above"), ("meta/train.txt", "their folder")]
+)
+def test_so_is_one_just_outside_the_source(tmp_path, source, message):
+    root = write(tmp_path, FOOD) / "images" if source.endswith("txt") else None
+    with pytest.warns(TunnelprobeWarning, match=rf"test\.txt.*{message}"):
+        open_dataset(write(tmp_path, FOOD) / source, root=root)
+    assert understood(open_dataset((tmp_path / source).parent, root=root)) == EXPECTED
+
+
+def test_a_split_of_the_training_table_stays_in_the_training_folder(tmp_path):
+    write(tmp_path, images("train_images/{n}.png") | dict.fromkeys(images("test_images/{n}.png"), ""))
+    path = put(tmp_path / "train.csv", lines("{n},{c},{s}", header="id,label,split\n"))
+    assert understood(open_dataset(path)) == EXPECTED
+
+
 def test_a_file_that_goes_with_one_image_is_no_split(tmp_path):
     files = images("{c}/test_{n}.jpg") | images("{c}/test_{n}.txt") | {"classes.csv": "name\ngull\ntern"}
     assert open_dataset(write(tmp_path, files)).classes == ("gull", "tern")

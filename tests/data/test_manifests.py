@@ -80,11 +80,13 @@ def test_a_stray_word_among_integer_labels_gets_a_warning(tmp_path):
 def test_columns_are_kept_as_typed_and_follow_their_rows(tmp_path):
     typed = [["007", "1.50", "1,234", "NA", None, "TRUE"][row % 6] for row in range(30)]
     dose = [f"{row}.10" for row in range(30)]
-    path = manifest(tmp_path, label=list("abc") * 10, note=typed, dose=dose)
+    path = manifest(tmp_path, label=list("abc") * 10, note=typed, dose=dose, count=["1,234"] * 30)
     dataset = open_dataset(path, classes="a,b", per_class=5, test_per_class=1)
     assert [np.bincount(split.labels).tolist() for split in dataset.splits.values()] == [[5, 5], [1, 1]]
     for split in dataset.splits.values():
-        assert split.columns.rows() == [(f"{r}.png", "abc"[r % 3], typed[r], dose[r]) for r in rows_of(split)]
+        assert split.columns.drop("count").rows() == [
+            (f"{r}.png", "abc"[r % 3], typed[r], dose[r]) for r in rows_of(split)
+        ]
     assert dataset.origins["test"] == "20% of each class, drawn with seed 0; at most 1 a class"
 
     before = open_dataset(path)
@@ -116,6 +118,12 @@ def test_shards_keep_their_columns_with_classes_by_name(tmp_path):
     dataset = open_dataset(hugging_face(tmp_path))
     assert dataset.splits["train"].columns["label"].to_list() == [NAMES[n] for n in labels(ROWS["train"])]
     assert dataset.origins["test"] == "the file data/validation-0.parquet"
+
+
+def test_a_split_that_loses_all_of_its_rows_is_dropped(tmp_path):
+    path = manifest(tmp_path, label=list("abccab"), split=["train"] * 3 + ["val", "test", "test"])
+    splits = open_dataset(path, classes="a,b").splits
+    assert {name: split.columns.shape for name, split in splits.items()} == {"train": (2, 3), "test": (2, 3)}
 
 
 def test_a_table_needs_no_label(tmp_path, caplog):
