@@ -139,11 +139,13 @@ def _build_paper(request: Request) -> Built:
         )  # fmt: skip
     checkpoint = read_checkpoint(request.weights)
     try:
-        n_classes = head_classes(request.spec, find_match(module, checkpoint, request).state)
+        match = find_match(module, checkpoint, request)
     except MismatchError as error:
         check_pools(request.spec, error.closest)
         raise
-    module = set_channels(build_paper_model(request.spec, n_classes=n_classes), request)
+    if match.place.prefix in checkpoint.entries.values():  # under a key prefix, caches know it with 100 classes
+        n_classes = head_classes(request.spec, match.state)
+        module = set_channels(build_paper_model(request.spec, n_classes=n_classes), request)
     return load_weights(module, checkpoint, request)
 
 
