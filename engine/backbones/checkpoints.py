@@ -5,7 +5,6 @@ import pathlib
 import pickle
 import re
 import sys
-import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -66,19 +65,19 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f" {path} is damaged, or is not a torch or safetensors file of weights ({type(error).__name__}). "
             "Copy it again, or save one with torch.save(model.state_dict(), FILE).",
         ) from error
+    usual, inner = "", content
+    while isinstance(inner, Mapping) and (
+        keys := [k for k in CONTAINERS if isinstance(inner.get(k), Mapping)]
+    ):
+        inner, usual = inner[keys[0]], f"{usual}{keys[0]}."
+    if any(name.startswith("torch.nn.modules.") for name in unknown) and not inner:
+        _refuse(path, "the code of a whole pickled module")
     if not found:
-        if unknown:
-            _refuse(path, some(unknown))
         has = f"the entries {some(map(str, content))}" if isinstance(content, Mapping) else "no dictionary"
         raise InputError(
             Flag("weights"),
             f" {path} has {has}, and no tensor. Save the weights with torch.save(model.state_dict(), FILE).",
         )
-    usual = ""
-    while isinstance(content, Mapping) and (
-        inner := [key for key in CONTAINERS if isinstance(content.get(key), Mapping)]
-    ):
-        content, usual = content[inner[0]], f"{usual}{inner[0]}."
     tensors = {entry + key: value for entry, key, value in found}
     return Checkpoint(path.name, tensors, {entry + key: entry for entry, key, _ in found}, usual)
 
@@ -105,11 +104,12 @@ def _tensors(content: object, entry: str) -> Iterator[tuple[str, str, Tensor]]:
 def _content(path: Path, unknown: list[str]) -> Any:
     """What the file holds. `unknown` gains the classes and functions that it names and does not get."""
     with path.open("rb") as file:
-        # Not by its suffix: the Hugging Face cache names a file by its hash, and scripts keep to `.pt`.
-        if file.read(9)[8:] == b"{":
-            return load_file(path)
+        start = file.read(9)
+    # The suffix would lose files: the Hugging Face cache names them by hash, and scripts keep to `.pt`.
+    if start[8:] == b"{":
+        return load_file(path)
     with torch.serialization.safe_globals(_harmless_classes()):
-        if zipfile.is_zipfile(path):  # torch cannot list the names in its older format
+        if start.startswith(b"PK"):  # torch cannot list the names in its older format
             unknown += sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
         with torch.serialization.safe_globals([(_stand_in(name), name) for name in unknown]):
             return torch.load(path, "cpu", weights_only=True)

@@ -143,7 +143,8 @@ def _build_paper(request: Request) -> Built:
     except MismatchError as error:
         check_pools(request.spec, error.closest)
         raise
-    if match.place.prefix in checkpoint.entries.values():  # under a key prefix, caches know it with 100 classes
+    # Under a key prefix the head keeps its 100 classes, since existing caches know the backbone by them.
+    if match.place.prefix in checkpoint.entries.values():
         n_classes = head_classes(request.spec, match.state)
         module = set_channels(build_paper_model(request.spec, n_classes=n_classes), request)
     return load_weights(module, checkpoint, request)

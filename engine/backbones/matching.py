@@ -21,7 +21,9 @@ _HEAD = re.compile(r"(fc|heads?|head_dist|classifier|projection_head|projector|p
 _AFTER_THE_BLOCKS = re.compile(
     r"(\w*(head|classifier|decoder|predict|project|pooler|queue)\w*|(fc_)?norm|(text|logit)_\w+|n_averaged)\b"
 )
-_NEVER_USED = re.compile(r"(^|\.)(mask_token|h_gate\..*|total_ops|total_params|_extra_state\..*)$")
+_NEVER_USED = re.compile(
+    r"(^|\.)(mask_token|masked_embed|h_gate\..*|total_ops|total_params|_extra_state\..*)$"
+)
 _DERIVED = ("num_batches_tracked", "position_ids", "relative_position_index", "attn_mask")  # never learned
 _BEFORE_THE_BLOCKS = re.compile(r"token|prompt|pos_?emb|rel_pos")
 _ADAPTER = re.compile(r"(?<![a-z])(lora|adapters?|ia3)(?![a-z])", re.IGNORECASE)
@@ -229,6 +231,8 @@ def _refusal(matches: list[Match], checkpoint: Checkpoint, request: Request) -> 
             " the folder that peft's save_pretrained wrote, or save the weights after merge_and_unload(), "
             "or give a factory that adds the same adapters.",
         )
+    elif not closest.state:
+        remedy = (f"It holds {some(branches(checkpoint.tensors, checkpoint.usual), 8)}. ", *remedy)
     elif closest.bands:
         remedy = ("They are for other input channels: give ", Flag("channels"), f" {closest.bands}.")
     elif request.model_arg:

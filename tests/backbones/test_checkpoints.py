@@ -79,7 +79,9 @@ def test_checkpoint_layouts_load(tmp_path, state, write):
         ),
         (lambda s: nn.Linear(2, 2).state_dict(), "lacks conv1.weight"),
         (lambda s: {"epoch": 3}, "entries epoch, and no tensor"),
-        (lambda s: small_resnet(), "would run .*ResNet|would run .* more"),
+        (lambda s: small_resnet(), "whole pickled module"),
+        (lambda s: {"model": small_resnet(), "best": torch.ones(1)}, "whole pickled module"),
+        (lambda s: {"critic": nn.Linear(2, 2).state_dict()}, "lacks conv1.weight.* It holds critic"),
         (lambda s: [1, 2], "no dictionary"),
     ],
 )

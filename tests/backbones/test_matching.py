@@ -182,6 +182,13 @@ def test_the_papers_taps_need_the_final_norm(load):
         names(backbone, 16, protocol="paper")
 
 
+def test_a_paper_model_under_a_key_prefix_keeps_the_head_that_caches_know(load):
+    spec = "paper:resnet-18,width=0.1"
+    state = build_paper_model(spec, n_classes=4).state_dict()
+    assert load(spec, {"teacher": state}).module.fc.out_features == 4
+    assert load(spec, under("backbone.", state)).module.fc.out_features == 100
+
+
 def test_a_masked_autoencoder_loads_before_and_after_tuning(load):
     state = vit().state_dict()
     decoder = {"mask_token": ONE, "decoder_pos_embed": ONE, "decoder_blocks.0.norm1.weight": ONE}
