@@ -52,10 +52,10 @@ def _text(column: pl.Series) -> pl.Series | None:
 
 
 def find_column(columns: Sequence[str], *names: str | None) -> str | None:
-    """The column that has the first of these names, whatever its case and spacing."""
+    """The column that has the first of these names; failing that, in another case or spacing."""
     spellings = {column_key(column): column for column in columns}
-    found = (name if name in columns else spellings.get(column_key(name)) for name in names if name)
-    return next(filter(None, found), None)
+    exact = [name for name in names if name in columns]
+    return next(filter(None, [*exact, *(spellings.get(column_key(name)) for name in names if name)]), None)
 
 
 def named_columns(columns: Sequence[str], options: SourceOptions) -> Mapping[str, str]:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import polars as pl
@@ -22,21 +23,32 @@ def read_lines(path: Path) -> list[str]:
     return [line for line in lines if line and not line.startswith("#")]
 
 
-def read_list(path: Path, finder: Finder) -> pl.DataFrame | None:
-    """The columns `path`, `label` if that is plain, and `column_N`. None if the first line names no file."""
+def read_list(path: Path, header: Sequence[str], finder: Finder) -> pl.DataFrame | None:
+    """The columns `path`, `label` if that is plain, and `column_N`. None if this is a table with a header.
+
+    `header` is the row that passes for one. If that names a file, or the first line does, it is none.
+    """
     if path.suffix.lower() not in (".txt", ".csv", ".tsv") or path.stat().st_size > MAX_BYTES:
         return None
     with without_notes():
-        lines = read_lines(path)
-    separator = next((mark for mark in "\t,;" if all(mark in line for line in lines[:100])), None)
+        lines = [line for line in read_lines(path) if line.strip("\t,; `") and not line.startswith("```")]
+    separator = next(
+        (mark for mark in "\t,;" if all(mark in line for line in lines[len(lines) // 2 :][:100])), None
+    )
+
+    def names_file(cells: Sequence[str]) -> bool:
+        return any(map(is_image_name, cells)) or finder.has_ids(cells[:1])
+
     try:
-        first = _cells(lines[0], separator) if lines else [""]
-        place = next((n for n, cell in enumerate(first) if is_image_name(cell)), 0)
-        if not is_image_name(first[place]) and not finder.has_ids(first[:1]):
+        head = [_cells(line, separator) for line in lines[: 100 if names_file(header) else 1]]
+        start = next((n for n, cells in enumerate(head) if names_file(cells)), None)  # below any title
+        if start is None:
             return None
+        lines, first = lines[start:], head[start]
         rows = [_cells(line, separator) for line in lines]
     except csv.Error:
         return None
+    place = next((n for n, cell in enumerate(first) if is_image_name(cell)), 0)
     for line, row in zip(lines, rows, strict=True):
         if len(row) != len(first):
             raise InputError(

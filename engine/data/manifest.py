@@ -89,16 +89,15 @@ def _stripped(column: pl.Series) -> list[str]:
 
 
 def _read(path: Path, options: SourceOptions, finders: list[Finder]) -> pl.DataFrame:
-    failure = None
+    failure, table = None, pl.DataFrame()
     try:
         table = read_cells(path, (*_INPUT_COLUMNS, "label", "split"))
-        if find_column(table.columns, options.input_column, *_INPUT_COLUMNS):
-            return table
     except InputError as error:
         failure = error
-    for finder in finders:
-        if (listed := read_list(path, finder)) is not None:
-            return listed
+    if not find_column(table.columns, options.input_column, *_INPUT_COLUMNS):
+        for finder in finders:
+            if (listed := read_list(path, table.columns, finder)) is not None:
+                return listed
     if failure:
         raise failure
     return table

@@ -90,7 +90,7 @@ def list_parquet(path: Path, options: SourceOptions) -> Listing | None:
         metadata = pl.read_parquet_metadata(path).get("huggingface")
     classes = {name: found for name in flat if (found := _class_names(metadata, name, typed[name].dtype))}
     table = as_text(typed.with_columns(_by_name(typed[name], classes[name], path) for name in classes))
-    label = find_column(table.columns, options.label_column, *_LABEL_COLUMNS)
+    label = find_column(table.columns, options.label_column) or find_column(table.columns, *_LABEL_COLUMNS)
     if label is None or (typed[label].dtype.is_signed_integer() and (typed[label] == -1).all()):
         names = [NO_LABEL] * n_rows  # as Hugging Face marks an unlabelled split
     elif label not in classes and (typed[label].dtype.is_float() or typed[label].dtype == pl.Boolean):

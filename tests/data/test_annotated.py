@@ -76,6 +76,7 @@ LAYOUTS = {
     | images("{s}_images/{n}.png")
     | each_split("{}.csv", "{n},{c}", "id,label\n"),
     "lists with spaces": images("my photos/{n} a.jpg") | each_split("{}.txt", "my photos/{n} a.jpg {c}"),
+    "lists under a title": images("{n}.jpg") | each_split("{}.csv", "{n}.jpg,{c}\n,", "My birds\n\n"),
     "lists with the label first": images("{n}.jpg") | each_split("{}.csv", "{c},{n}.jpg"),
     "lists in camel case": images("Images/{c}/{n}.jpg")
     | {

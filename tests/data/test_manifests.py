@@ -120,6 +120,17 @@ def test_shards_keep_their_columns_with_classes_by_name(tmp_path):
     assert dataset.origins["test"] == "the file data/validation-0.parquet"
 
 
+@pytest.mark.parametrize(
+    ("flags", "classes"),
+    [({}, ("False", "True")), ({"label_column": "label", "input_column": "b"}, ("3", "10"))],
+)
+def test_flags_choose_among_a_shards_columns(tmp_path, flags, classes):
+    table = {"image": [b"a"] * 4, "b": [b"b"] * 4, "Label": [3, 10] * 2, "target": [True, False] * 2}
+    pl.DataFrame(table).write_parquet(tmp_path / "a.parquet")
+    dataset = open_dataset(tmp_path / "a.parquet", **flags)
+    assert (dataset.classes, dataset.splits["test"].read(0)) == (classes, b"b" if flags else b"a")
+
+
 def test_a_split_that_loses_all_of_its_rows_is_dropped(tmp_path):
     path = manifest(tmp_path, label=list("abccab"), split=["train"] * 3 + ["val", "test", "test"])
     splits = open_dataset(path, classes="a,b").splits
