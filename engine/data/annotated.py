@@ -36,6 +36,7 @@ def list_annotated(
     tables = _find_tables(images, others)
     if not tables:
         return list_folder(folder, images, others)
+    standard = PurePosixPath(next(iter(tables))).name in _METADATA  # it is surely about these images
     plain: Listing | InputError
     try:
         with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning), without_notes():
@@ -49,7 +50,9 @@ def list_annotated(
             raise InputError(
                 *error.parts, *([" Without the table: ", *plain.parts] * bool(images))
             ) from error
-        logger.info("The class folders are read, and not the table beside them: %s", error)
+        if len(plain.class_order or ()) < 2:
+            raise
+        (warn if standard else logger.info)(f"The class folders are read, and not the table: {error}")
         return list_folder(folder, images, others)
     if isinstance(plain, InputError) or tabled.followed - {"group"}:
         return tabled
@@ -59,7 +62,7 @@ def list_annotated(
     pairs = {(class_of[file], label) for file, label in label_of.items() if file in class_of}
     n_classes, n_labels = (len({pair[side] for pair in pairs}) for side in (0, 1))
     agrees = not tabled.labelled or len(pairs) == n_classes == n_labels
-    if n_classes < 2 or (not agrees and PurePosixPath(next(iter(tables))).name in _METADATA):
+    if n_classes < 2 or (standard and not agrees):
         return tabled
     if len(tabled.parts) > len(plain.parts) == 1:
         if tabled.labelled or not label_of.keys() <= class_of.keys():
