@@ -49,7 +49,7 @@ def probes(
             metavar="NAME",
             help="resnet (default): 9 layers. small: 1,000 probes. scaling: ten times the rows. "
             "folds: 5 folds × 9 penalties. few-shot: 5 shots × 10 seeds. many-classes: 1,000 classes. "
-            "folds and few-shot also run on a --cache.",
+            "targets: 50 two-class targets on one layer. folds and few-shot also run on a --cache.",
         ),
     ] = None,
     probes: Annotated[int | None, typer.Option(metavar="N", help="Layers in the workload.")] = None,

@@ -84,6 +84,7 @@ SUBJECTS = {
     "inputs.md": ["extract"],
     "paper.md": ["metrics"],
     "probes.md": ["fit"],
+    "targets.md": ["fit"],
     "troubleshooting.md": ["extract", "fit", "metrics", "compare"],
 }
 

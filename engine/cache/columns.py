@@ -12,6 +12,7 @@ import polars as pl
 
 from tunnelprobe.cache.layout import METADATA, REPAIR, read_attributes, write_group
 from tunnelprobe.cache.reading import CachedSplit
+from tunnelprobe.data.columns import as_text
 from tunnelprobe.errors import CacheError, InputError
 from tunnelprobe.files import fingerprint
 
@@ -43,17 +44,6 @@ def read_columns(split: CachedSplit) -> dict[str, pl.Series]:
     }
 
 
-def as_text(column: pl.Series, where: str) -> pl.Series:
-    """A list of names is joined by a bar."""
-    if isinstance(column.dtype, pl.List) and not column.dtype.inner.is_nested():
-        return column.cast(pl.List(pl.String)).list.join("|")
-    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
-        raise InputError(
-            f'{where}: "{column.name}" holds {column.dtype}. Give numbers, text or lists of names.'
-        )
-    return (column.cast(pl.Float64).fill_nan(None) if column.dtype.is_float() else column).cast(pl.String)
-
-
 def array_columns(arrays: Mapping[str, Any], n_rows: int, where: str) -> pl.DataFrame:
     """Arrays as columns of text. One of rows × k values gives the columns NAME_0 to NAME_k-1."""
     columns = []
@@ -69,7 +59,7 @@ def array_columns(arrays: Mapping[str, Any], n_rows: int, where: str) -> pl.Data
             raise InputError(f'{where}: "{name}" must have a value for each of the {n_rows:,} rows.')
         cells = [None if isinstance(cell, float) and np.isnan(cell) else cell for cell in values]
         column = pl.Series(str(name), cells, strict=False)
-        if isinstance(column.dtype, pl.List) and column.dtype.inner not in (pl.String, pl.Null):
+        if isinstance(column.dtype, pl.List) and column.dtype.inner != pl.String:
             if column.list.len().n_unique() > 1:
                 raise InputError(
                     f'{where}: the rows of "{name}" differ in length. Give lists of names as text.'
@@ -77,4 +67,4 @@ def array_columns(arrays: Mapping[str, Any], n_rows: int, where: str) -> pl.Data
             columns += [column.list.get(n).alias(f"{name}_{n}") for n in range(column.list.len()[0])]
         else:
             columns.append(column)
-    return pl.DataFrame([as_text(column, where) for column in columns])
+    return as_text(pl.DataFrame({column.name: column for column in columns}))

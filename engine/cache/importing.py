@@ -20,6 +20,7 @@ from tunnelprobe.cache.number_formats import blurs, overflows
 from tunnelprobe.cache.options import STORE
 from tunnelprobe.cache.records import ShardRecord, find_damage, read_records, write_record
 from tunnelprobe.data.dataset import DIGEST_BYTES, digest
+from tunnelprobe.data.labels import check_classes
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike, fingerprint
 from tunnelprobe.progress import Progress, Tally
@@ -186,13 +187,7 @@ def _index_labels(sources: Mapping[str, _Source]) -> tuple[list[str], dict[str, 
         present, inverse = np.unique(_class_names(source), return_inverse=True)
         names = [str(name) for name in present]
         index = index or {name: position for position, name in enumerate(names)}
-        if len(index) < 2:
-            raise InputError(f'{source.place} has only the class "{names[0]}". A probe needs two or more.')
-        if unknown := [name for name in names if name not in index]:
-            raise InputError(
-                f'{source.place} has the class "{unknown[0]}", which train lacks. '
-                f"Add it to train or remove it from {split}."
-            )
+        check_classes({split: names}, list(index), source.place)
         labels[split] = np.array([index[name] for name in names], np.int64)[inverse]
     return list(index), labels
 

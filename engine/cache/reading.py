@@ -18,7 +18,7 @@ from tunnelprobe.cache.layout import (
 )
 from tunnelprobe.cache.records import ShardRecord, array_of, read_record, record_folder
 from tunnelprobe.errors import CacheError, InputError, suggest
-from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.files import PathLike, fingerprint, printable
 
 Scales = NDArray[np.float32]
 
@@ -165,7 +165,7 @@ class Cache:
         attributes = read_root(path)
         self.path = path
         try:
-            self.backbone: str = attributes["name"] or path.absolute().stem
+            self.backbone: str = attributes["name"] or printable(path.absolute().stem)
             self.identity: str = attributes["backbone_id"]
             self.id_dataset: str | None = attributes["id_dataset"]
             self.variables: dict[str, Any] = attributes["variables"]

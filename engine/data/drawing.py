@@ -17,10 +17,14 @@ def first_of_each_class(part: ListedRows, count: int, salt: str) -> ListedRows:
     return part.take(sorted(row for rows in _shuffled_by_class(part, salt) for row in rows[:count]))
 
 
+def held_count(n_rows: int) -> int:
+    """Of a class. One with two or more rows is on both sides; a lone row stays in train."""
+    return max(1, round(TEST_SHARE * n_rows)) if n_rows > 1 else 0
+
+
 def held_rows(part: ListedRows, seed: int) -> set[int]:
-    """A share of each class. One with two or more rows is on both sides; a lone row stays in train."""
-    classes = [rows for rows in _shuffled_by_class(part, f"split {seed}") if len(rows) > 1]
-    return {row for rows in classes for row in rows[: max(1, round(TEST_SHARE * len(rows)))]}
+    classes = _shuffled_by_class(part, f"split {seed}")
+    return {row for rows in classes for row in rows[: held_count(len(rows))]}
 
 
 def held_groups(names: Sequence[str], groups: Sequence[str], seed: int) -> set[int]:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,3 +95,17 @@ def other_task(counts: Counter[str]) -> tuple[str, str] | None:
     common = len(joined) > 1 and len(joined) >= (len(names) - len(lone)) / 2
     lists = [name for name in names if "|" in name.strip("|")] or (joined if common else [])
     return ("multilabel", lists[0]) if lists else None
+
+
+def check_classes(names: Mapping[str, Iterable[str]], known: Sequence[str], where: object) -> None:
+    """Refuse a split that has a class which train lacks, and a train of one class."""
+    for split, own in names.items():
+        if extra := sorted(set(own).difference(known)):
+            more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
+            raise InputError(
+                f'{where}: {split} has the class "{extra[0]}"{more}, which train lacks. '
+                f"Add it to train or remove it from {split}."
+            )
+    if len(known) < 2:
+        found = f'only one class, "{known[0]}"' if known else "no class in use"
+        raise InputError(f"{where} has {found}. A probe needs at least two classes to tell apart.")

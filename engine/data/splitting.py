@@ -14,7 +14,7 @@ import polars as pl
 from tunnelprobe.data import drawing, groups
 from tunnelprobe.data.columns import as_text, find_column, some_of
 from tunnelprobe.data.dataset import ImageDataset, ImageSplit, ListedRows, Listing
-from tunnelprobe.data.labels import NO_LABEL, other_task
+from tunnelprobe.data.labels import NO_LABEL, check_classes, other_task
 from tunnelprobe.data.options import DataOptions
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 
@@ -196,15 +196,7 @@ def _only_classes(part: ListedRows, names: set[str]) -> ListedRows:
 
 
 def _check_classes(parts: Parts, known: list[str], where: str) -> None:
-    for split, part in parts.items():
+    for part in parts.values():
         if NO_LABEL in part.names:
             raise InputError(f"{where}: {part.ids[part.names.index(NO_LABEL)]} has no label. Give it one.")
-        if extra := sorted(set(part.names).difference(known)):
-            more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
-            raise InputError(
-                f'{where}: {split} has the class "{extra[0]}"{more}, which train lacks. '
-                f"Add it to train or remove it from {split}."
-            )
-    if len(known) < 2:
-        found = f'only one class, "{known[0]}"' if known else "no class in use"
-        raise InputError(f"{where} has {found}. A probe needs at least two classes to tell apart.")
+    check_classes({split: part.names for split, part in parts.items()}, known, where)

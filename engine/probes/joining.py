@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tunnelprobe.cache.columns import array_columns, as_text, read_columns
+from tunnelprobe.cache.columns import array_columns, read_columns
 from tunnelprobe.cache.reading import CachedDataset
+from tunnelprobe.data.columns import as_text
 from tunnelprobe.data.given_splits import SPLIT_WORDS
 from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.names import match_names
@@ -108,7 +109,9 @@ class CachedRows:
         if self._given is None:
             return {}
         if not isinstance(self._given, Mapping | np.ndarray):
-            return self._joined(read_table(self._given, text_columns=self._text), describe(self._given))
+            return self._joined(
+                as_text(read_table(self._given, text_columns=self._text)), describe(self._given)
+            )
         arrays = self._given if isinstance(self._given, Mapping) else {"target": self._given}
         if arrays.keys() != self.splits.keys():
             if arrays.keys() & self.splits.keys():
@@ -150,14 +153,12 @@ class CachedRows:
         if unused := table.height - len(places):
             _log.info(f"{where}: {unused:,} of its rows are not in {self.dataset.path}, and are not used.")
         wanted = [cells for cells in table if cells.name not in _IDS]
-        return {
-            cells.name: Column(as_text(cells, where).gather(places), where, self, places) for cells in wanted
-        }
+        return {cells.name: Column(cells.gather(places), where, self, places) for cells in wanted}
 
     def _match(self, table: pl.DataFrame, key: str, where: str) -> Indices:
         """The table's row for each cached one. An id may lack its folders or suffix, or have more folders."""
         ids, splits, datasets = (
-            as_text(table[name], where).to_list() if name in table.columns else [None] * table.height
+            table[name].to_list() if name in table.columns else [None] * table.height
             for name in (key, "split", "dataset")
         )
         by_dataset = self.dataset.name in datasets  # or else that column means something else

@@ -277,7 +277,8 @@ class Design:
             counts = np.array([np.bincount(own[own >= 0], minlength=self.target.n_classes) for own in train])
             best = np.log(np.maximum(counts, 1e-30), dtype=np.float32)
         outputs = np.broadcast_to(best[..., None], (*best.shape, tested.shape[1]))
-        return predict(task, tested, outputs, probabilistic=self.score != "accuracy").score(self.score)
+        score = predict(task, tested, outputs, probabilistic=self.score != "accuracy").score(self.score)
+        return None if score is None else round(score, 12) + 0.0
 
 
 def _where(part: Labelled, chosen: Array) -> Labelled:

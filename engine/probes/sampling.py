@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from tunnelprobe.data.drawing import TEST_SHARE, held_count
 from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.folds import deal_folds
 
 Indices = NDArray[np.int64]
 
-HELD_SHARE = 0.2
 FOLDS = 5
 FEWEST_HELD = 300  # rows; a fifth of train that is smaller gives way to cross-validation
 _FEWEST_GROUPS = 300  # in train; so do fewer groups
@@ -57,7 +57,7 @@ def _deal(count: int, folds: int) -> Indices:
     places = np.arange(count)
     if count < 2 or not folds:
         return np.full(count, -1)
-    return places % folds if folds > 1 else np.where(places < max(1, round(HELD_SHARE * count)), 0, -1)
+    return places % folds if folds > 1 else np.where(places < held_count(count), 0, -1)
 
 
 def take_shots(members: list[Indices], shots: int | None, seed: int) -> list[Indices]:
@@ -77,7 +77,7 @@ def draw_sample(
     train = np.sort(np.concatenate(drawn))
     _, first, kind = np.unique(first_copy[train], return_index=True, return_inverse=True)
     if folds is None:
-        folds = FOLDS if HELD_SHARE * len(first) < FEWEST_HELD else 1
+        folds = FOLDS if TEST_SHARE * len(first) < FEWEST_HELD else 1
     fold = np.full(len(first), folds)
     for rows in drawn:
         kinds = kind[np.searchsorted(train, rows)]

@@ -11,6 +11,7 @@ import polars as pl
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.columns import PROBE_SCHEMA
 from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.files import printable
 from tunnelprobe.locks import locked
 from tunnelprobe.probes.settings import DEFAULT_GRID, LogisticOptions, RidgeOptions, SolverOptions
 from tunnelprobe.probes.store import Record, Store, store_beside
@@ -49,7 +50,7 @@ def only_fit(out: Path, caches: Sequence[Cache], inputs: Sequence[object]) -> It
 def tabulate(
     tasks: Sequence[Task], results: dict[str, Record], caches: Sequence[Cache], store: Store | None
 ) -> pl.DataFrame:
-    folder = {"store": None if store is None else str(store.folder)}
+    folder = {"store": None if store is None else printable(store.folder)}
     table = pl.DataFrame([task.row | results[task.key] | folder for task in tasks], schema=PROBE_SCHEMA)
     variables: dict[str, Record] = {}
     for cache in caches:

@@ -18,7 +18,7 @@ from tunnelprobe.scores import Array, is_known
 _log = logging.getLogger(__name__)
 
 MAX_LABEL_CELLS = 500_000_000
-_MANY_CLASSES = 15  # whole numbers; more, with few rows each, look like a measurement
+_MANY_CLASSES = 15  # whole numbers; more, with uneven counts, look like a measurement
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 _INFINITE = r"(?i)^[+-]?(inf|infinity|∞)$"
 
@@ -140,6 +140,11 @@ def _flags(columns: Sequence[Column], *, strict: bool) -> list[Array] | None:
     return labels
 
 
+def _looks_measured(numbers: Array) -> bool:
+    counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)[1]
+    return len(counts) > _MANY_CLASSES and bool(counts.max() > 4 * counts.min() or counts.min() == 1)
+
+
 def _read_column(column: Column, task: str | None) -> Target:
     text, numbers = _text(column), _numbers(column)
     if not text.count():
@@ -148,7 +153,9 @@ def _read_column(column: Column, task: str | None) -> Target:
     if task is None and numbers is None and text.str.contains("|", literal=True).any():
         task = "multilabel"
     elif task is None and numbers is not None:
-        task = "regression" if (numbers % 1 > 0).any() else None
+        # Whole numbers with a point may be classes that a table with gaps has made floats of.
+        measured = text.str.contains(".", literal=True).all() and _looks_measured(numbers)
+        task = "regression" if measured or (numbers % 1 > 0).any() else None
     elif task is None and (numeric & text.str.contains(r"[.,]0*[1-9]")).sum() > text.count() / 2:
         task = "regression"  # with a slip in it, which is named below
     if task == "regression":
@@ -206,8 +213,7 @@ def _classes(column: Column, text: pl.Series, numbers: Array | None, *, guessed:
         names = tuple(re.sub(r"\.0$", "", str(value)) for value in values.tolist())
         if text.str.contains("(?i)^(true|false)$").any():
             names = tuple("true" if value else "false" for value in values)
-        counts = np.bincount(labels[known])
-        if guessed and len(values) > _MANY_CLASSES and counts.max() > 4 * counts.min():
+        if guessed and _looks_measured(numbers):
             warn(
                 f"{column} has {len(values)} whole numbers, and each is read as a class. If they are counts "
                 "or measurements, give --task regression; --task classes ends this warning."

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import threading
 import warnings
 
@@ -9,7 +10,7 @@ import polars as pl
 import pytest
 from probe_problems import write_layers
 
-from tunnelprobe import InputError, TunnelprobeWarning, fit
+from tunnelprobe import InputError, TunnelprobeWarning, fit, load_probe, metrics
 
 
 @pytest.fixture
@@ -61,3 +62,12 @@ def test_a_stored_variable_with_a_columns_name_is_renamed(cache, caplog):
     names = "seed", "seed_variable", "task", "task_variable", "depth"
     assert [row[name] for name in names] == [0, 7, "classes", "dino", 3]
     assert '"seed" is a column of the table, so that variable is "seed_variable"' in caplog.text
+
+
+def test_a_folder_whose_name_is_not_utf8(cache, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    moved = cache.rename(folder / os.fsdecode(b"n\xe9t.zarr"))
+    assert fit(moved, solver="ridge", out=folder / "p.csv", export=True)["backbone"][0] == "n\\xe9t"
+    assert metrics(folder / "p.csv")["gain_low"].null_count() == 0
+    assert load_probe(folder / "p.csv", layer=1).out_features == 8

@@ -218,6 +218,9 @@ def test_counts_are_classes_only_with_a_warning(cache):
     counts = {"cells": np.tile(np.random.default_rng(0).poisson(20, 200), 3)}
     with pytest.warns(tunnelprobe.TunnelprobeWarning, match="--task regression"):
         tunnelprobe.fit(cache, targets=counts, solver="ridge")
+    floats = {"cells": counts["cells"].astype(float), "kind": COLUMNS["labels"].astype(float)}
+    table = tunnelprobe.fit(cache, targets=floats, target="cells,kind", solver="ridge")
+    assert table["task"].to_list() == ["regression", "classes"]
 
 
 def changed(name, row, value, dtype=object):
