@@ -17,7 +17,7 @@ import torch
 import typer
 
 import tunnelprobe
-from tunnelprobe.bench.parts import Outcome, Part, read_tests, run_parts
+from tunnelprobe.bench.parts import Outcome, CheckPart, read_tests, run_parts
 from tunnelprobe.devices import resolve_device, usable_cores
 from tunnelprobe.errors import InputError, TunnelprobeError
 from tunnelprobe.extras import Extra, install_line, is_installed
@@ -34,7 +34,7 @@ def _absent(extra: Extra) -> dict[str, str]:
     return {} if is_installed(extra) else {extra: install_line(extra)}
 
 
-def _tests(scratch: Path) -> Part:
+def _tests(scratch: Path) -> CheckPart:
     junit, lacking = scratch / "tests.xml", None
     if find_spec("pytest") is None:
         lacking = "needs pytest: pip install pytest"
@@ -42,10 +42,10 @@ def _tests(scratch: Path) -> Part:
         lacking = "needs the tests: run it from the root of a checkout"
     flags = ["-m", "gpu", "-v", "--continue-on-collection-errors", f"--junitxml={junit}"]
     command = [sys.executable, "-m", "pytest", *flags]
-    return Part("tests", 120, command, lambda _: read_tests(junit), lacking)
+    return CheckPart("tests", 120, command, lambda _: read_tests(junit), lacking)
 
 
-def list_parts(device: torch.device, scratch: Path, tiny: bool) -> list[Part]:
+def list_parts(device: torch.device, scratch: Path, tiny: bool) -> list[CheckPart]:
     """Their shares come to 460 s. The tests go last, since their time is the least certain."""
 
     def command(words: str) -> list[str]:
@@ -57,11 +57,11 @@ def list_parts(device: torch.device, scratch: Path, tiny: bool) -> list[Part]:
     probes = "bench probes --repeats 1" + (" --workload small --probes 1 --rows 200" if tiny else "")
     images = "--n-images 8 --size 32" if tiny else "--n-images 4096"
     return [
-        Part("doctor", 50, command("doctor")),
-        Part("kernels", 25, command("bench kernels"), skipped=no_cupy),
-        Part("logistic", 95, command(f"{probes} --peers torch{cuml}"), left_out=_absent("cuml")),
-        Part("adamw", 90, command(f"{probes} --peers adamw-tensors,adamw")),
-        Part("extract", 80, command(f"bench extract {images}"), left_out=_absent("dali")),
+        CheckPart("doctor", 50, command("doctor")),
+        CheckPart("kernels", 25, command("bench kernels"), skipped=no_cupy),
+        CheckPart("logistic", 95, command(f"{probes} --peers torch{cuml}"), left_out=_absent("cuml")),
+        CheckPart("adamw", 90, command(f"{probes} --peers adamw-tensors,adamw")),
+        CheckPart("extract", 80, command(f"bench extract {images}"), left_out=_absent("dali")),
         _tests(scratch),
     ]
 
@@ -82,7 +82,9 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     }
 
 
-def _choose(device: str, parts: Sequence[str], scratch: Path, tiny: bool) -> tuple[torch.device, list[Part]]:
+def _choose(
+    device: str, parts: Sequence[str], scratch: Path, tiny: bool
+) -> tuple[torch.device, list[CheckPart]]:
     if device != "cpu" and not torch.cuda.is_available():
         built = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
         raise InputError(

@@ -26,7 +26,7 @@ def _read_table(printed: str) -> Outcome:
 
 
 @dataclass(frozen=True)
-class Part:
+class CheckPart:
     name: str
     seconds: float  # its share of the time; it also gets what the parts before it left over
     command: Sequence[str]
@@ -85,7 +85,7 @@ def _execute(command: Sequence[str], limit: float) -> tuple[int | None, str, str
         return status, out.read().decode(errors="replace"), err.read().decode(errors="replace")
 
 
-def run_part(part: Part, limit: float) -> Outcome:
+def run_part(part: CheckPart, limit: float) -> Outcome:
     outcome: Outcome = {"part": part.name, "command": shlex.join(part.command)}
     if part.skipped:
         return outcome | {"status": "skipped", "seconds": 0.0, "reason": part.skipped}
@@ -110,7 +110,7 @@ def run_part(part: Part, limit: float) -> Outcome:
     return outcome | found
 
 
-def run_parts(parts: Sequence[Part]) -> Iterator[Outcome]:
+def run_parts(parts: Sequence[CheckPart]) -> Iterator[Outcome]:
     deadline = time.monotonic()
     for part in parts:
         deadline += part.seconds

@@ -18,7 +18,7 @@ from tunnelprobe.probes.partition import Partition
 from tunnelprobe.probes.problems import Design
 from tunnelprobe.probes.settings import LogisticOptions, describe, solver_identity, solver_options
 from tunnelprobe.probes.targets import Target, announce, read_targets
-from tunnelprobe.probes.tasks import Fit, ProbedLayer, Task
+from tunnelprobe.probes.tasks import LayerFit, ProbedLayer, Task
 from tunnelprobe.probes.views import features_of
 from tunnelprobe.scores import DEFAULT_SCORES, SCORES
 
@@ -142,7 +142,7 @@ def _dataset_tasks(
     for names in layers:
         sources = {name: features_of(splits, names) for name, splits in designs[0].sources.items()}
         layer = ProbedLayer(f'The layer "{"+".join(names)}" of {cache.path / dataset}', sources)
-        fit = remembered(partial(Fit, layer))
+        fit = remembered(partial(LayerFit, layer))
         common = {
             "backbone": cache.backbone,
             "dataset": dataset,

@@ -15,7 +15,7 @@ from tunnelprobe.probes.problems import Problem
 from tunnelprobe.probes.scoring import Solution
 from tunnelprobe.probes.settings import NeighborOptions
 from tunnelprobe.probes.store import Record
-from tunnelprobe.probes.tasks import Fit, Task
+from tunnelprobe.probes.tasks import LayerFit, Task
 from tunnelprobe.scores import SCORES, Array, predict
 
 # How the values of a probe's outer folds become one. A column that is not here is null under folds.
@@ -62,15 +62,15 @@ class Assembly:
     """Holds a job's solved fits until each task that needs them is complete."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        self._solved: dict[Fit, Solved] = {}
-        self._users: dict[Fit, list[Task]] = defaultdict(list)
+        self._solved: dict[LayerFit, Solved] = {}
+        self._users: dict[LayerFit, list[Task]] = defaultdict(list)
         self._missing = Counter[Task]()
         for task in tasks:
             for fit in dict.fromkeys(task.needs):
                 self._users[fit].append(task)
                 self._missing[task] += 1
 
-    def add(self, fits: Sequence[Fit], solved: Sequence[Solved]) -> dict[str, Record]:
+    def add(self, fits: Sequence[LayerFit], solved: Sequence[Solved]) -> dict[str, Record]:
         """The records, by key, of the tasks that these fits complete."""
         self._solved.update(zip(fits, solved, strict=True))
         records = {}
@@ -83,7 +83,7 @@ class Assembly:
         return records
 
 
-def _outputs(task: Task, solved: dict[Fit, Solved]) -> Array:
+def _outputs(task: Task, solved: dict[LayerFit, Solved]) -> Array:
     """For the tested rows, in the target's own units and classes. A fold never says a class it lacks."""
     trial, regression = task.trial, task.row["task"] == "regression"
     first = solved[task.fits[0]].tests[trial.part]
@@ -124,7 +124,7 @@ def _export(problem: Problem, weight: Array, bias: Array) -> dict[str, Array]:
     return {"weight": weight * np.float32(problem.unit[1]), "bias": bias * problem.unit[1] + problem.unit[0]}
 
 
-def _finish(task: Task, solved: dict[Fit, Solved]) -> Record:
+def _finish(task: Task, solved: dict[LayerFit, Solved]) -> Record:
     trial, aim, first = task.trial, task.fits[0].problem.aim, solved[task.fits[0]]
     found = predict(aim.task, trial.tested.labels, _outputs(task, solved), probabilistic=first.probabilistic)
     record = _merged([_in_own_units(solved[fit].record, fit.problem) for fit in task.fits])

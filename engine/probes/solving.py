@@ -30,7 +30,7 @@ from tunnelprobe.probes.settings import (
     SolverOptions,
 )
 from tunnelprobe.probes.store import Record
-from tunnelprobe.probes.tasks import BatchPlan, Fit, ProbedLayer, Task, fits_of, plan_batches
+from tunnelprobe.probes.tasks import BatchPlan, LayerFit, ProbedLayer, Task, fits_of, plan_batches
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def solve(batch: Batch, options: SolverOptions) -> Solution:
     return solve_cuml(batch, options) if options.name == "cuml" else solve_logistic(batch, options)
 
 
-def _wanted_rows(fits: Sequence[Fit]) -> dict[ProbedLayer, dict[str, Indices]]:
+def _wanted_rows(fits: Sequence[LayerFit]) -> dict[ProbedLayer, dict[str, Indices]]:
     used: dict[ProbedLayer, dict[str, NDArray[np.bool_]]] = defaultdict(dict)
     for fit in fits:
         for part in fit.problem.parts.values():
@@ -69,7 +69,7 @@ def _count(wanted: dict[ProbedLayer, dict[str, Indices]]) -> int:
     return sum(len(rows) for sources in wanted.values() for rows in sources.values())
 
 
-def job_bytes(fits: Sequence[Fit], device: torch.device, most: int | None = None) -> int:
+def job_bytes(fits: Sequence[LayerFit], device: torch.device, most: int | None = None) -> int:
     """The budget under which nothing of this job is streamed, with at most `most` fits in a batch."""
     plans, shape = plan_batches(fits, device.type, most), fits[0].shape
     stored = _count(_wanted_rows(fits)) * (shape.width * shape.stored_bytes + 64)
@@ -87,7 +87,7 @@ def _plan(batch: BatchPlan, stored_rows: int, space: Workspace) -> MemoryPlan:
     return replace(plan, host_bytes=space.host_budget, disk_bytes=space.disk_budget)
 
 
-def _matrix(fits: Sequence[Fit], readers: dict[str, LayerReader]) -> Matrix:
+def _matrix(fits: Sequence[LayerFit], readers: dict[str, LayerReader]) -> Matrix:
     problems = [fit.problem for fit in fits]
     parts = {
         name: Part(readers[part.source], part.rows, np.vstack([one.parts[name].labels for one in problems]))

@@ -23,7 +23,7 @@ class ProbedLayer:
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class LayerFit:
     """One problem on one layer, for one solver."""
 
     layer: ProbedLayer
@@ -81,8 +81,8 @@ class Fit:
 class Task:
     """One probe. `row` is what the table says of it before it is solved."""
 
-    fits: tuple[Fit, ...]  # one for each outer fold
-    exported: Fit | None
+    fits: tuple[LayerFit, ...]  # one for each outer fold
+    exported: LayerFit | None
     trial: Trial
     names: tuple[str, ...]  # of its outputs
     numbering: Indices | None  # each class's number in the cache
@@ -99,11 +99,11 @@ class Task:
         return self.fits[0].options
 
     @property
-    def needs(self) -> tuple[Fit, ...]:
+    def needs(self) -> tuple[LayerFit, ...]:
         return (*self.fits, self.exported) if self.exported else self.fits
 
 
-def fits_of(tasks: Sequence[Task]) -> list[Fit]:
+def fits_of(tasks: Sequence[Task]) -> list[LayerFit]:
     return list(dict.fromkeys(fit for task in tasks for fit in task.needs))
 
 
@@ -111,10 +111,10 @@ def fits_of(tasks: Sequence[Task]) -> list[Fit]:
 class BatchPlan:
     """The fits of each matrix of a batch."""
 
-    matrices: list[list[Fit]]
+    matrices: list[list[LayerFit]]
 
     @property
-    def fits(self) -> list[Fit]:
+    def fits(self) -> list[LayerFit]:
         return [fit for own in self.matrices for fit in own]
 
     @property
@@ -127,7 +127,7 @@ class BatchPlan:
         return replace(first, columns=first.columns * len(self.matrices[0]))
 
 
-def plan_batches(fits: Sequence[Fit], device_type: str, most: int | None = None) -> list[BatchPlan]:
+def plan_batches(fits: Sequence[LayerFit], device_type: str, most: int | None = None) -> list[BatchPlan]:
     """Batches of at most `most` fits."""
     most, shared = most or len(fits), defaultdict(list)
     for fit in fits:

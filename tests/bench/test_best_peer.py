@@ -16,7 +16,15 @@ SCRIPT = {
 
 
 def result(method, seconds, accuracy, tolerance=None):
-    probe = {"cache": "c", "dataset": "d", "layer": "a", "seed": 0, "n_train": 10, "l2": 1.0}
+    probe = {
+        "cache": "c",
+        "dataset": "d",
+        "layer": "a",
+        "seed": 0,
+        "target": "label",
+        "n_train": 10,
+        "l2": 1.0,
+    }
     probes = pl.DataFrame([probe | {"accuracy": accuracy, "objective": 1 + (tolerance or 0)}])
     return Result(method, "logistic", Timing([], seconds, 0), probes, tolerance)
 

@@ -8,11 +8,11 @@ import torch
 import typer
 
 from tunnelprobe.bench import gpu_check
-from tunnelprobe.bench.parts import Part, read_tests, run_part
+from tunnelprobe.bench.parts import CheckPart, read_tests, run_part
 
 
 def script(name, code, seconds=60, **options):
-    return Part(name, seconds, [sys.executable, "-c", code], **options)
+    return CheckPart(name, seconds, [sys.executable, "-c", code], **options)
 
 
 def test_it_goes_on_past_a_failure_and_exits_1(tmp_path, monkeypatch):
@@ -36,7 +36,7 @@ def test_it_goes_on_past_a_failure_and_exits_1(tmp_path, monkeypatch):
 
 def test_a_part_that_hangs_is_ended_with_its_children():
     command = ["sh", "-c", "sleep 600 & echo $!; wait"]
-    outcome = run_part(Part("hangs", 1, command), 1)
+    outcome = run_part(CheckPart("hangs", 1, command), 1)
     assert outcome["status"] == "failed" and "limit" in outcome["error"]
     try:
         child = psutil.Process(int(outcome["output"]))
@@ -73,7 +73,7 @@ def test_pytests_results_are_read_and_a_missing_library_is_no_failure(tmp_path, 
     junit = tmp_path / "tests.xml"
     flags = [str(tmp_path), f"--rootdir={tmp_path}", "--continue-on-collection-errors", f"--junitxml={junit}"]
     outcome = run_part(
-        Part("tests", 60, [sys.executable, "-m", "pytest", *flags], lambda _: read_tests(junit)), 60
+        CheckPart("tests", 60, [sys.executable, "-m", "pytest", *flags], lambda _: read_tests(junit)), 60
     )
     assert outcome["status"] == status
     assert outcome["result"]["passed"] + len(outcome["result"]["failed"]) == 2

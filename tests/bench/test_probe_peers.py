@@ -79,7 +79,7 @@ def test_both_peers_choose_the_penalty_that_cross_val_predict_does(tmp_path):
 
 def test_the_peer_leaves_the_grid_once_accuracy_falls_and_refits_from_the_best():
     rows = Rows(torch.tensor([[-1.0], [1.0]]), torch.tensor([0, 1]))
-    problem, seen = probe_peers.PeerProblem(0, 2, {"train": rows, "val": rows}, []), []
+    problem, seen = probe_peers.PeerProblem(0, "label", 2, {"train": rows, "val": rows}, []), []
 
     def scripted(rows, l2, start):
         seen.append((l2, float(start.weights)))
@@ -108,7 +108,7 @@ def test_a_val_split_chooses_the_penalty_and_float32_rows_serve_every_seed(tmp_p
     target, search = PeerLayer(tmp_path / "c.zarr", "d", "a"), Search(shots=10, seeds=2)
     *_, last = target.problems(search)
     ((fitted, held),) = last.trials()
-    rows = probe_peers._open(target.cache, "d")[1].sample(10, 1).train
+    rows = probe_peers._designs(target.cache, "d", 0)[0].sample(10, 1).train
     assert len(fitted.labels) == 30
     np.testing.assert_allclose(
         held.features, StandardScaler().fit(features[rows]).transform(features[100:200]), atol=1e-4

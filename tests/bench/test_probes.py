@@ -36,6 +36,13 @@ def test_every_method_solves_the_same_problems(bench):
 
 
 @pytest.mark.slow
+def test_many_targets_are_timed_beside_the_peer_and_beside_one(bench):
+    ours, theirs, one = bench("--workload targets --rows 400 --l2 1,0.1 --peers lbfgs:1e-4")
+    assert (ours["probes"], one["probes"], one["method"]) == (50, 1, "tunnelprobe float32, one target")
+    assert ours["accuracy"] == pytest.approx(theirs["accuracy"], abs=0.01) and ours["objective_gap"] < 0.005
+
+
+@pytest.mark.slow
 def test_few_shot_runs_on_a_given_cache_against_the_best_peer(bench, tmp_path):
     (cache,) = write_workload(Workload((16, 24), 200, 200, 4), tmp_path)
     ours, *peers = bench(f"--workload few-shot --cache {cache} --l2 0.1")

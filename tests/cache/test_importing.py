@@ -60,7 +60,7 @@ def test_tensors_and_integers_are_taken(cache):
     ("change", "message"),
     [
         ({"labels": None}, 'must hold "labels"'),
-        ({"labels": np.arange(9)}, 'class "3", which train lacks'),
+        ({"labels": np.arange(9)}, 'class "3" .* which train lacks'),
         ({"age": np.ones(8)}, "a value for each of the 9 rows"),
         ({"labels": np.ones((9, 2, 2))}, "a class for each row"),
         ({"layer1": None}, 'has the layer "layer1"'),
@@ -93,7 +93,7 @@ def test_bad_files_are_named(tmp_path, cache):
 
 
 def test_one_class_is_refused(cache):
-    with pytest.raises(InputError, match="two or more"):
+    with pytest.raises(InputError, match="at least two"):
         import_features(cache, "pets", train=random_split(1), test=random_split(1))
 
 
