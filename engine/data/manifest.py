@@ -50,7 +50,7 @@ def list_manifest(path: Path, options: SourceOptions, dataset: Finder | None = N
 
     whole = ListedRows(FileImages(finder.root, cells), range(len(cells)), cells, names, table, path.name)
     listing = split_by_columns("manifest", whole, path, [column, label])
-    files, base = list(cells), (dataset or finder).root
+    files = list(cells)
     own_split = split_of_file(str(path.absolute().relative_to(dataset.root)) if dataset else path.name)
     for split, part in listing.parts.items():
         found = finder.find(part.ids, own_split or (split if len(listing.parts) > 1 else None), path)
@@ -59,7 +59,7 @@ def list_manifest(path: Path, options: SourceOptions, dataset: Finder | None = N
     file, count = Counter(files).most_common(1)[0]
     if count > 1:
         raise InputError(f"{path} lists {file} {count} times. Give each image one row, with one label.")
-    inside = finder.root.relative_to(base) if finder.root.is_relative_to(base) else Path()
+    inside = own.root.relative_to(dataset.root) if dataset and finder is own else Path()
     ids = [f"{inside}/{file}" for file in files] if inside.name else files
     if table.width == 1 and label is None:  # a bare list: each file's folder is its class
         names = [file.rpartition("/")[0].rpartition("/")[2] for file in files]
