@@ -17,7 +17,7 @@ import torch
 import typer
 
 import tunnelprobe
-from tunnelprobe.bench.parts import Outcome, CheckPart, read_tests, run_parts
+from tunnelprobe.bench.parts import CheckPart, Outcome, read_tests, run_parts
 from tunnelprobe.devices import resolve_device, usable_cores
 from tunnelprobe.errors import InputError, TunnelprobeError
 from tunnelprobe.extras import Extra, install_line, is_installed

@@ -7,7 +7,7 @@ import polars as pl
 
 from tunnelprobe.errors import InputError, warn
 
-_MISSING = ["na", "n/a", "#n/a", "<na>", "nan", "null", "-"]
+MISSING = ["na", "n/a", "#n/a", "<na>", "nan", "null", "-"]
 _FORMULA = r"'*[=+\-@\t\r]"
 
 
@@ -40,7 +40,7 @@ def _tidy(table: pl.DataFrame) -> pl.DataFrame:
     table = table.select(_EACH.str.strip_chars())
     foreign = _those(table, _EACH.str.len_bytes().sum() != _EACH.str.len_chars().sum())
     table = table.with_columns(foreign.select(_EACH.str.normalize("NFKC").str.replace_all("−", "-")))
-    return table.select(pl.when(~_EACH.str.to_lowercase().is_in([*_MISSING, ""])).then(_EACH))
+    return table.select(pl.when(~_EACH.str.to_lowercase().is_in([*MISSING, ""])).then(_EACH))
 
 
 def _matching(text: pl.DataFrame, pattern: str) -> set[str]:

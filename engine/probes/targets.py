@@ -1,14 +1,14 @@
 """What a probe predicts: columns of text, read as classes, as several labels, or as a number."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from tunnelprobe.cells import infer_types
+from tunnelprobe.cells import MISSING, infer_types
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.names import as_names
 from tunnelprobe.probes.joining import LABEL, CachedRows, Column
@@ -74,12 +74,11 @@ def read_targets(rows: CachedRows, options: TargetOptions, task: str | None = No
         names = tuple(rows.dataset.classes[label] for label in present)
         return [Target(LABEL, "classes", names, labels[None], rows, numbering=present)]
     columns = rows.find(patterns, "target") if patterns else rows.default_targets()
-    if len(columns) > 1 and task in (None, "multilabel") and (found := _flags(columns, strict=bool(task))):
-        name = ",".join(patterns) or LABEL
-        return [
-            Target(name, "multilabel", tuple(one.name for one in columns), np.stack(found), rows, columns)
-        ]
-    return [_read_column(column, task) for column in columns]
+    typed = _typed(columns)
+    if len(columns) > 1 and task in (None, "multilabel") and (found := _flags(typed, strict=bool(task))):
+        names = tuple(column.name for column in columns)
+        return [Target(",".join(patterns) or LABEL, "multilabel", names, np.stack(found), rows, columns)]
+    return [_read_column(one, task) for one in typed]
 
 
 def announce(targets: Sequence[Target]) -> None:
@@ -97,34 +96,44 @@ def announce(targets: Sequence[Target]) -> None:
         _log.info(f"The {len(more)} other targets are {tasks}. Empty cells in them: {empty:,}.")
 
 
-def _text(column: Column) -> pl.Series:
-    return column.cells.str.normalize("NFC").str.replace_all(r"\s+", " ").str.strip_chars().replace("", None)
+class _Typed(NamedTuple):
+    column: Column
+    text: pl.Series
+    numbers: Array | None  # or truth values, with NaN for what is missing; None if it holds other text
 
 
-def _numbers(column: Column) -> Array | None:
-    """A column's numbers or truth values, with NaN for what is missing; None if it holds other text."""
-    text = _text(column)
-    if (infinite := text.str.contains(_INFINITE)).any() and text.str.contains(_NUMBER).any():
-        raise InputError(
-            f"{column.at(infinite.arg_true()[0])} is infinite. Give a number, or leave it empty."
-        )
-    typed = infer_types(text.to_frame(), keep=(), separator=",", where=column.table).to_series()
-    if typed.dtype == pl.String:
-        return None
-    values = typed.cast(pl.Float64).to_numpy()
-    if np.isinf(values).any():
-        raise InputError(f"{column.at(int(np.isinf(values).argmax()))} is infinite. Give a smaller number.")
-    return values
+def _typed(columns: Sequence[Column]) -> list[_Typed]:
+    """By their distinct cells and all at once, since a call into Polars costs more than a column does."""
+    tidy = pl.all().str.normalize("NFC").str.replace_all(r"\s+", " ").str.strip_chars().replace("", None)
+    distinct, found = [column.cells.drop_nulls().unique(maintain_order=True) for column in columns], []
+    height = max(map(len, distinct)) + 1
+    texts = pl.DataFrame([own.extend_constant(None, height - len(own)) for own in distinct]).select(tidy)
+    typed = infer_types(texts, keep=(), separator=",", where=columns[0].table)
+    for column, own, *both in zip(columns, distinct, texts, typed, strict=True):
+        places = column.cells.cast(pl.Enum(own)).to_physical().cast(pl.UInt32)
+        text, values = (one.gather(places) for one in both)
+        numbers = None if values.dtype == pl.String else values.cast(pl.Float64).to_numpy()
+        if numbers is not None:
+            infinite = np.isinf(numbers)
+        else:
+            infinite = (
+                text.str.contains(_INFINITE).fill_null(False).to_numpy() & text.str.contains(_NUMBER).any()
+            )
+        if infinite.any():
+            raise InputError(
+                f"{column.at(int(infinite.argmax()))} is infinite. Give a number, or leave it empty."
+            )
+        found.append(_Typed(column, text, numbers))
+    return found
 
 
-def _flags(columns: Sequence[Column], *, strict: bool) -> list[Array] | None:
+def _flags(typed: Sequence[_Typed], *, strict: bool) -> list[Array] | None:
     """Columns of 0 and 1, or all of −1 and 1, as labels."""
-    found = [_numbers(column) for column in columns]
-    no = 0 if any(values is None or (values == 0).any() for values in found) else -1
+    no = 0 if any(one.numbers is None or (one.numbers == 0).any() for one in typed) else -1
     labels = []
-    for column, values in zip(columns, found, strict=True):
+    for column, text, values in typed:
         if values is None:
-            odd = ~_text(column).is_in(["0", "1"]).fill_null(True).to_numpy()
+            odd = ~text.is_in(["0", "1"]).fill_null(True).to_numpy()
         else:
             odd = ~(np.isin(values, (no, 1)) | np.isnan(values))
             labels.append(np.where(np.isnan(values), -1, values == 1))
@@ -145,33 +154,39 @@ def _looks_measured(numbers: Array) -> bool:
     return len(counts) > _MANY_CLASSES and bool(counts.max() > 4 * counts.min() or counts.min() == 1)
 
 
-def _read_column(column: Column, task: str | None) -> Target:
-    text, numbers = _text(column), _numbers(column)
+def _guess_task(text: pl.Series, numbers: Array | None) -> str:
+    if numbers is not None:
+        # Whole numbers with a point may be classes that a table with gaps has made floats of.
+        measured = _looks_measured(numbers) and text.str.contains(".", literal=True).all()
+        return "regression" if measured or (numbers % 1 > 0).any() else "classes"
+    if text.str.contains("|", literal=True).any():
+        return "multilabel"
+    decimals = text.str.contains(_NUMBER) & text.str.contains(r"[.,]0*[1-9]")
+    return (
+        "regression" if decimals.sum() > text.count() / 2 else "classes"
+    )  # with a slip, which is then named
+
+
+def _read_column(typed: _Typed, asked: str | None) -> Target:
+    column, text, numbers = typed
     if not text.count():
         raise InputError(f"{column} is empty. Fill it in, or name another ", Flag("target"), ".")
-    numeric = text.str.contains(_NUMBER)
-    if task is None and numbers is None and text.str.contains("|", literal=True).any():
-        task = "multilabel"
-    elif task is None and numbers is not None:
-        # Whole numbers with a point may be classes that a table with gaps has made floats of.
-        measured = text.str.contains(".", literal=True).all() and _looks_measured(numbers)
-        task = "regression" if measured or (numbers % 1 > 0).any() else None
-    elif task is None and (numeric & text.str.contains(r"[.,]0*[1-9]")).sum() > text.count() / 2:
-        task = "regression"  # with a slip in it, which is named below
+    task = asked or _guess_task(text, numbers)
     if task == "regression":
         if numbers is None:
-            odd = ~numeric & ~text.str.to_lowercase().is_in(["na", "n/a", "nan", "null", "-"])
-            row = (odd if odd.any() else text.str.contains(r",|^[+-]?0\d") | odd).arg_true().first() or 0
+            odd = ~text.str.contains(_NUMBER) & ~text.str.to_lowercase().is_in(MISSING)
+            odd = odd if odd.any() else text.str.contains(r",|^[+-]?0\d")
+            row = int(odd.fill_null(False).to_numpy().argmax())
             raise InputError(
-                f'{column.at(int(row))} is "{text[int(row)]}", which is not a plain number. Write it like '  # type: ignore[arg-type]
-                "1234.5, or leave the cell empty."
+                f'{column.at(row)} is "{text[row]}", which is not a plain number. Write it like 1234.5, or '
+                "leave the cell empty."
             )
         return Target(column.name, task, (column.name,), numbers[None], column.rows, [column])
     if task == "multilabel":
-        if numbers is not None and (flags := _flags([column], strict=False)):
+        if numbers is not None and (flags := _flags([typed], strict=False)):
             return Target(column.name, task, (column.name,), np.stack(flags), column.rows, [column])
         return _listed_labels(column, text)
-    return _classes(column, text, numbers, guessed=task is None)
+    return _classes(column, text, numbers, guessed=asked is None)
 
 
 def _listed_labels(column: Column, text: pl.Series) -> Target:
@@ -201,7 +216,7 @@ def _spelled_once(column: Column, names: pl.Series, rows: Array) -> tuple[str, .
 
 
 def _classes(column: Column, text: pl.Series, numbers: Array | None, *, guessed: bool) -> Target:
-    if numbers is None:
+    if numbers is None or (numbers % 1 > 0).any() or (abs(numbers) >= 2**53).any():  # 250.1 is not 250.10
         names = _spelled_once(column, text, np.arange(len(text)))
         labels = text.cast(pl.Enum(names)).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
         if guessed and 0 < (words := ~text.str.contains(_NUMBER)).sum() < text.count() / 5:
@@ -210,8 +225,8 @@ def _classes(column: Column, text: pl.Series, numbers: Array | None, *, guessed:
     else:
         known, labels = ~np.isnan(numbers), np.full(len(text), -1)
         values, labels[known] = np.unique(numbers[known], return_inverse=True)
-        names = tuple(re.sub(r"\.0$", "", str(value)) for value in values.tolist())
-        if text.str.contains("(?i)^(true|false)$").any():
+        names = tuple(str(int(value)) for value in values)
+        if text[int(known.argmax())].isalpha():
             names = tuple("true" if value else "false" for value in values)
         if guessed and _looks_measured(numbers):
             warn(

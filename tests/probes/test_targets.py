@@ -273,3 +273,12 @@ def test_a_cache_of_the_first_release_takes_a_table(tmp_path, request):
         tunnelprobe.fit(cache, datasets="pets", targets=table) for table in (None, tmp_path / "t.csv")
     )
     assert joined["score", "val_score"].equals(own["score", "val_score"])
+
+
+@pytest.mark.parametrize(
+    "names", [["250.1", "250.10"], ["007", "7"], ["9007199254740992", "9007199254740993"]]
+)
+def test_codes_that_are_equal_only_as_numbers_stay_two_classes(cache, names):
+    codes = np.array(names)[COLUMNS["has_a"]]
+    table = tunnelprobe.fit(cache, targets={"code": codes}, task="classes", solver="ridge")
+    assert table["n_classes"][0] == 2 and table["score"][0] > 0.7
