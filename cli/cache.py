@@ -1,26 +1,20 @@
 """The `import` and `info` commands."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import tunnelprobe
+from tunnelprobe.cache.options import ImportOptions
 from tunnelprobe.cli.console import print_table, progress_bars
+from tunnelprobe.cli.declared import command
 from tunnelprobe.sizes import format_size
 
 if TYPE_CHECKING:
     import polars as pl
 
 app = typer.Typer()
-
-CacheOption = Annotated[Path, typer.Option(metavar="CACHE.zarr", help="The cache to make or to add to.")]
-NameOption = Annotated[
-    str | None,
-    typer.Option(metavar="BACKBONE", help="The backbone's name in tables. Default: the cache's stem."),
-]
-IdOption = Annotated[
-    str | None, typer.Option("--id", metavar="NAME", help="The dataset that the backbone was trained on.")
-]
 
 
 def print_splits(table: "pl.DataFrame") -> None:
@@ -30,40 +24,11 @@ def print_splits(table: "pl.DataFrame") -> None:
     print_table(table.with_columns(sizes).rename({"bytes": "size"}))
 
 
-@app.command("import")
-def import_(
-    cache: CacheOption,
-    dataset: Annotated[str, typer.Option(metavar="NAME", help="The dataset's name in the cache.")],
-    train: Annotated[
-        Path, typer.Option(metavar="A.npz", help="`labels`, and one 2-D array for each layer in depth order.")
-    ],
-    test: Annotated[Path, typer.Option(metavar="B.npz", help="The same arrays for the test split.")],
-    val: Annotated[
-        Path | None, typer.Option(metavar="C.npz", help="The same for a validation split.")
-    ] = None,
-    store: Annotated[
-        str | None, typer.Option(metavar="float16|float32|uint8", help="Default: the arrays' own precision.")
-    ] = None,
-    name: NameOption = None,
-    id: IdOption = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace features that differ.")] = False,
-) -> None:
+@command(app, ImportOptions, "import")
+def import_(**given: Any) -> None:
     """Add features that another tool made to a cache."""
-    from tunnelprobe.cache.importing import import_features
-
     with progress_bars() as progress:
-        table = import_features(
-            cache,
-            dataset,
-            train=train,
-            test=test,
-            val=val,
-            store=store,
-            name=name,
-            id=id,
-            overwrite=overwrite,
-            progress=progress,
-        )
+        table = tunnelprobe.import_features(**given, progress=progress)
     print_splits(table)
 
 

@@ -17,49 +17,34 @@ from tunnelprobe.cache.columns import array_columns, write_columns
 from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import Grid, check_name, write_group
 from tunnelprobe.cache.number_formats import blurs, overflows
-from tunnelprobe.cache.options import STORE
+from tunnelprobe.cache.options import Arrays, ImportOptions
 from tunnelprobe.cache.records import ShardRecord, find_damage, read_records, write_record
 from tunnelprobe.data.dataset import DIGEST_BYTES, digest
 from tunnelprobe.data.labels import check_classes
 from tunnelprobe.errors import InputError, warn
-from tunnelprobe.files import PathLike, fingerprint
-from tunnelprobe.progress import Progress, Tally
-
-Features = PathLike | Mapping[str, Any]
+from tunnelprobe.files import fingerprint
+from tunnelprobe.options import takes
+from tunnelprobe.progress import Tally
 
 _CHUNK_ROWS = 1024
 _CHUNKS_PER_SHARD = 8
 _UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
-def import_features(
-    cache: PathLike,
-    dataset: str,
-    *,
-    train: Features,
-    test: Features,
-    val: Features | None = None,
-    store: str | None = None,
-    name: str | None = None,
-    id: str | None = None,
-    variables: Mapping[str, Any] | None = None,
-    overwrite: bool = False,
-    progress: Progress | None = None,
-) -> pl.DataFrame:
+@takes(ImportOptions)
+def import_features(options: ImportOptions) -> pl.DataFrame:
     """Add a dataset's features to a cache, and return one row for each of its splits.
 
     A split is an `.npz` file or a mapping: `labels`, and one rows × features array for each layer, in depth
     order. Any other 1-D array is a column for `fit`'s `target` or `group`, as are labels that have fractions
     or several values a row. Precision is kept unless `store` is given. All is checked before any is written.
     """
-    path = Path(cache).expanduser()
+    path, dataset, store, overwrite = Path(options.cache), options.dataset, options.store, options.overwrite
     check_name(dataset, "dataset")
-    if store is not None:
-        STORE.check("store", store)
-    writing.check_variables(variables or {})
+    writing.check_variables(options.variables or {})
     writing.check_target(path)
     with ExitStack() as files:
-        given = {"train": train, "val": val, "test": test}
+        given = {"train": options.train, "val": options.val, "test": options.test}
         sources = {split: _Source(split, one, files) for split, one in given.items() if one is not None}
         layers = sources["train"].layers
         labelled = all(source.has_classes for source in sources.values())
@@ -75,9 +60,9 @@ def import_features(
             layers=layers,
             last_layer=layers[-1],
             settings={"origin": "import", "widths": widths},
-            name=name,
-            id_dataset=id,
-            variables=dict(variables or {}),
+            name=options.name,
+            id_dataset=options.id,
+            variables=dict(options.variables or {}),
         )
         backbone_id = writing.claim_cache(path, header, overwrite=overwrite)
         settings = {"store": store, "features": content}
@@ -88,7 +73,7 @@ def import_features(
                 writing.check_space(path, n_bytes, "Free some space, or use --store uint8.")
             write_group(folder, attributes)
             for split, source in sources.items():
-                tally = Tally(progress, f"{dataset}/{split}", len(layers), "layers")
+                tally = Tally(options.progress, f"{dataset}/{split}", len(layers), "layers")
                 _write_split(folder / split, source, labels[split], dtypes, attributes["fingerprint"], tally)
                 write_columns(folder / split, list(map(str, range(len(source.labels)))), columns[split])
     return describe_splits(path, [dataset])
@@ -97,7 +82,7 @@ def import_features(
 class _Source:
     """One split's arrays, loaded one at a time."""
 
-    def __init__(self, split: str, features: Features, files: ExitStack) -> None:
+    def __init__(self, split: str, features: Arrays, files: ExitStack) -> None:
         if isinstance(features, Mapping):
             self.place, self._arrays = split, features
         else:
