@@ -1,7 +1,7 @@
 """The commands that read results: metrics, summarize, compare, shap, compression and report."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -18,7 +18,10 @@ Probes = Annotated[
 ]
 Table = Annotated[Path, Argument(metavar="TABLE", help="A CSV or Parquet table, such as from `metrics`.")]
 Id = Annotated[str | None, Option(metavar="NAME", help="The ID dataset, in place of the recorded one.")]
-Accuracy = Annotated[str, Option(metavar="COLUMN", help="What to measure, such as balanced_accuracy.")]
+Score = Annotated[
+    str | None, Option(metavar="COLUMN", help="What to measure, such as auroc. Default: each probe's score.")
+]
+Accuracy = Annotated[str | None, Option(metavar="COLUMN", help="The older name of --score.")]
 Out = Annotated[Path | None, Option(metavar="TABLE", help="Write every column to this .csv or .parquet.")]
 Where = Annotated[
     list[str] | None,
@@ -44,6 +47,14 @@ _SHOWN = {
 }
 
 
+def _measured(score: str | None, accuracy: str | None) -> dict[str, Any]:
+    """In Python, accuracy="accuracy" is the default, and cannot be told from a request for it."""
+    return {
+        "score": score or (accuracy if accuracy == "accuracy" else None),
+        "accuracy": accuracy or "accuracy",
+    }
+
+
 def _print_notes(table: "pl.DataFrame") -> None:
     notes = table.drop_nulls("note").group_by("note", maintain_order=True).len() if "note" in table else None
     for note, count in [] if notes is None else notes.head(10).iter_rows():
@@ -51,6 +62,7 @@ def _print_notes(table: "pl.DataFrame") -> None:
         names = " ".join(
             str(first[name]) for name in ("backbone", "dataset", "level_a", "level_b") if name in first
         )
+        names += f" {first['target']}" if first.get("target", "label") != "label" else ""
         print(f"Note on {names}{f' and {count - 1} more' if count > 1 else ''}: {note}.")
     if notes is not None and notes.height > 10:
         print(f'The column "note" of --out holds {notes.height - 10} other notes.')
@@ -60,7 +72,8 @@ def _print_notes(table: "pl.DataFrame") -> None:
 def metrics(
     probes: Probes,
     id: Id = None,
-    accuracy: Accuracy = "accuracy",
+    score: Score = None,
+    accuracy: Accuracy = None,
     per: Annotated[
         Literal["dataset", "backbone", "layer"],
         Option(help="A row per OOD set, their mean per backbone, or the normalised curves."),
@@ -72,13 +85,24 @@ def metrics(
 ) -> None:
     """Find the best layer and the tunnel of each backbone on each OOD set."""
     from tunnelprobe.analysis import tunnel
-    from tunnelprobe.analysis.verdict import varying, verdict
+    from tunnelprobe.analysis.recipes import varying
+    from tunnelprobe.analysis.verdict import verdict
 
     with progress_bars() as progress:
         table = tunnel.metrics(
-            probes, id=id, accuracy=accuracy, per=per, bootstrap=bootstrap, out=out, progress=progress
+            probes,
+            id=id,
+            **_measured(score, accuracy),
+            per=per,
+            bootstrap=bootstrap,
+            out=out,
+            progress=progress,
         )
-    print_table(table.select(*dict.fromkeys(["backbone", *varying(table)]), *_SHOWN[per]))
+    shown = ["backbone", *varying(table), *_SHOWN[per]]
+    if (table["score_name"] != "accuracy").any():
+        shown = [name.replace("chosen_accuracy", "chosen_score") for name in shown]
+        shown.insert(-len(_SHOWN[per]), "score_name")
+    print_table(table.select(*dict.fromkeys(shown)))
     if per == "dataset":
         print("", *verdict(table), sep="\n")
         if (table["best_layer"] != table["chosen_layer"]).any():
@@ -98,10 +122,12 @@ def summarize(
 ) -> None:
     """Class each backbone's tunnel as negligible, weak, medium or strong, from any table of % retained."""
     from tunnelprobe.analysis import summary
+    from tunnelprobe.analysis.recipes import AIM, FIRST_AIM
     from tunnelprobe.analysis.verdict import strength_counts
 
     result = summary.summarize(table, group=group, retained=retained, where=where or (), out=out)
-    print_table(result.drop("settings", strict=False))
+    usual = [name for name in AIM if name in result and set(result[name]) == {FIRST_AIM.get(name)}]
+    print_table(result.drop("settings", *usual, strict=False))
     print(f"\nTunnel strength of these {result.height} rows: {strength_counts(result)}.")
 
 
@@ -219,7 +245,8 @@ def report(
     probes: Probes,
     out: Annotated[Path, Option(metavar="REPORT.html", help="The page to write.")],
     id: Id = None,
-    accuracy: Accuracy = "accuracy",
+    score: Score = None,
+    accuracy: Accuracy = None,
     by: Annotated[
         str | None, Option(metavar="COL,...", help="Overlay the curves by these variables.")
     ] = None,
@@ -257,7 +284,7 @@ def report(
             probes,
             out,
             id=id,
-            accuracy=accuracy,
+            **_measured(score, accuracy),
             by=by,
             caches=cache or (),
             tsne=tsne,

@@ -1,5 +1,7 @@
 """The columns of our tables. Any further column of a probes table is a variable of the backbone."""
 
+from collections.abc import Container
+
 import polars as pl
 
 PROBE_SCHEMA: dict[str, type[pl.DataType]] = {
@@ -60,3 +62,11 @@ WRITERS = {
     "slope_normalized": "shap",
     "numerical_rank": "compression",
 }
+
+
+def variable_column(name: str, variables: Container[str]) -> str:
+    """A variable's own name, or NAME_variable if a probes table has such a column."""
+    column = name
+    while column in PROBE_SCHEMA or (column != name and column in variables):
+        column += "_variable"
+    return column

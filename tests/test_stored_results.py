@@ -13,7 +13,7 @@ import torch
 import zarr
 
 import tunnelprobe
-from tunnelprobe.probes.store import read_predictions
+from tunnelprobe.probes.kept import read_kept
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PROBES = FIXTURES / "probes-v1.csv"
@@ -32,7 +32,8 @@ def test_an_exported_probe_gives_the_kept_predictions():
         probe = tunnelprobe.load_probe(PROBES, dataset="pets", layer=row["layer"], solver=row["solver"])
         predicted = probe(torch.from_numpy(split[f"features/{row['layer']}"][:]).float()).argmax(1)
         assert list(probe.classes) == ["ant", "bee", "cat"]
-        assert np.array_equal(predicted, read_predictions(f"{PROBES}.store", row["probe_key"])[0])
+        kept = read_kept(f"{PROBES}.store", row["probe_key"]).predictions
+        assert np.array_equal(predicted, kept.predicted[0])
 
 
 def test_it_gets_a_report_and_takes_more_probes(tmp_path):

@@ -73,7 +73,7 @@ def compression(
     tally, found = Tally(progress, "compression", sum(len(job[3]) for job in jobs), "layers"), []
     for cache, name, part, chosen in jobs:
         rows = _sample(np.arange(part.n_rows), max_rows, seed)
-        labels, capped = part.labels()[rows], False
+        labels, capped = part.labels()[rows] if cache.dataset(name).classes else None, False
         for layer in chosen:
             stored = part.features(layer)
             measures = measure_layer(_read_sample(stored, rows, seed), labels, threshold)
@@ -95,9 +95,9 @@ def compression(
 
 
 def measure_layer(
-    features: NDArray[np.float64], labels: IntArray, threshold: float
+    features: NDArray[np.float64], labels: IntArray | None, threshold: float
 ) -> dict[str, float | None]:
-    """`features` is rows × features, and is centred in place."""
+    """`features` is rows × features, and is centred in place. With no `labels` there is no collapse."""
     n, width = features.shape
     features -= features.mean(axis=0)
     spectrum = np.linalg.eigvalsh(features.T @ features if width <= n else features @ features.T)
@@ -105,6 +105,12 @@ def measure_layer(
         return dict.fromkeys(MEASURES) | {"numerical_rank": 0}
     singular = np.sqrt(spectrum[spectrum > 1e-13 * spectrum[-1]])  # below this is rounding
     shares = singular / singular.sum()
+    ranks: dict[str, float | None] = {
+        "numerical_rank": int(np.count_nonzero(spectrum > threshold * spectrum[-1])),
+        "effective_rank": float(np.exp(-shares @ np.log(shares))),
+    }
+    if labels is None:
+        return dict.fromkeys(MEASURES) | ranks
 
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     members = np.split(np.argsort(classes, kind="stable"), np.cumsum(counts)[:-1])
@@ -116,9 +122,7 @@ def measure_layer(
     kept = scales > 1e-6 * np.sqrt(spectrum[-1] / n)
     within = float(np.vdot(features, features)) / n
     whitened = features @ (directions[kept].T / scales[kept])
-    return {
-        "numerical_rank": int(np.count_nonzero(spectrum > threshold * spectrum[-1])),
-        "effective_rank": float(np.exp(-shares @ np.log(shares))),
+    return ranks | {
         "within_between": within / float(scales @ scales) if kept.any() else None,
         "nc1": float(np.vdot(whitened, whitened)) / n / len(counts) if kept.any() else None,
     }
@@ -127,17 +131,20 @@ def measure_layer(
 def tsne_maps(
     cache: Cache, dataset: str, layers: Sequence[str], progress: Progress | None = None
 ) -> pl.DataFrame:
-    """`layer`, `class`, `x` and `y` for the same seeded sample of test rows, from a few classes."""
+    """`layer`, `class`, `x` and `y` for the same seeded sample of test rows, from a few classes if any."""
     from sklearn.manifold import TSNE
 
     data = cache.dataset(dataset)
     part = data.split("test")
-    labels = part.labels()
+    labels = part.labels() if data.classes else np.zeros(part.n_rows, np.int64)
     shown = _sample(np.unique(labels), _TSNE_CLASSES, 0)
     rows = _sample(np.flatnonzero(np.isin(labels, shown)), _TSNE_ROWS, 0)
     if len(rows) < 5:
         raise InputError(f"--tsne needs at least 5 test rows, and {dataset} has {len(rows)}. Leave it out.")
-    names, maps = [data.classes[label] for label in labels[rows]], []
+    names = pl.Series(
+        [data.classes[label] if data.classes else None for label in labels[rows]], dtype=pl.String
+    )
+    maps = []
     tally = Tally(progress, f"t-SNE of {cache.backbone}", len(layers), "layers")
     for layer in layers:
         features, points = _read_sample(part.features(layer), rows, 0), np.zeros((len(rows), 2))

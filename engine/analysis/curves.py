@@ -1,15 +1,15 @@
-"""Normalised accuracy curves: each dataset's curve over its own maximum, and their mean over OOD sets."""
+"""Normalised curves: each dataset's curve against its own best score, and their mean over OOD sets."""
 
 import polars as pl
 
-from tunnelprobe.analysis.results import CURVE, RUN
+from tunnelprobe.analysis.recipes import CURVE, RUN
+from tunnelprobe.analysis.scales import SIGN, share_of_best
 from tunnelprobe.analysis.summary import mean_intervals
 
 
 def normalize(probes: pl.DataFrame) -> pl.DataFrame:
-    return probes.with_columns(
-        normalized=(pl.col("accuracy") / pl.col("accuracy").max().over(CURVE)).fill_nan(None)
-    )
+    best = SIGN * (SIGN * pl.col("score")).max().over(CURVE)
+    return probes.with_columns(normalized=share_of_best(pl.col("score"), best))
 
 
 def mean_curves(probes: pl.DataFrame) -> pl.DataFrame:

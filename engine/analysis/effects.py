@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from tunnelprobe.analysis.paired import compare
-from tunnelprobe.analysis.results import RECIPE, Results
+from tunnelprobe.analysis.recipes import AIM, SOLVING, varying
+from tunnelprobe.analysis.results import Results
 from tunnelprobe.analysis.rows import level_text
 from tunnelprobe.analysis.slopes import shap_slope
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, with_variables
@@ -37,10 +38,12 @@ def find_effects(
     if not (variables and ood["retained"].count() and (paired or shap)):
         return found
     rows = with_variables(ood, results).drop_nulls("retained")
-    rows = rows.join(rows.head(1), on=RECIPE[:3], how="semi", nulls_equal=True)
+    named = [*SOLVING[:3], *(name for name in varying(ood) if name in AIM)]
+    first = rows.sort(pl.col("control", "test_on").is_not_null(), maintain_order=True).head(1)
+    rows = rows.join(first, on=[*SOLVING[:3], *AIM], how="semi", nulls_equal=True)
     with warnings.catch_warnings(record=True, action="always", category=TunnelprobeWarning) as caught:
         if rows.height < ood["retained"].count():
-            kept = ", ".join(f"{n} {level_text(rows[n][0])}" for n in RECIPE[:3] if rows[n][0] is not None)
+            kept = ", ".join(f"{n} {level_text(rows[n][0])}" for n in named if rows[n][0] is not None)
             warn(f"These use one probe recipe only: {kept}.")
         if paired:
             found.comparisons = _compare_each(rows, variables)

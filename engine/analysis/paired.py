@@ -7,8 +7,16 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tunnelprobe.analysis.results import RECIPE
-from tunnelprobe.analysis.rows import Where, find_level, levels_of, select_rows, sorted_levels
+from tunnelprobe.analysis.recipes import AIM, RECIPE, follows, has_aim, recipe_of
+from tunnelprobe.analysis.rows import (
+    Where,
+    check_one_unit,
+    find_level,
+    levels_of,
+    naming_none,
+    select_rows,
+    sorted_levels,
+)
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import Flag, InputError, warn
@@ -62,7 +70,7 @@ def compare(
             Flag("match" if vary in keys else "metric"),
             " too.",
         )
-    rows = select_rows(table, [vary, *keys, *measured, *units], where)
+    rows = naming_none(select_rows(table, [vary, *keys, *measured, *units], where))
     rows = rows.with_columns(numbers(rows, name, describe(table)) for name in measured)
     cells = levels_of(rows[vary])
     if cells.has_nulls():
@@ -73,7 +81,9 @@ def compare(
         sides = rows.filter(cells == a), rows.filter(cells == b)
         title = f"{vary} {a} against {b}"
         paired = _pair(*sides, keys, title, vary, measured)
+        _warn_of_pooling(pl.concat(paired), vary)
         for name in measured:
+            check_one_unit(pl.concat(paired), name)
             values = _values(*paired, name, units, title)
             found.append(
                 {"variable": vary, "level_a": a, "level_b": b, "metric": name, **_test(*values)}
@@ -183,11 +193,23 @@ def _pair(
             f"{title}: {unmatched.height} of {a.height + b.height} rows are unmatched and left out, "
             f"such as {_key_text(unmatched.sort(keys), [vary, *keys])}."
         )
-    for name in RECIPE:
-        follows = name == vary or (name == "settings" and vary in RECIPE)
-        if name in a.columns and not follows and paired[0][name].ne_missing(paired[1][name]).any():
+    both = pl.concat(paired)
+    for name in recipe_of(a):
+        settled = name == vary or (name == "settings" and vary in recipe_of(a))
+        if vary in ("target", "task") and name in ("task", "score_name", "solver") and has_aim(a):
+            settled |= follows(both, name, [vary])
+        if not settled and paired[0][name].ne_missing(paired[1][name]).any():
             warn(f'{title}: paired rows also differ in "{name}". Add it to --match to rule that out.')
     return paired[0], paired[1]
+
+
+def _warn_of_pooling(rows: pl.DataFrame, vary: str) -> None:
+    """One test averages its pairs, which matching alone does not keep to one target."""
+    for name in (name for name in recipe_of(rows) if name in AIM and name not in (vary, "folds")):
+        if not follows(rows, name, [vary]):
+            one = f"{name}={sorted_levels(rows[name])[0]}"
+            warn(f'The pairs for "{vary}" pool several values of "{name}". Keep one with --where {one}.')
+            return
 
 
 def _values(

@@ -9,23 +9,25 @@ from pathlib import Path
 
 import polars as pl
 
+from tunnelprobe.analysis.following import Asked, follow_own, follow_plain
+from tunnelprobe.analysis.recipes import AIM, CURVE, FIRST_AIM, has_aim
 from tunnelprobe.cells import numbers
-from tunnelprobe.columns import PROBE_COLUMNS
+from tunnelprobe.columns import LATER_COLUMNS, PROBE_COLUMNS, variable_column
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.files import printable
 from tunnelprobe.probes.store import store_beside
+from tunnelprobe.scores import SCORES
 from tunnelprobe.tables import TableSource, describe, read_table
 
 Tables = TableSource | Sequence[TableSource]
 
-RECIPE = ["solver", "shots", "seed", "settings"]  # rows that differ in these are never mixed
-RUN = ["backbone", *RECIPE]
-CURVE = [*RUN, "dataset"]
-
 _NAMES = ["backbone", "dataset", "layer", "id_dataset", "last_layer"]
 _TEXT = [*_NAMES, "solver", "settings", "backbone_id", "probe_key", "store"]
 _INTEGERS = ["layer_index", "n_classes", "n_train", "n_test", "n_layers", "shots", "seed"]
-_ACCURACIES = ["accuracy", "val_accuracy"]
+_SCORES = ["accuracy", "val_accuracy", "score", "val_score", "chance"]
+_AIM_TEXT = [name for name in AIM if name != "folds"]
+_LATER = [name for name in PROBE_COLUMNS if name in LATER_COLUMNS]
+_FIRST = [name for name in PROBE_COLUMNS if name not in LATER_COLUMNS]
 
 _logger = logging.getLogger(__name__)
 
@@ -36,9 +38,11 @@ class Results:
 
     Added to `probes`: `is_id`; `last_index`, the backbone's last layer (null if it was not probed);
     `place`, a layer's depth from 1; `depth`, the number of places; and `beside`, the table's own store.
+    `joined` has the probes of layers side by side, which lie on no curve.
     """
 
     probes: pl.DataFrame
+    joined: pl.DataFrame
     variables: pl.DataFrame
 
 
@@ -53,13 +57,16 @@ def composed(table: pl.DataFrame) -> pl.DataFrame:
     return table.with_columns(pl.col(pl.String).str.normalize("NFC"))
 
 
-def read_results(sources: Tables, id: str | None = None, accuracy: str = "accuracy") -> Results:
-    tables = [_read_one(source, accuracy) for source in as_list(sources)]
+def read_results(sources: Tables, id: str | None, asked: Asked) -> Results:
+    renamed: dict[str, str] = {}
+    tables = [_read_one(source, asked, renamed) for source in as_list(sources)]
     if not tables:
         raise InputError("no probes table was given. Name at least one.")
     probes = pl.concat(tables, how="diagonal_relaxed")
     _check_identity(probes)
-    probes = _drop_repeats(probes)
+    joined = probes.filter(pl.col("layer_index").is_null()).unique([*CURVE, "layer"], maintain_order=True)
+    if (probes := _drop_repeats(probes.drop_nulls("layer_index"))).is_empty():
+        raise InputError("every probe is of layers side by side, which make no curve. Fit single layers too.")
     if id is not None:
         id = unicodedata.normalize("NFC", id)
         if id not in probes["dataset"]:
@@ -77,62 +84,80 @@ def read_results(sources: Tables, id: str | None = None, accuracy: str = "accura
     n_values = by_backbone.agg(pl.all().drop_nulls().n_unique()).drop("backbone")
     constant = [column.name for column in n_values if column.max() == 1]
     variables = by_backbone.agg(pl.all().drop_nulls().first())[["backbone", *constant]].sort("backbone")
-    return Results(_locate_layers(probes.drop(extra)), variables)
+    for name in (name for name in constant if name in renamed):
+        _logger.info('"%s" is a column of the results, so that variable is "%s".', renamed[name], name)
+    return Results(_locate_layers(probes.drop(extra)), joined.drop(extra), variables)
 
 
-def _read_one(source: TableSource, accuracy: str) -> pl.DataFrame:
-    where = describe(source)
-    table = read_table(
-        source,
-        required=["dataset", accuracy],
-        optional=[*PROBE_COLUMNS, *_INTEGERS, *_ACCURACIES],
-        text_columns=_TEXT,
-    )
+def _read_columns(source: TableSource, asked: Asked) -> pl.DataFrame:
+    """Later columns are looked for only in our own tables, since any other's are variables."""
+    wanted = [*_FIRST, "score_name", *filter(None, [asked.column])]
+    table = read_table(source, required=["dataset"], optional=wanted, text_columns=_TEXT)
+    if "score_name" not in table.columns or not has_aim(named := read_table(table, optional=_LATER)):
+        return table
+    if any(named[name].dtype != pl.String and named[name].count() for name in _AIM_TEXT if name in named):
+        named = read_table(source, optional=[*wanted, *_LATER], text_columns=[*_TEXT, *_AIM_TEXT])  # "007"
+    return read_table(named, text_columns=_AIM_TEXT)
+
+
+def _read_one(source: TableSource, asked: Asked, renamed: dict[str, str]) -> pl.DataFrame:
+    """`renamed` gains the variables that had to make way, by their new names."""
+    where, table = describe(source), _read_columns(source, asked)
+    ours, is_file = has_aim(table), not isinstance(source, pl.DataFrame)
+    measured = asked.column or ("score" if ours and "score" in table.columns else "accuracy")
+    if measured == "score" and measured not in table.columns:
+        measured, asked = "accuracy", Asked()
+    if measured not in table.columns:
+        raise InputError(f'{where} has no column "{measured}". {suggest(measured, table.columns)}')
     if "layer" not in table.columns and "layer_index" not in table.columns:
         raise InputError(f'{where} has no column "layer" or "layer_index". Add one, in depth order.')
-    if accuracy != "accuracy":
-        table = _score_by(table, accuracy)
-    is_file = not isinstance(source, pl.DataFrame)
-    if "backbone" not in table.columns:
+    moved = {name: variable_column(name, table.columns) for name in _LATER if name in table and not ours}
+    table, given = table.rename(moved), [moved.get(name, name) for name in table.columns]
+    renamed |= {new: old for old, new in moved.items()}
+    if "backbone" not in given:
         table = table.with_columns(backbone=pl.lit(printable(Path(where).stem) if is_file else "backbone"))
     if table.schema.get("shots") == pl.String:
         table = table.with_columns(pl.col("shots").replace("all", None))
-    given = table.columns
     table = table.with_columns(
-        *(pl.lit(None, pl.String).alias(name) for name in _TEXT if name not in given),
-        *(pl.lit(None, pl.Int64).alias(name) for name in _INTEGERS if name not in given),
-        *(pl.lit(None, pl.Float64).alias(name) for name in _ACCURACIES if name not in given),
-        *(_integers(table, name, where) for name in _INTEGERS if name in given),
-        *(table[name].str.normalize("NFC") for name in _NAMES if name in given),
+        *(pl.lit(None, pl.String).alias(name) for name in (*_TEXT, *_AIM_TEXT) if name not in table),
+        *(pl.lit(None, pl.Int64).alias(name) for name in (*_INTEGERS, "folds") if name not in given),
+        *(pl.lit(None, pl.Float64).alias(name) for name in _SCORES if name not in given),
+        *(_integers(table, name, where) for name in (*_INTEGERS, "folds") if name in given),
+        *(table[name].str.normalize("NFC") for name in (*_NAMES, "target", "test_on") if name in table),
         plain=pl.lit("last_layer" not in given),
         beside=pl.lit(os.fsencode(store_beside(Path(where).expanduser())) if is_file else None, pl.Binary),
-    )
-    for name in ("backbone", "dataset", "layer_index" if "layer_index" in given else "layer"):
-        if table[name].has_nulls():
-            row = table[name].is_null().arg_true()[0] + 1
-            raise InputError(f'{where}, data row {row}: "{name}" is empty. Fill it in or remove the row.')
+    ).with_columns(pl.col(name).fill_null(value) for name, value in FIRST_AIM.items())
+    _check_cells(table, "layer_index" if "layer_index" in given else "layer", where, ours=ours)
     if "layer_index" not in given:
         table = _number_layers(table, where)
-    table = table.with_columns(_fractions(table, name, where) for name in _ACCURACIES if name in given)
-    if not table["accuracy"].count():
-        raise InputError(f'{where}: the column "{accuracy}" is empty. Fill it in, or name another.')
-    if (empty := table.filter(pl.col("accuracy").is_null())).height:
+    if ours:
+        table = follow_own(table, asked, where)
+    else:
+        column, replaces = moved.get(measured, measured), measured != "accuracy" and "accuracy" in given
+        table = follow_plain(
+            table.with_columns(table[column].alias(measured)), asked, measured, where, replaces
+        )
+        table = table if replaces else table.drop(column)
+    if not table["score"].count():
+        raise InputError(f'{where}: the column "{measured}" is empty. Fill it in, or name another.')
+    if (empty := table.filter(pl.col("score").is_null())).height:
         first = empty.row(0, named=True)
         warn(
-            f'{where}: "accuracy" is empty for layer {first["layer_index"]} of {first["dataset"]} '
-            f"({first['backbone']}). Rows left out for that: {empty.height}."
+            f'{where}: "{measured}" is empty for layer {first["layer_index"] or first["layer"] or 0} of '
+            f"{first['dataset']} ({first['backbone']}). Rows left out for that: {empty.height}."
         )
-    return table
+    return table.drop("accuracy", "val_accuracy", strict=False)
 
 
-def _score_by(table: pl.DataFrame, name: str) -> pl.DataFrame:
-    """Use another column as the accuracy, without what was recorded about the one that it replaces."""
-    if "accuracy" not in table.columns:
-        return table.rename({name: "accuracy"})
-    before = [pl.col("settings")] if "settings" in table.columns else []
-    settings = pl.concat_str(*before, pl.lit(f"accuracy={name}"), separator=" ", ignore_nulls=True)
-    stale = ["val_accuracy", "probe_key", *(["n_classes"] if name == "top5" else [])]  # chance is not 1/K
-    return table.with_columns(accuracy=name, settings=settings).drop(stale, strict=False)
+def _check_cells(table: pl.DataFrame, layer: str, where: str, *, ours: bool) -> None:
+    side_by_side = table["layer"].str.contains("+", literal=True).fill_null(False) & ours
+    for name in ("backbone", "dataset", layer):
+        if (empty := table[name].is_null() & ~(side_by_side & (name == layer))).any():
+            row = empty.arg_true()[0] + 1
+            raise InputError(f'{where}, data row {row}: "{name}" is empty. Fill it in or remove the row.')
+    if (unknown := ~table["score_name"].is_in(list(SCORES))).any():
+        name = table["score_name"][row := unknown.arg_true()[0]]
+        raise InputError(f'{where}, data row {row + 1}: "{name}" is no score_name. {suggest(name, SCORES)}')
 
 
 def _integers(table: pl.DataFrame, name: str, where: str) -> pl.Series:
@@ -145,25 +170,6 @@ def _integers(table: pl.DataFrame, name: str, where: str) -> pl.Series:
             f'{where}, data row {row + 1}: "{name}" is {values[row]}. It must be a whole number.'
         )
     return values.cast(pl.Int64)
-
-
-def _fractions(table: pl.DataFrame, name: str, where: str) -> pl.Series:
-    """Accuracies as fractions. They are percentages only if every curve says so, and not for one typo."""
-    column, percent = table[name], False
-    if column.dtype == pl.String and column.str.ends_with("%").all():
-        column, percent = column.str.strip_suffix("%").str.replace(",", ".", literal=True), True
-    values = numbers(column.to_frame(), name, where)
-    if not percent and (values > 1).sum() > values.count() / 2:
-        peaks = table.with_columns(values).group_by(CURVE).agg(pl.col(name).max())[name]
-        if percent := bool((peaks > 1).all()):
-            _logger.info('%s: "%s" is read as percentages.', where, name)
-    if (bad := ~values.is_between(0, 100 if percent else 1)).any():
-        row = bad.arg_true()[0]
-        raise InputError(
-            f'{where}, data row {row + 1}: "{name}" is {values[row]:g}. '
-            "Give every accuracy as a fraction from 0 to 1, or every one as a percentage."
-        )
-    return values / 100 if percent else values
 
 
 def _number_layers(table: pl.DataFrame, where: str) -> pl.DataFrame:
@@ -198,7 +204,7 @@ def _check_identity(probes: pl.DataFrame) -> None:
             "or extract it with another --name."
         )
     for keys, name in ((["backbone", "layer_index"], "layer"), (["backbone", "layer"], "layer_index")):
-        if (clash := _varying(probes.drop_nulls("layer"), keys, name)) is not None:
+        if (clash := _varying(probes.drop_nulls(["layer", "layer_index"]), keys, name)) is not None:
             raise InputError(
                 f'the backbone "{clash["backbone"]}" has two values of "{name}" for layer {clash[keys[1]]}. '
                 "Give each set of layers its own backbone name."
@@ -214,16 +220,17 @@ def _check_identity(probes: pl.DataFrame) -> None:
 def _drop_repeats(probes: pl.DataFrame) -> pl.DataFrame:
     """The same probe may be listed twice, but not with two results."""
     keys = [*CURVE, "layer_index"]
-    probes = probes.unique([*keys, "accuracy"], keep="first", maintain_order=True)
+    probes = probes.unique([*keys, "score"], keep="first", maintain_order=True)
     repeats = probes.filter(pl.len().over(keys) > 1)
     if repeats.is_empty():
         return probes
     first = repeats.join(repeats.head(1), on=keys, how="semi", nulls_equal=True)
     differing = [c.name for c in first if c.name not in (*PROBE_COLUMNS, "beside") and c.n_unique() > 1]
+    noun = "accuracies" if first["score_name"][0] == "accuracy" else "scores"
     hint = f" They differ in {', '.join(differing)}." if differing else ""
     raise InputError(
         f"layer {first['layer_index'][0]} of {first['dataset'][0]} ({first['backbone'][0]}) has "
-        f'{first.height} different accuracies.{hint} Keep one, or tell them apart by "backbone", "solver", '
+        f'{first.height} different {noun}.{hint} Keep one, or tell them apart by "backbone", "solver", '
         '"shots" or "seed".'
     )
 
@@ -238,7 +245,7 @@ def _locate_layers(probes: pl.DataFrame) -> pl.DataFrame:
         place=pl.when(plain).then(index.rank("dense").over("backbone").cast(pl.Int64)).otherwise(index),
     ).with_columns(
         pl.col("layer").fill_null(index.cast(pl.String)),
-        is_id=(pl.col("dataset") == pl.col("id_dataset")).fill_null(False),
+        is_id=(pl.col("dataset") == pl.col("id_dataset")).fill_null(False) & pl.col("test_on").is_null(),
         depth=pl.max_horizontal(pl.col("n_layers").max(), pl.col("place").max()).over("backbone"),
     )
-    return probes.drop_nulls("accuracy").sort([*CURVE, "layer_index"])
+    return probes.drop_nulls("score").sort([*CURVE, "layer_index"])

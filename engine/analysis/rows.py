@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from tunnelprobe.analysis.results import RECIPE, composed
+from tunnelprobe.analysis.recipes import FIRST_AIM, SOLVING, has_aim
+from tunnelprobe.analysis.results import composed
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.tables import TableSource, column_key, describe, read_table
@@ -51,9 +52,15 @@ def find_level(column: pl.Series, typed: object, *flag: object) -> str:
     return text
 
 
+def naming_none(table: pl.DataFrame) -> pl.DataFrame:
+    """In our own tables, having no folds, other test set or control is the level "none"."""
+    names = [name for name in ("folds", "test_on", "control") if name in table and table[name].has_nulls()]
+    return table.with_columns(levels_of(table[n]).fill_null("none") for n in names if has_aim(table))
+
+
 def select_rows(source: TableSource, columns: Sequence[str], where: Where) -> pl.DataFrame:
     """Read a table that has `columns`, and keep the rows that meet every condition."""
-    table = read_table(source, required=columns, optional=["backbone", *RECIPE])
+    table = read_table(source, required=columns, optional=["backbone", *SOLVING])
     for name in columns:
         if table.schema[name].is_nested():
             raise InputError(f'{describe(source)}: the column "{name}" holds lists. Give one value a cell.')
@@ -61,19 +68,35 @@ def select_rows(source: TableSource, columns: Sequence[str], where: Where) -> pl
         pl.col(pl.Categorical, pl.Enum).cast(pl.String), pl.col(pl.Float32, pl.Float64).fill_nan(None)
     ).pipe(composed)
     _refuse_totals(table, describe(source))
+    if has_aim(table):
+        table = table.with_columns(
+            pl.col(f"^{n}$").cast(pl.String).fill_null(v) for n, v in FIRST_AIM.items()
+        )
     conditions = [where] if isinstance(where, str | pl.Expr) else where
-    masks = [c if isinstance(c, pl.Expr) else _mask(table, c, describe(source)) for c in conditions]
+    masks = [
+        c if isinstance(c, pl.Expr) else _mask(naming_none(table), c, describe(source)) for c in conditions
+    ]
     kept = table.filter(*masks) if masks else table
     if kept.is_empty():
         raise InputError(f"no row of {describe(source)} meets every ", Flag("where"), ". Loosen one.")
     return kept
 
 
+def check_one_unit(rows: pl.DataFrame, metric: str) -> None:
+    """Scores and gains of different kinds, or in different targets' units, have no mean."""
+    if has_aim(rows) and re.fullmatch(r"gain(_low|_high)?|(.*_)?score", metric):
+        rows = rows.drop_nulls(metric)
+        for name in ("score_name", "target") if "mae" in rows["score_name"] else ("score_name",):
+            if name in rows.columns and len(levels := sorted_levels(rows[name])) > 1:
+                problem = f'"{metric}" has another unit for each "{name}". Keep one with '
+                raise InputError(problem, Flag("where"), f" {name}={levels[0]}, or use retained.")
+
+
 def _refuse_totals(table: pl.DataFrame, source: str) -> None:
     """A spreadsheet's last row would pass for one more experiment. "mean" may also be a pooling."""
     has_gaps = any(column[-1] is None and column.null_count() == 1 for column in table)
     words = ["total", "grand total", "sum", *(["average", "mean"] if has_gaps else [])]
-    text = table.select(pl.col(pl.String))
+    text = table.select(pl.col(pl.String).exclude("target" if has_aim(table) else "^$"))
     found = pl.all().str.to_lowercase().str.strip_chars(" :").is_in(words)
     for column, only_last in zip(text, text.select(found.last() & (found.sum() == 1)), strict=True):
         if only_last[0]:

@@ -12,8 +12,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tunnelprobe.analysis.results import RECIPE
-from tunnelprobe.analysis.rows import Where, levels_of, select_rows, sorted_levels
+from tunnelprobe.analysis.recipes import AIM, follows, recipe_of
+from tunnelprobe.analysis.rows import (
+    Where,
+    check_one_unit,
+    levels_of,
+    naming_none,
+    select_rows,
+    sorted_levels,
+)
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import PathLike
@@ -70,7 +77,7 @@ def shap_slope(
         raise InputError(Flag("categorical"), " must name columns that are in ", Flag("variables"), ".")
     resamples, seed = _RESAMPLES.check("resamples", resamples), whole(0, 2**32 - 1).check("seed", seed)
     source = describe(table)
-    rows = select_rows(table, [target, *names, *groups], where)
+    rows = naming_none(select_rows(table, [target, *names, *groups], where))
     if group is None and "backbone" in rows.columns and rows["backbone"].n_unique() > 1:
         groups = ["backbone"]
     rows = _usable_rows(rows, target, names, source)
@@ -120,15 +127,23 @@ def shap_slope(
     return result
 
 
-def _usable_rows(rows: pl.DataFrame, target: str, names: list[str], source: str) -> pl.DataFrame:
-    for name in RECIPE:
-        explained = name in names or (name == "settings" and any(other in names for other in RECIPE))
-        if name in rows.columns and not explained and rows[name].n_unique() > 1:
+def check_unmixed(rows: pl.DataFrame, names: list[str], source: str) -> None:
+    """Rows of several recipes need the variables `names` to tell them apart."""
+    recipe = recipe_of(rows)
+    aims = [name for name in names if name in recipe and name in AIM]
+    for name in sorted(recipe, key=lambda name: name not in AIM):  # a target may bring its own solver
+        explained = name in names or (name == "settings" and any(other in names for other in recipe))
+        if not explained and not follows(rows, name, aims):
             one = f" {name}={sorted_levels(rows[name])[0]}"
             remedy = "Keep one with ", Flag("where"), one, ", or add it to ", Flag("variables"), "."
-            if name in ("solver", "shots"):
+            if name in ("solver", "shots", "target", "task", "score_name", "test_on", "control"):
                 raise InputError(f'{source} mixes several values of "{name}". ', *remedy)
             warn(f'{source} pools several values of "{name}". {"".join(map(str, remedy))}')
+
+
+def _usable_rows(rows: pl.DataFrame, target: str, names: list[str], source: str) -> pl.DataFrame:
+    check_unmixed(rows, names, source)
+    check_one_unit(rows, target)
     rows = rows.with_columns(numbers(rows, target, source))
     if "shots" in names and rows["shots"].has_nulls():
         rows = rows.with_columns(levels_of(rows["shots"]))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from tunnelprobe.analysis.results import RECIPE
+from tunnelprobe.analysis.recipes import recipe_of
 from tunnelprobe.analysis.rows import Where, select_rows
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import Flag, InputError, warn
@@ -49,7 +49,8 @@ def summarize(
 ) -> pl.DataFrame:
     """Mean % retained and tunnel strength per backbone, from any table with a row per OOD set.
 
-    `group` names the columns that identify a backbone. Solvers, shots and seeds keep rows of their own.
+    `group` names the columns that identify a backbone. Solvers, shots, seeds, targets and controls keep
+    rows of their own.
     """
     check_output(out, "summarize", [table])
     keys = as_names(group)
@@ -63,7 +64,7 @@ def summarize(
         raise InputError(f'{describe(table)}: "{retained}" must hold percentages, from 0 to 100.')
     if values.has_nulls():
         warn(f'Rows left out for an empty "{retained}": {values.null_count()}.')
-    keys += [name for name in RECIPE if name in rows.columns and name not in keys]
+    keys += [name for name in recipe_of(rows) if name not in keys]
     rows = rows.select(*keys, values.alias("retained")).drop_nulls("retained")
     summary = mean_intervals(rows, keys, ["retained"]).with_columns(strength=strength(pl.col("retained")))
     if out is not None:

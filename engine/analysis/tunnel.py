@@ -1,12 +1,18 @@
 """Tunnel metrics for each backbone and OOD set: the paper's, and beside them what survives noise."""
 
+import logging
 from typing import Literal
 
 import polars as pl
 
 from tunnelprobe.analysis.curves import mean_curves, tunnel_columns
+from tunnelprobe.analysis.following import Asked
 from tunnelprobe.analysis.noise import add_noise
-from tunnelprobe.analysis.results import CURVE, RECIPE, RUN, Results, Tables, as_list, read_results
+from tunnelprobe.analysis.notes import missing_layers, note
+from tunnelprobe.analysis.pairing import pair_with_id
+from tunnelprobe.analysis.recipes import AIM, CURVE, RUN, SOLVING
+from tunnelprobe.analysis.results import Results, Tables, as_list, read_results
+from tunnelprobe.analysis.scales import CHANCE, GAIN_UNIT, IS_ACCURACY, SIGN, share_of_best
 from tunnelprobe.analysis.summary import mean_intervals, strength
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
@@ -14,20 +20,24 @@ from tunnelprobe.kinds import choice
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables import check_output, write_table
 
+LATER_METRICS = ("best_score", "last_score", "chosen_score", "chosen_val_score", "fold_layers", "n_groups")
 METRIC_COLUMNS = (
     *("backbone", "dataset", "solver", "shots", "seed"),
     *("best_layer", "tunnel_start", "tunnel_share", "retained", "pearson", "alignment", "strength"),
     *("best_layer_name", "best_accuracy", "last_layer_index", "last_accuracy"),
     *("chosen_layer", "chosen_layer_name", "chosen_on", "chosen_accuracy", "chosen_val_accuracy"),
     *("gain", "gain_low", "gain_high", "gain_significant", "as_good_from", "as_good_to"),
-    *("n_layers", "n_test", "id_dataset", "settings", "note"),
+    *("n_layers", "n_test", "id_dataset", "settings", *AIM, *LATER_METRICS, "note"),
 )
+
+_logger = logging.getLogger(__name__)
 
 
 def metrics(
     probes: Tables,
     *,
     id: str | None = None,
+    score: str | None = None,
     accuracy: str = "accuracy",
     per: Literal["dataset", "backbone", "layer"] = "dataset",
     bootstrap: bool = True,
@@ -38,12 +48,14 @@ def metrics(
 
     `per` gives a row for each OOD set, their mean for each backbone, or the normalised curves.
     `id` names the dataset that the backbones were trained on, in place of the one recorded.
-    `accuracy` names the column to measure, such as "balanced_accuracy". A metric that is undefined
-    is null, and `note` says why.
+    `score`, or by its older name `accuracy`, is the column to measure in place of each probe's own score.
+    A metric that is undefined is null, and `note` says why.
     """
     choice("dataset", "backbone", "layer").check("per", per)
     check_output(out, "metrics", as_list(probes))
-    results = read_results(probes, id, accuracy)
+    results = read_results(probes, id, Asked.of(score, accuracy))
+    if names := results.joined["layer"].unique(maintain_order=True).to_list():
+        _logger.info("Layers side by side are left out: %s. `report` lists their scores.", ", ".join(names))
     if per == "layer":
         table = mean_curves(results.probes).drop("place", "last_index")
     elif results.probes["is_id"].all():
@@ -70,50 +82,67 @@ def with_variables(table: pl.DataFrame, results: Results) -> pl.DataFrame:
 def measure(results: Results, *, bootstrap: bool, progress: Progress | None = None) -> pl.DataFrame:
     """`METRIC_COLUMNS` and `is_id` for every curve, the ID set's included."""
     probes = results.probes
-    table = add_noise(_per_curve(probes), probes if bootstrap else None, progress)
+    table = add_noise(_per_curve(probes), probes, intervals=bootstrap, progress=progress)
+    joined = results.joined.group_by(CURVE).agg(joined=pl.col("layer").str.join(", "))
+    table = table.join(joined, on=CURVE, how="left", nulls_equal=True, maintain_order="left")
     if (uneven := table.filter(pl.col("n_layers") < pl.col("n_layers").max().over(RUN))).height:
         warn(
             f"{uneven['dataset'][0]} ({uneven['backbone'][0]}) lacks layers that other datasets have. "
             f'Curves like that: {uneven.height}. The column "note" names the layers.'
         )
-    several = pl.col("n_layers") > 1
-    above_chance = (pl.col("id_last") - 1 / pl.col("id_classes")) * (
-        pl.col("last_accuracy") - 1 / pl.col("n_classes")
-    )
+    last, chosen = pl.col("last_score"), pl.coalesce("pooled_score", "chosen_score")
+    margin, id_margin = last - pl.col("chance"), pl.col("id_margin")
+    # Two scores below chance would multiply to a good one. Only the paper's accuracy is left to do so.
+    below_chance = ((margin < 0) | (id_margin < 0)) & ~(IS_ACCURACY & pl.col("id_is_accuracy"))
     table = table.with_columns(
-        retained=pl.when(several).then(100 * (pl.col("last_accuracy") / pl.col("peak"))).fill_nan(None),
+        retained=pl.when(pl.col("n_layers") > 1, last >= 0).then(100 * share_of_best(last, pl.col("peak"))),
         pearson=pl.when(pl.col("n_shared") > 2, ~pl.col("flat"), ~pl.col("id_flat")).then("pearson"),
-        alignment=pl.when(pl.col("n_classes") > 0, pl.col("id_classes") > 0).then(above_chance),
-        gain=100 * (pl.col("chosen_accuracy") - pl.col("last_accuracy")),
+        alignment=pl.when(~below_chance).then(id_margin * margin),
+        below_chance=below_chance,
+        chosen_score=chosen,
+        gain=GAIN_UNIT * (SIGN * chosen - SIGN * last),
+        gain_low=GAIN_UNIT * pl.col("gain_low"),
+        gain_high=GAIN_UNIT * pl.col("gain_high"),
         gain_significant=pl.col("gain_low") > 0,
         last_layer_index="last_index",
-    ).with_columns(strength=strength(pl.col("retained")), note=_note())
+    ).with_columns(
+        *(
+            pl.when(IS_ACCURACY).then(f"{which}_score").alias(f"{which}_accuracy")
+            for which in ("best", "last", "chosen", "chosen_val")
+        ),
+        strength=strength(pl.col("retained")),
+        note=note(),
+    )
     return table.select(*METRIC_COLUMNS, "is_id")
 
 
 def _per_curve(probes: pl.DataFrame) -> pl.DataFrame:
-    accuracy, id_accuracy, index = pl.col("accuracy"), pl.col("id_accuracy"), pl.col("layer_index")
-    at_last, shared = index == pl.col("last_index"), id_accuracy.is_not_null()
+    """A `merit` is a score with the sign that makes higher better."""
+    score, merit, id_merit, index = map(pl.col, ("score", "merit", "id_merit", "layer_index"))
+    at_last, shared = index == pl.col("last_index"), id_merit.is_not_null()
+    validated = pl.col("val_score").is_not_null().all().over(CURVE)
+    probes = probes.join(pair_with_id(probes), on=RUN, nulls_equal=True, maintain_order="left").with_columns(
+        merit=SIGN * score,
+        sign=SIGN,
+        chance=CHANCE,
+        validated=validated,
+        choice=SIGN * pl.when(validated).then("val_score").otherwise(score),
+    )
     id_rows = probes.filter("is_id")
-    id_curves = id_rows.group_by(RUN).agg(
-        id_last=accuracy.filter(at_last).first(), id_classes=pl.col("n_classes").max(), id_probed=pl.lit(True)
+    id_curves = id_rows.group_by("id_run").agg(
+        id_last=score.filter(at_last).first(),
+        id_margin=score.filter(at_last).first() - pl.col("chance").min(),
+        id_score_name=pl.col("score_name").first(),
+        id_is_accuracy=IS_ACCURACY.first(),
     )
-    validated = pl.col("val_accuracy").is_not_null().all().over(CURVE)
-    probes = probes.with_columns(
-        validated=validated, score=pl.when(validated).then("val_accuracy").otherwise(accuracy)
-    ).join(
-        id_rows.select(*RUN, index, id_accuracy=accuracy),
-        on=[*RUN, "layer_index"],
-        how="left",
-        nulls_equal=True,
-        maintain_order="left",
-    )
-    best = accuracy == accuracy.max()
-    chosen = pl.col("score") == pl.col("score").max()  # a tie goes to the deepest: no tunnel without cause
+    id_layers = id_rows.select("id_run", index, id_merit=merit)
+    probes = probes.join(id_layers, on=["id_run", "layer_index"], how="left", maintain_order="left")
+    best = merit == merit.max()
+    chosen = pl.col("choice") == pl.col("choice").max()  # a tie goes to the deepest: no tunnel without cause
     table = probes.group_by(CURVE, maintain_order=True).agg(
-        pl.col("is_id", "id_dataset", "last_index", "depth", "validated", "plain").first(),
-        pl.col("n_classes", "n_test").max(),
-        places=pl.col("place"),
+        pl.col("is_id", "id_dataset", "id_run", "id_note", "last_index", "depth", "validated").first(),
+        pl.col("n_test").max(),
+        pl.col("chance").min(),
         indices=index,
         n_layers=pl.len().cast(pl.Int64),
         n_unconverged=(pl.col("converged").cast(pl.String) == "false").sum()
@@ -121,94 +150,24 @@ def _per_curve(probes: pl.DataFrame) -> pl.DataFrame:
         else pl.lit(0),
         best_layer=index.filter(best).first(),
         best_layer_name=pl.col("layer").filter(best).first(),
-        best_accuracy=accuracy.max(),
-        peak=accuracy.filter(index <= pl.col("last_index")).max(),
-        last_accuracy=accuracy.filter(at_last).first(),
-        **tunnel_columns("accuracy"),
+        best_score=score.filter(best).first(),
+        peak=pl.col("sign").first() * merit.filter(index <= pl.col("last_index")).max(),
+        last_score=score.filter(at_last).first(),
+        **tunnel_columns("merit"),
         chosen_layer=index.filter(chosen).last(),
         chosen_layer_name=pl.col("layer").filter(chosen).last(),
-        chosen_accuracy=accuracy.filter(chosen).last(),
-        chosen_val_accuracy=pl.col("val_accuracy").filter(chosen).last(),
+        chosen_score=score.filter(chosen).last(),
+        chosen_val_score=pl.col("val_score").filter(chosen).last(),
         n_shared=shared.sum(),
-        flat=accuracy.filter(shared).n_unique() == 1,
-        id_flat=id_accuracy.drop_nulls().n_unique() == 1,
-        pearson=pl.corr(accuracy.filter(shared), id_accuracy.filter(shared)).clip(-1, 1),
+        flat=merit.filter(shared).n_unique() == 1,
+        id_flat=id_merit.drop_nulls().n_unique() == 1,
+        pearson=pl.corr(merit.filter(shared), id_merit.filter(shared)).clip(-1, 1),
     )
     table = table.with_columns(
         chosen_on=pl.when("validated").then(pl.lit("validation")).otherwise(pl.lit("test"))
     )
-    table = table.join(id_curves, on=RUN, how="left", nulls_equal=True, maintain_order="left")
-    return table.with_columns(_missing_layers(table, probes))
-
-
-def _missing_layers(table: pl.DataFrame, probes: pl.DataFrame) -> pl.Series:
-    """For each curve, the layers of its backbone that it lacks, as text."""
-    index = pl.col("layer_index")
-    backbones = probes.group_by("backbone").agg(
-        index.unique(), pl.col("plain").all(), pl.col("depth", "last_index").max()
-    )
-    expected = {}
-    for backbone, indices, plain, depth, last in backbones.iter_rows():
-        known = {*indices, last} if plain else {*indices, *range(1, min(depth, 10_000) + 1)}
-        span = range(min(known), max(known) + 1)
-        # In another tool's table, a few holes are gaps; many mean that it counts in steps.
-        expected[backbone] = set(span) if len(known) > 0.6 * len(span) else known
-    texts = []
-    for backbone, indices in table.select("backbone", "indices").iter_rows():
-        missing = sorted(expected[backbone].difference(indices))
-        more = f" and {len(missing) - 6} more" if len(missing) > 6 else ""
-        texts.append(", ".join(map(str, missing[:6])) + more if missing else None)
-    return pl.Series("missing", texts, dtype=pl.String)
-
-
-def _note() -> pl.Expr:
-    def say(condition: pl.Expr, text: str, *values: str) -> pl.Expr:
-        return pl.when(condition).then(pl.format(text, *values) if values else pl.lit(text))
-
-    id_reason = pl.coalesce(
-        say(
-            pl.col("id_dataset").is_null(),
-            "no ID dataset (--id, the backbone's own training data), so no pearson or alignment",
-        ),
-        say(
-            pl.col("id_probed").is_null(),
-            "the ID dataset {} was not probed in the same way, so no pearson or alignment",
-            "id_dataset",
-        ),
-        say(pl.col("n_shared") < 3, "under 3 layers shared with the ID curve, so no pearson"),
-        say(pl.col("flat"), "the curve is constant, so no pearson"),
-        say(pl.col("id_flat"), "the ID curve is constant, so no pearson"),
-        say(
-            pl.col("n_shared") < pl.col("n_layers"),
-            "pearson is over the {} layers of the ID curve",
-            "n_shared",
-        ),
-    )
-    no_alignment = pl.col("id_probed") & pl.col("alignment").is_null() & pl.col("last_accuracy").is_not_null()
-    notes = pl.concat_str(
-        say(pl.col("missing").is_not_null(), "missing layers: {}", "missing"),
-        pl.coalesce(
-            say(
-                pl.col("last_accuracy").is_null(),
-                "the backbone's last layer was not probed, so no retained, tunnel, gain or alignment",
-            ),
-            say(pl.col("n_layers") == 1, "one layer only, so no retained or tunnel"),
-            say(pl.col("peak") == 0, "every accuracy is 0, so no retained"),
-        ),
-        id_reason,
-        pl.coalesce(
-            say(
-                no_alignment & pl.col("id_last").is_null(),
-                "the ID curve lacks the last layer, so no alignment",
-            ),
-            say(no_alignment, "no n_classes, so no alignment"),
-        ),
-        say(pl.col("n_unconverged") > 0, "probes that did not converge: {}", "n_unconverged"),
-        pl.col("noise_note"),
-        separator="; ",
-        ignore_nulls=True,
-    )
-    return notes.replace("", None)
+    table = table.join(id_curves, on="id_run", how="left", maintain_order="left")
+    return table.with_columns(missing_layers(table, probes))
 
 
 def per_backbone(table: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
@@ -224,6 +183,6 @@ def per_backbone(table: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
     for other in (starts, counts):
         means = means.join(other, on=RUN, how="left", nulls_equal=True, maintain_order="left")
     means = means.with_columns(strength=strength(pl.col("retained")))
-    first = ["backbone", *RECIPE[:3], "n_datasets", "strength", "tunnel_start", "tunnel_share"]
-    last = ["settings", "note"]
+    first = ["backbone", *SOLVING[:3], "n_datasets", "strength", "tunnel_start", "tunnel_share"]
+    last = ["settings", *AIM, "note"]
     return means.select(*first, pl.exclude(*first, *last), *last)

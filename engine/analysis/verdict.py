@@ -5,49 +5,49 @@ from typing import Any
 
 import polars as pl
 
-from tunnelprobe.analysis.results import RUN
+from tunnelprobe.analysis.recipes import AIM, RUN, recipe_text, varying
+from tunnelprobe.analysis.scales import ACCURACIES, ERRORS, gain_text, score_text
 from tunnelprobe.analysis.summary import STRENGTHS, strength
+from tunnelprobe.scores import SCORES
 
 _FEW_IMAGES = 200
 _MOST_ROWS, _MOST_RUNS = 12, 8  # past this, sentences give way to counts
-
-
-def recipe_text(row: Mapping[str, Any], names: list[str]) -> str:
-    """Such as "ridge, 5 shots, seed 1", from those of the recipe's columns that are in `names`."""
-    parts = {
-        "solver": row.get("solver"),
-        "shots": "all rows" if row.get("shots") is None else f"{row['shots']} shots",
-        "seed": None if row.get("seed") is None else f"seed {row['seed']}",
-        "settings": row.get("settings"),
-    }
-    return ", ".join(text for name, text in parts.items() if name in names and text)
-
-
-def varying(table: pl.DataFrame) -> list[str]:
-    """The columns needed to tell the runs of a table apart."""
-    names = [name for name in RUN if name != "settings" and table[name].n_unique() > 1]
-    return [*names, "settings"] if table.n_unique(RUN) > table.n_unique(RUN[:-1]) else names
 
 
 def layer_text(index: int, name: str) -> str:
     return f"layer {index}" if name == str(index) else f"layer {index} ({name})"
 
 
+def stays_at_last(row: Mapping[str, Any]) -> bool:
+    """Whether the last layer is the choice, in every outer fold too."""
+    chosen = {str(row["chosen_layer"]), *(row["fold_layers"] or "").split()}
+    return chosen == {str(row["last_layer_index"])}
+
+
+def _scored(row: Mapping[str, Any], column: str) -> str:
+    name = row["score_name"]
+    return score_text(name, row[column]) + ("" if name == "accuracy" else f" ({SCORES[name].words})")
+
+
 def advice(row: Mapping[str, Any]) -> str:
     """Which layer to use for one row of the metrics table, and how sure that is."""
-    layer, accuracy = layer_text(row["chosen_layer"], row["chosen_layer_name"]), row["chosen_accuracy"]
+    layer, score = layer_text(row["chosen_layer"], row["chosen_layer_name"]), _scored(row, "chosen_score")
+    name = row["score_name"]
     if row["gain"] is None:
-        return f"{layer} is the best of those probed, at {accuracy:.1%}. The last layer was not probed."
-    if row["chosen_layer"] == row["last_layer_index"]:
-        return f"use the last layer, {layer}. It scores {accuracy:.1%}."
-    gain = f"{row['gain']:+.1f} points over the last layer"
+        return f"{layer} is the best of those probed, at {score}. The last layer was not probed."
+    if stays_at_last(row):
+        return f"use the last layer, {layer}. It scores {score}."
+    own_folds = set((row["fold_layers"] or "").split()) - {str(row["chosen_layer"])}
+    picked = "each fold's own choice of layer" if own_folds else layer
+    unit = " points" * (name in ACCURACIES)
+    gain = f"{'a gain of ' * (not unit)}{gain_text(name, row['gain'])}{unit} over the last layer"
     if row["gain_low"] is None:
         hindsight = "It was picked on test, which flatters it. " if row["chosen_on"] == "test" else ""
-        return f"{layer} scores {accuracy:.1%}, {gain}. {hindsight}The gain was not tested against noise."
-    gain += f" (95% interval {row['gain_low']:+.1f} to {row['gain_high']:+.1f})"
+        return f"{picked} scores {score}, {gain}. {hindsight}The gain was not tested against noise."
+    gain += f" (95% interval {gain_text(name, row['gain_low'])} to {gain_text(name, row['gain_high'])})"
     if row["gain_significant"]:
-        return f"use {layer}. It scores {accuracy:.1%}, {gain}."
-    return f"no clear gain. The last layer scores {row['last_accuracy']:.1%}, and {layer} gives {gain}."
+        return f"use {layer}. {picked.capitalize() if own_folds else 'It'} scores {score}, {gain}."
+    return f"no clear gain. The last layer scores {_scored(row, 'last_score')}, and {picked} gives {gain}."
 
 
 def verdict(table: pl.DataFrame) -> list[str]:
@@ -56,7 +56,7 @@ def verdict(table: pl.DataFrame) -> list[str]:
     if table.height <= _MOST_ROWS:
         for row in table.iter_rows(named=True):
             lines.append(f"{row['dataset']}{f' on {_run_text(row, names)}' if names else ''}: {advice(row)}")
-            if row["n_test"] is not None and row["n_test"] < _FEW_IMAGES:
+            if row["score_name"] in ACCURACIES and row["n_test"] is not None and row["n_test"] < _FEW_IMAGES:
                 margin = 100 / row["n_test"] ** 0.5
                 lines[-1] += f" With {row['n_test']} test images, an accuracy can be {margin:.0f} points off."
     return lines + strength_lines(table) + across_solvers(run_means(table))
@@ -102,7 +102,11 @@ def strength_counts(table: pl.DataFrame) -> str:
 def _strength_text(row: Mapping[str, Any]) -> str:
     sets = f", on average over {row['n']} OOD sets" if row["n"] > 1 else ""
     kind = "no" if row["retained"] == 100 else f"a {row['strength']}"
-    text = f"has {kind} tunnel: its last layer keeps {row['retained']:.1f}% of the best OOD accuracy{sets}."
+    share, words = f"{row['retained']:.1f}%", SCORES[row["score_name"]].words
+    kept = f"its last layer keeps {share} of the best OOD {words}"
+    if row["score_name"] in ERRORS:
+        kept = f"its lowest OOD {words} is {share} of its last layer's"
+    text = f"has {kind} tunnel: {kept}{sets}."
     if row["tested"] and not row["significant"] and row["retained"] < 100:
         text += " The paper's rule counts any drop, and no layer beats the last beyond noise."
     return text
@@ -111,10 +115,11 @@ def _strength_text(row: Mapping[str, Any]) -> str:
 def across_solvers(means: pl.DataFrame) -> list[str]:
     """A tunnel holds under a solver if, in every seed, it is more than negligible and not just noise."""
     holds = (pl.col("strength") != "negligible") & ((pl.col("significant") > 0) | (pl.col("tested") == 0))
-    solvers = means.drop_nulls("solver").group_by("backbone", "shots", "solver", maintain_order=True)
+    case, named = ["backbone", "shots", *AIM], [name for name in varying(means) if name in AIM]
+    solvers = means.drop_nulls("solver").group_by(*case, "solver", maintain_order=True)
     table = (
         solvers.agg(holds=holds.all())
-        .group_by("backbone", "shots", maintain_order=True)
+        .group_by(case, maintain_order=True)
         .agg(yes=pl.col("solver").filter("holds"), no=pl.col("solver").filter(~pl.col("holds")))
         .filter(pl.col("yes").list.len() + pl.col("no").list.len() > 1)
     )
@@ -123,8 +128,9 @@ def across_solvers(means: pl.DataFrame) -> list[str]:
         some = table.height - every - none
         return [f"The tunnel holds under every solver in {every} cases, some in {some} and none in {none}."]
     lines = []
-    for backbone, shots, yes, no in table.iter_rows():
-        subject = f"The tunnel of {backbone}" + ("" if shots is None else f" at {shots} shots")
+    for row in table.iter_rows(named=True):
+        shots, yes, no = row["shots"], row["yes"], row["no"]
+        subject = f"The tunnel of {_run_text(row, named)}" + ("" if shots is None else f" at {shots} shots")
         if yes and no:
             lines.append(f"{subject} holds under {', '.join(yes)}, but not under {', '.join(no)}.")
         else:

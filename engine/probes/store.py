@@ -98,10 +98,3 @@ class Store:
         if entry is None or (with_weights and read_entry(self.path("probes", key)) is None):
             return None
         return entry[1]
-
-
-def read_predictions(folder: PathLike, probe_key: str) -> tuple[NDArray[np.int32], NDArray[np.int32]] | None:
-    """The predicted and true classes of the test rows, as the cache numbers them."""
-    store = Store(Path(folder))
-    entry = read_entry(store.path("results", probe_key)) if store.check_version() else None
-    return None if entry is None else (entry[0]["predicted"], entry[0]["labels"])

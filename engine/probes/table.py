@@ -9,7 +9,7 @@ from pathlib import Path
 import polars as pl
 
 from tunnelprobe.cache.reading import Cache
-from tunnelprobe.columns import PROBE_SCHEMA
+from tunnelprobe.columns import PROBE_SCHEMA, variable_column
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import printable
 from tunnelprobe.locks import locked
@@ -56,10 +56,7 @@ def tabulate(
     for cache in caches:
         own = variables.setdefault(cache.backbone, {"backbone": cache.backbone})
         for name, value in cache.variables.items():
-            column = name
-            while column in PROBE_SCHEMA or (column != name and column in cache.variables):
-                column += "_variable"
-            if column != name:
+            if (column := variable_column(name, cache.variables)) != name:
                 _log.info(f'{cache.path}: "{name}" is a column of the table, so that variable is "{column}".')
             own[column] = value
     described = pl.DataFrame(list(variables.values()), infer_schema_length=None, strict=False)

@@ -9,8 +9,9 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from tunnelprobe.analysis.curves import normalize
-from tunnelprobe.analysis.results import CURVE, RUN
-from tunnelprobe.analysis.verdict import recipe_text, varying
+from tunnelprobe.analysis.recipes import CURVE, RUN, recipe_text, varying
+from tunnelprobe.analysis.rows import naming_none
+from tunnelprobe.analysis.scales import ERRORS, score_words
 from tunnelprobe.options import takes
 from tunnelprobe.report import curves, effects, features, style
 from tunnelprobe.report.findings import FigureOptions, Findings, work_out
@@ -48,16 +49,16 @@ def draw(findings: Findings) -> dict[str, list[Chart]]:
 
 
 def _over_seeds(probes: pl.DataFrame) -> tuple[pl.DataFrame, str]:
-    """Accuracy averaged over seeds, at the layers that every seed has, and a sentence that says so."""
+    """Scores averaged over seeds, at the layers that every seed has, and a sentence that says so."""
     curve = [name for name in CURVE if name != "seed"]
     probes = probes.with_columns(n_seeds=pl.col("seed").n_unique().over(curve))
     if (probes["n_seeds"] == 1).all():
         return probes.with_columns(seed=pl.lit(None, pl.Int64)), ""
     keys = [*curve, "layer_index"]
     complete = probes.filter(pl.len().over(keys) == pl.col("n_seeds"))
-    means = complete.with_columns(pl.col("accuracy").mean().over(keys), seed=pl.lit(None, pl.Int64))
+    means = complete.with_columns(pl.col("score").mean().over(keys), seed=pl.lit(None, pl.Int64))
     counts = " or ".join(map(str, probes["n_seeds"].unique().sort()))
-    return means.unique(keys, maintain_order=True), f" Accuracies are means over {counts} seeds."
+    return means.unique(keys, maintain_order=True), f" Scores are means over {counts} seeds."
 
 
 def _natural(text: str) -> str:
@@ -65,13 +66,23 @@ def _natural(text: str) -> str:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), text)
 
 
+def _curves_caption(probes: pl.DataFrame) -> str:
+    words, errors = score_words(probes["score_name"]), probes["score_name"].is_in(ERRORS)
+    how = f"Each dataset's test {words} is divided by its best."
+    if errors.all():
+        how = f"Each dataset's lowest test {words} is divided by that of each layer."
+    elif errors.any():
+        how += " For an error, the lowest is divided by each layer's."
+    if words != "accuracy" and normalize(probes)["normalized"].has_nulls():
+        how += " A curve that never rises above 0 cannot be normalised."
+    return (
+        f"{how} Where the mean OOD curve ends below its peak, a star marks the peak and the tunnel is shaded."
+    )
+
+
 def _curves(findings: Findings) -> Iterator[Chart]:
     probes, seeds = _over_seeds(findings.results.probes)
     apart = varying(probes)
-    caption = (
-        "Each dataset's test accuracy is divided by its best. Where the mean OOD curve ends below its peak, "
-        "a star marks the peak and the tunnel is shaded." + seeds
-    )
     runs = [
         (rows["backbone"][0], recipe_text(rows.row(0, named=True), apart), rows)
         for rows in probes.partition_by(RUN)
@@ -80,9 +91,10 @@ def _curves(findings: Findings) -> Iterator[Chart]:
     if len(runs) <= _MOST_IN_FULL:
         for backbone, recipe, rows in runs:
             title = f"{backbone} ({recipe})" if recipe else backbone
-            yield Chart(f"curves {title}", caption, curves.run_figure(rows, title))
+            yield Chart(f"curves {title}", _curves_caption(rows) + seeds, curves.run_figure(rows, title))
         return
-    floor = normalize(probes)["normalized"].fill_null(0).to_numpy().min()
+    floor = normalize(probes)["normalized"].fill_null(0).clip(curves.LOWEST_SHOWN).to_numpy().min()
+    caption = _curves_caption(probes) + seeds
     for start in range(0, len(runs), _PER_GRID):
         page = [
             (f"{backbone}\n{recipe}".strip(), rows)
@@ -101,7 +113,7 @@ def _overlays(findings: Findings) -> Iterator[Chart]:
             variable = findings.results.variables.select("backbone", pl.col(by).alias("level"))
             probes = probes.join(variable, on="backbone", maintain_order="left")
         else:
-            probes = probes.with_columns(level=pl.col(by))
+            probes = probes.with_columns(level=naming_none(probes)[by])
         if by == "dataset":
             probes = probes.with_columns(is_id=False)
         apart = [name for name in varying(probes) if name not in ("backbone", by)]
@@ -109,7 +121,8 @@ def _overlays(findings: Findings) -> Iterator[Chart]:
             if part["level"].count() or by == "shots":
                 recipe = recipe_text(part.row(0, named=True), apart)
                 caption = (
-                    f"Normalised accuracy by {by}{f' ({recipe})' if recipe else ''}. A solid line is the "
+                    f"Normalised {score_words(part['score_name'])} by {by}"
+                    f"{f' ({recipe})' if recipe else ''}. A solid line is the "
                     "mean over its level's backbones and OOD sets; with two levels, a band shows one "
                     f"standard deviation. A star further right means a shorter tunnel.{seeds}"
                 )
@@ -129,6 +142,8 @@ def _compression(findings: Findings) -> Iterator[Chart]:
             )
             levels = joined[by] if joined[by].count() else levels
         tunnel, caption = None, "Falling rank and falling within-class variance both show compression."
+        if not table["within_between"].count():
+            caption = "Falling rank shows compression."
         runs = findings.summary.filter(pl.col("backbone") == table["backbone"][0])
         if table["backbone"].n_unique() == 1 and runs.height == runs["tunnel_start"].count() == 1:
             probed = findings.results.probes.filter(pl.col("backbone") == runs["backbone"][0])
@@ -139,8 +154,9 @@ def _compression(findings: Findings) -> Iterator[Chart]:
         rows = f" Measured on up to {table['n_rows'].to_numpy().max():,.0f} rows."
         yield Chart("rank", caption + rows, features.rank_figure(table, levels, tunnel))
     for (backbone, dataset), maps in findings.maps.items():
+        classes = f"from {maps['class'].n_unique()} classes " if maps["class"].count() else ""
         caption = (
-            f"t-SNE of {backbone} on test rows from {maps['class'].n_unique()} classes of {dataset}. "
+            f"t-SNE of {backbone} on test rows {classes}of {dataset}. "
             "Distances between clusters carry no meaning."
         )
         yield Chart(f"tsne {backbone}", caption, features.tsne_figure(maps))

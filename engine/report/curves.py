@@ -1,4 +1,4 @@
-"""Figures of accuracy against depth: one backbone in full, many in a grid, and overlaid by a variable."""
+"""Figures of scores against depth: one backbone in full, many in a grid, and overlaid by a variable."""
 
 from typing import Any
 
@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from tunnelprobe.analysis.curves import mean_curves, tunnel_columns
-from tunnelprobe.analysis.results import RUN
+from tunnelprobe.analysis.curves import mean_curves, normalize, tunnel_columns
+from tunnelprobe.analysis.recipes import CURVE, RUN
 from tunnelprobe.analysis.rows import levels_of, sorted_levels
+from tunnelprobe.analysis.scales import ACCURACIES, ERRORS, capital, score_words
 from tunnelprobe.report import style
 from tunnelprobe.report.style import BLUE, INK, MARKERS, SHADE, VERMILION
 
@@ -25,6 +26,19 @@ _STAR: dict[str, Any] = {
 }
 _GOLD = "#F0E442"
 _MOST_MARKED = 25  # layers; past this, markers hide the line
+LOWEST_SHOWN = -1.0  # of a normalised curve; R² has no floor
+
+
+def _normalized_label(names: pl.Series) -> str:
+    words, errors = score_words(names), names.is_in(ERRORS)
+    if errors.any():
+        return f"Lowest / {words}" if errors.all() else "Score against the dataset's best"
+    return f"{capital(words)} / the dataset's best"
+
+
+def _clip_below(axes: Axes) -> None:
+    if axes.get_ylim()[0] < LOWEST_SHOWN:
+        axes.set_ylim(LOWEST_SHOWN, 1.1)
 
 
 def _draw_tunnel(axes: Axes, curve: pl.DataFrame, *, small: bool) -> int | None:
@@ -58,12 +72,15 @@ def _tunnel_key(curves: pl.DataFrame, *, tunnel: bool) -> list[tuple[Any, str]]:
 
 
 def run_figure(probes: pl.DataFrame, title: str) -> Figure:
-    """One run: its normalised curves, beside each dataset's own accuracy."""
+    """One run: its normalised curves, beside each dataset's own score."""
     figure, (left, right) = style.panels(2, 2, 3.5)
     figure.suptitle(style.shorten(title, 100), x=0.005, ha="left", fontweight="bold", fontsize=11)
     curve = mean_curves(probes)
     start = _draw_tunnel(left, curve, small=False)
-    left.set(xlabel="Layer", ylabel="Accuracy / the dataset's best", title="Normalised accuracy")
+    names = probes["score_name"]
+    words, scale = score_words(names), 100 if names[0] in ACCURACIES else 1
+    left.set(xlabel="Layer", ylabel=_normalized_label(names), title=f"Normalised {words}")
+    _clip_below(left)
     key = _tunnel_key(curve, tunnel=start is not None)
 
     datasets = probes.sort("is_id", descending=True, maintain_order=True).partition_by("dataset")
@@ -74,14 +91,15 @@ def run_figure(probes: pl.DataFrame, title: str) -> Figure:
     palette = palette if len(datasets) <= len(palette) else style.colors(len(datasets))
     entries = []
     for number, (rows, color) in enumerate(zip(datasets, palette, strict=False)):
-        x, percent, is_id = rows["layer_index"], 100 * rows["accuracy"], rows["is_id"][0]
+        x, scores, is_id = rows["layer_index"], scale * rows["score"], rows["is_id"][0]
         marker = "s" if is_id else MARKERS.replace("s", "")[(number - has_id) % (len(MARKERS) - 1)]
         every = -(-rows.height // _MOST_MARKED)
         (line,) = right.plot(
-            x, percent, "--" if is_id else "-", color=color, linewidth=1.4, marker=marker, markevery=every
+            x, scores, "--" if is_id else "-", color=color, linewidth=1.4, marker=marker, markevery=every
         )
         entries.append((line, rows["dataset"][0] + (" (ID)" if is_id else "")))
-    right.set(xlabel="Layer", ylabel="Test accuracy (%)", title="Each dataset")
+    right.set(xlabel="Layer", ylabel=f"Test {words}{' (%)' * (scale == 100)}")
+    right.set_title("Each dataset" + "; lower is better" * (names[0] in ERRORS))
     style.layer_axis(right)
     if len(entries) <= 12:
         labels = [style.shorten(label, 22) for _, label in entries]
@@ -106,7 +124,7 @@ def grid_figure(runs: list[tuple[str, pl.DataFrame]], floor: float) -> Figure:
         panel.set_ylim(floor - 0.03, 1.06)
     for panel in axes[-(4 if len(runs) > 6 else 3) :]:
         panel.set_xlabel("Layer")
-    figure.supylabel("Accuracy / the dataset's best", fontsize=9.5)
+    figure.supylabel(_normalized_label(pl.concat(curves)["score_name"]), fontsize=9.5)
     if key := _tunnel_key(pl.concat(curves), tunnel=tunnel):
         style.legend(figure, key)
     return figure
@@ -137,11 +155,12 @@ def overlay_figure(probes: pl.DataFrame, levels: pl.Series) -> Figure:
                 relative=relative,
                 band=len(names) <= 2,
             )
+        _clip_below(panel)
         style.layer_axis(panel, 12 if len(parts) < 3 else 6)
         panel.set_xlabel("Depth (% of the layers)" if relative else "Layer")
         if len(parts) > 1:
             panel.set_title(f"{part['last_index'][0]} layers, {part['backbone'].n_unique()} backbones")
-    figure.supylabel("Accuracy / the dataset's best", fontsize=9.5)
+    figure.supylabel(_normalized_label(probes["score_name"]), fontsize=9.5)
     key = [
         (Line2D([], [], color=palette[name], marker=MARKERS[number % len(MARKERS)]), f"{levels.name} {name}")
         for number, name in enumerate(names)
@@ -157,11 +176,10 @@ def _draw_level(
 ) -> None:
     x = np.linspace(0, 100, 101) if relative else probes["layer_index"].unique().sort().to_numpy()
     curves: dict[bool, list[Any]] = {True: [], False: []}
-    for rows in probes.partition_by([*RUN, "dataset"]):
-        accuracy, index = rows["accuracy"].to_numpy(), rows["layer_index"].to_numpy()
+    for rows in normalize(probes).drop_nulls("normalized").partition_by(CURVE):
+        index = rows["layer_index"].to_numpy()
         at = 100 * index / rows["last_index"][0] if relative else index
-        if accuracy.max() > 0:
-            curves[rows["is_id"][0]].append(np.interp(x, at, accuracy / accuracy.max(), np.nan, np.nan))
+        curves[rows["is_id"][0]].append(np.interp(x, at, rows["normalized"].to_numpy(), np.nan, np.nan))
     if curves[True]:
         axes.plot(x, np.mean(curves[True], axis=0), "--", color=color, linewidth=1, alpha=0.8)
     if not curves[False]:

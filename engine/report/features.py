@@ -19,9 +19,10 @@ def rank_figure(table: pl.DataFrame, levels: pl.Series, tunnel: tuple[int, int] 
     names = sorted_levels(levels)
     palette = dict(zip(names, style.colors(len(names), ordered=levels.dtype.is_numeric()), strict=True))
     series = table.with_columns(level=levels_of(levels)).partition_by("backbone", "dataset", "split")
-    figure, axes = style.panels(3, 3, 2.7)
+    measures = {name: title for name, title in _MEASURES.items() if "rank" in name or table[name].count()}
+    figure, axes = style.panels(len(measures), 3, 2.7)
     key = {}
-    for panel, (name, title) in zip(axes, _MEASURES.items(), strict=True):
+    for panel, (name, title) in zip(axes, measures.items(), strict=True):
         for rows in series:
             level, few = rows["level"][0], len(series) <= len(style.MARKERS)
             marked = few and rows.height <= 25 and level is not None
@@ -54,9 +55,10 @@ def tsne_figure(maps: pl.DataFrame) -> Figure:
     key = {}
     for panel, points in zip(axes, layers, strict=True):
         for name, color, marker in zip(classes, style.PALETTE, style.MARKERS, strict=False):
-            x, y = points.filter(pl.col("class") == name)["x", "y"]
+            x, y = points.filter(pl.col("class").eq_missing(name))["x", "y"]
             (key[name],) = panel.plot(x, y, marker, color=color, markeredgewidth=0, alpha=0.85, markersize=4)
         panel.set(title=style.shorten(points["layer"][0], 36), xticks=[], yticks=[], box_aspect=1)
         panel.spines[:].set_visible(True)
-    style.legend(figure, [(line, name) for name, line in key.items()])
+    if classes.count():
+        style.legend(figure, [(line, name) for name, line in key.items()])
     return figure

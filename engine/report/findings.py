@@ -8,11 +8,14 @@ import polars as pl
 from tunnelprobe.analysis.compression import MEASURES, default_datasets, tsne_maps
 from tunnelprobe.analysis.compression import compression as measure_compression
 from tunnelprobe.analysis.effects import find_effects
-from tunnelprobe.analysis.results import RECIPE, Results, Tables, as_list, read_results
+from tunnelprobe.analysis.following import Asked
+from tunnelprobe.analysis.recipes import AIM, RECIPE
+from tunnelprobe.analysis.results import Results, Tables, as_list, read_results
 from tunnelprobe.analysis.tunnel import measure, per_backbone
 from tunnelprobe.cache.opening import Caches, open_caches
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cells import numbers
+from tunnelprobe.columns import LATER_COLUMNS
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.kinds import ANY
 from tunnelprobe.names import Names, as_names, match_names
@@ -55,7 +58,8 @@ class FigureOptions:
     probes: Tables
     _: KW_ONLY
     id: Annotated[str | None, Option(ANY, "The ID dataset, in place of the recorded one.")] = None
-    accuracy: Annotated[str, Option(ANY, "The column to measure.")] = "accuracy"
+    score: Annotated[str | None, Option(ANY, "The column to measure. Default: each probe's score.")] = None
+    accuracy: Annotated[str, Option(ANY, "The older name of `score`.")] = "accuracy"
     by: Annotated[Names | None, Option(ANY, "Overlay the curves by these variables.")] = None
     caches: Annotated[Caches, Option(ANY, "Add rank by layer from these.")] = ()
     tsne: Annotated[Names, Option(ANY, 'Layers of the caches to map, or "auto".')] = ()
@@ -67,7 +71,7 @@ class FigureOptions:
 
 def work_out(asked: FigureOptions) -> Findings:
     id, tsne, progress = asked.id, asked.tsne, asked.progress
-    results = read_results(asked.probes, id, asked.accuracy)
+    results = read_results(asked.probes, id, Asked.of(asked.score, asked.accuracy))
     overlays = [_overlay_column(results, name) for name in as_names(asked.by)]
     opened = _matching_caches(asked.caches, results)
     if as_names(tsne) and not opened:
@@ -101,6 +105,9 @@ def work_out(asked: FigureOptions) -> Findings:
 
 def _overlay_column(results: Results, name: str) -> str:
     known = [*results.variables.columns, "dataset", "id_dataset", *RECIPE]
+    is_column = name in AIM and results.probes[name].n_unique() > 1
+    if name in LATER_COLUMNS and f"{name}_variable" in known and not is_column:
+        name += "_variable"
     found = [column for column in known if column == name] or [
         column for column in known if column_key(column) == column_key(name)
     ]

@@ -1,15 +1,25 @@
 """HTML in which every string is escaped unless it was built here."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
 import polars as pl
 
+from tunnelprobe.analysis.recipes import AIM, recipe_text
 from tunnelprobe.analysis.rows import level_text
 
 Row = Mapping[str, Any]
+Columns = dict[str, tuple[str, str | Callable[[Row], object]]]
 
+MOST_OPEN = 24  # rows of a table that is shown unfolded
+MOST_LISTED = 5000
+_FIGURES = (
+    "score",
+    "chosen_score",
+    "last_score",
+    "gain",
+)  # aligned as numbers, though each row has its format
 _FILTER_FROM = 16  # rows
 
 
@@ -31,14 +41,16 @@ def tag(name: str, *children: object, **attributes: object) -> Html:
     return Html(f"<{name}{pairs}>" + ("" if name in ("input", "meta") else f"{join(children)}</{name}>"))
 
 
-def table(rows: pl.DataFrame, columns: Mapping[str, tuple[str, str | Callable[[Row], object]]]) -> Html:
+def table(rows: pl.DataFrame, columns: Columns) -> Html:
     """`columns` maps a column to its heading, and to a format or a function of the row.
 
     A column with no values is left out. A cell keeps its number, for the page's script to sort by.
     """
     shown = {name: look for name, look in columns.items() if rows[name].count() or name == "shots"}
     kinds = {
-        name: "number" if rows.schema[name].is_numeric() and isinstance(look, str) else None
+        name: "number"
+        if rows.schema[name].is_numeric() and (isinstance(look, str) or name in _FIGURES)
+        else None
         for name, (_, look) in shown.items()
     }
 
@@ -70,3 +82,17 @@ def table(rows: pl.DataFrame, columns: Mapping[str, tuple[str, str | Callable[[R
 
 def details(summary: str, *children: object) -> Html:
     return tag("details", tag("summary", summary), *children)
+
+
+def folded(title: str, rows: pl.DataFrame, columns: Columns) -> Html:
+    more = tag(
+        "p", f"The first {MOST_LISTED:,} rows. `tunnelprobe metrics --out` writes them all.", class_="aside"
+    )
+    return details(title, more if rows.height > MOST_LISTED else None, table(rows.head(MOST_LISTED), columns))
+
+
+def headed(names: Sequence[str]) -> Columns:
+    """Columns under their own names. Those that say what was predicted share one, to keep a table narrow."""
+    aims = [name for name in names if name in AIM]
+    target = "Target", lambda row: recipe_text(row, aims) or "–"
+    return dict(("target", target) if name in aims else (name, (name.capitalize(), "")) for name in names)

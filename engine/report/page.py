@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from tunnelprobe.analysis.results import as_list
+from tunnelprobe.analysis.scales import capital, score_words
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import PathLike, replacing, spare_inputs
 from tunnelprobe.kinds import ANY, choice, several
@@ -13,6 +14,7 @@ from tunnelprobe.names import Names, as_names
 from tunnelprobe.options import Option, takes
 from tunnelprobe.progress import Tally
 from tunnelprobe.report import sections, style
+from tunnelprobe.report.answer import answer
 from tunnelprobe.report.contents import draw
 from tunnelprobe.report.findings import FigureOptions, Findings, work_out
 from tunnelprobe.report.markup import Html, details, join, tag
@@ -67,8 +69,12 @@ def _page(findings: Findings, drawn: dict[str, list[Html]], title: str | None) -
     if findings.summary["backbone"].n_unique() > 16:
         curves = [curves[0], details("The other backbones", *curves[1:])]
     body = {
-        "answer": ("Which layer to use", list(sections.answer(findings))),
-        "curves": ("Accuracy by layer", [*drawn["overlays"], *curves]),
+        "answer": ("Which layer to use", list(answer(findings))),
+        "curves": (
+            f"{capital(score_words(findings.curves['score_name']))} by layer",
+            [*drawn["overlays"], *curves],
+        ),
+        "joined": ("Layers side by side", list(sections.side_by_side(findings))),
         "compression": ("Compression", [*drawn["compression"], *sections.compression(findings)]),
         "metrics": ("Tunnel metrics", list(sections.metrics(findings))),
         "tests": ("Paired tests", [*drawn["tests"], *sections.tests(findings)]),
@@ -90,6 +96,7 @@ def _page(findings: Findings, drawn: dict[str, list[Html]], title: str | None) -
         or f"Transfer by layer: {probes['backbone'][0] if n_backbones == 1 else f'{n_backbones} backbones'}"
     )
     counts = {"backbone": n_backbones, "dataset": probes["dataset"].n_unique(), "probe": probes.height}
+    counts["probe"] += findings.results.joined.height
     assets = files("tunnelprobe.report")
     head = [
         tag("meta", charset="utf-8"),

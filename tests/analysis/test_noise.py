@@ -5,22 +5,105 @@ import polars as pl
 import pytest
 from probe_tables import curves, right_answers, save_with_predictions
 from scipy import stats
+from sklearn import metrics as reference
 
-from tunnelprobe.analysis.noise import judge_layers, paired_interval
+from tunnelprobe.analysis.intervals import Resampler, paired_interval
+from tunnelprobe.analysis.noise import judge_layers
 from tunnelprobe.analysis.tunnel import metrics
 from tunnelprobe.analysis.verdict import verdict
+from tunnelprobe.scores import Predictions, predict
 from tunnelprobe.tables import read_table, write_table
 
 TABLE = curves({"pets": [0.4, 0.795, 0.8, 0.6], "cars": [0.3, 0.4, 0.505, 0.5]})
 
 
+def answers(right):
+    return Predictions("classes", np.ones((1, len(right)), int), right[None].astype(int))
+
+
+def judge(right, chosen, last, on_test):
+    resampler = Resampler("accuracy", answers(right[0]), None)
+    layers = [resampler.measure(answers(row)) for row in right]
+    return judge_layers(resampler, layers, layers[chosen], last, on_test=on_test)
+
+
+def interval(score, a, b, groups=None):
+    resampler = Resampler(score, a, groups)
+    return resampler.interval(resampler.measure(a), resampler.measure(b), 0.025)
+
+
+def two_probes(score, rng, n, spread=1.0):
+    """`spread` scales the second one's errors, row by row."""
+    shared, own = rng.normal(size=n), rng.normal(size=(2, n))
+    errors = 0.5 * (shared + own[0]), 0.6 * (shared + own[1]) * spread
+    if score in ("r2", "mae", "correlation"):
+        truth = 2 * rng.normal(size=(1, n))
+        return [Predictions("regression", truth, truth + error) for error in errors]
+    truth = rng.integers(2, size=(1, n))
+    return [predict("classes", truth, (truth - 0.5 + e)[None], probabilistic=True) for e in errors]
+
+
+@pytest.mark.parametrize(
+    ("score", "measure"),
+    [
+        ("auroc", lambda y, x: reference.roc_auc_score(y, x)),
+        ("average_precision", lambda y, x: reference.average_precision_score(y, x)),
+        ("macro_f1", lambda y, x: reference.f1_score(y, x > 0, average="macro")),
+        ("r2", reference.r2_score),
+        ("mae", lambda y, x: -reference.mean_absolute_error(y, x)),
+    ],
+)
+def test_an_interval_of_groups_is_the_jackknife_of_scikit_learns_score(score, measure):
+    rng, groups = np.random.default_rng(0), np.arange(600) % 6
+    a, b = two_probes(score, rng, 600, spread=1 + 2.0 * (groups < 2))
+    truth, ours, theirs = a.labels[0], *((p.predicted if p.scores is None else p.scores)[0] for p in (a, b))
+    gain, *without = (
+        measure(truth[rows], ours[rows]) - measure(truth[rows], theirs[rows])
+        for rows in (groups != left for left in range(-1, 6))
+    )
+    margin = stats.t.ppf(0.975, 5) * np.sqrt(5 * np.var(without))
+    assert interval(score, a, b, groups) == pytest.approx((gain - margin, gain + margin))
+
+
+@pytest.mark.parametrize(
+    ("score", "sizes"),
+    [
+        ("accuracy", [40] * 6),
+        ("auroc", [40] * 6),
+        ("r2", [40] * 6),
+        ("mae", [100, 50, 30, 30, 20, 10]),
+        ("average_precision", None),
+    ],
+)
+def test_six_speakers_or_none_give_intervals_that_cover_the_true_gain(score, sizes):
+    rng, groups = np.random.default_rng(0), None if sizes is None else np.repeat(range(6), sizes)
+
+    def draw(speakers):
+        spread = 1.0 if sizes is None else rng.uniform(0.4, 1.8, speakers.max() + 1)[speakers]
+        return two_probes(score, rng, len(speakers), spread)
+
+    a, b = draw(np.arange(200_000))
+    truth = (a.score(score) - b.score(score)) * (-1 if score == "mae" else 1)
+    drawn = [draw(np.arange(240) if groups is None else groups) for _ in range(200)]
+
+    def coverage(groups):
+        return np.mean([low <= truth <= high for low, high in (interval(score, *p, groups) for p in drawn)])
+
+    assert 0.915 <= coverage(groups) < 1
+    assert score != "r2" or coverage(None) < 0.85  # as if a speaker's rows were independent
+
+
+def test_five_differing_rows_prove_nothing_under_any_score():
+    truth = (np.arange(300) % 2)[None]
+    a, b = (Predictions("classes", truth, np.where(np.arange(300) < n, 1 - truth, truth)) for n in (0, 5))
+    assert interval("balanced_accuracy", a, b)[0] == interval("accuracy", a, b, np.arange(300) % 100)[0] == 0
+
+
 @pytest.mark.parametrize(("accuracies", "n"), [((0.8, 0.7), 300), ((0.1, 0.9), 150), ((0.5, 0.5), 12)])
 def test_the_exact_bootstrap_equals_scipys_resampling(accuracies, n):
     a, b = right_answers(accuracies, n, np.random.default_rng(0))
-    reference = stats.bootstrap(
-        (a * 1.0 - b,), np.mean, n_resamples=20_000, method="percentile", random_state=0
-    )
-    assert paired_interval(a, b, 0.025) == pytest.approx(reference.confidence_interval, abs=1.01 / n)
+    drawn = stats.bootstrap((a * 1.0 - b,), np.mean, n_resamples=20_000, method="percentile", random_state=0)
+    assert paired_interval(a, b, 0.025) == pytest.approx(drawn.confidence_interval, abs=1.01 / n)
 
 
 @pytest.mark.parametrize(("wins", "losses"), [(4, 0), (5, 0), (6, 0), (7, 1), (8, 1), (30, 10)])
@@ -50,7 +133,7 @@ def test_a_flat_curve_is_rarely_called_significant(on_test):
     for _ in range(500):
         val, test = (right_answers([0.7] * 12, 500, rng) for _ in range(2))
         chosen = int((test if on_test else val).sum(axis=1).argmax())
-        called.append(judge_layers(test, chosen, 11, chosen_on_test=on_test).gain[0] > 0)
+        called.append(judge(test, chosen, 11, on_test).gain[0] > 0)
         naive.append(test.sum(axis=1).max() > test[-1].sum())
     assert np.mean(called) < 0.04
     assert np.mean(naive) > 0.8  # the paper's rule sees a tunnel in most of them
@@ -58,9 +141,7 @@ def test_a_flat_curve_is_rarely_called_significant(on_test):
 
 def test_the_range_holds_the_equal_layers_and_not_the_worse_ones():
     rng, truth = np.random.default_rng(0), [0.5, 0.6, 0.8, 0.8, 0.8, 0.6]
-    ranges = [
-        judge_layers(right_answers(truth, 1000, rng), 3, 5, chosen_on_test=False).as_good for _ in range(200)
-    ]
+    ranges = [judge(right_answers(truth, 1000, rng), 3, 5, False).as_good for _ in range(200)]
     assert np.mean([found == (2, 4) for found in ranges]) > 0.9
 
 

@@ -11,9 +11,9 @@ from tunnelprobe import TunnelprobeWarning, fit, import_features, load_probe
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.probes import solving
 from tunnelprobe.probes.estimator import solve_with_estimator
+from tunnelprobe.probes.kept import read_kept
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.requests import open_designs
-from tunnelprobe.probes.store import read_predictions
 
 
 def check_against_float64(data, folder, l2, **options):
@@ -24,7 +24,8 @@ def check_against_float64(data, folder, l2, **options):
     assert row["converged"]
     assert -1e-4 < ours / best - 1 < 0.005
     assert row["objective"] == pytest.approx(ours, rel=2e-3)
-    predicted, labels = read_predictions(row["store"], row["probe_key"])
+    kept = read_kept(row["store"], row["probe_key"]).predictions
+    (predicted,), (labels,) = kept.predicted, kept.labels
     assert np.array_equal(labels, data.test_labels)
     assert row["accuracy"] == np.mean(predicted == labels)
     return np.mean(predicted == expected)

@@ -8,13 +8,13 @@ from sklearn.neighbors import KNeighborsClassifier
 from tunnelprobe import InputError, fit, load_probe
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.probes.adamw import Draws
-from tunnelprobe.probes.store import read_predictions
+from tunnelprobe.probes.kept import read_kept
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def predictions(table):
-    return read_predictions(table["store"][0], table["probe_key"][0])[0]
+    return read_kept(table["store"][0], table["probe_key"][0]).predictions.predicted[0]
 
 
 @pytest.mark.filterwarnings("ignore:.*edge of the grid")

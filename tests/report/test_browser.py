@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from probe_tables import curves, grid, save_with_predictions, tunnel_curve
+from probe_tables import aimed, curves, grid, save_with_predictions, tunnel_curve
 
 from tunnelprobe.report.page import write_report
 
@@ -106,3 +106,15 @@ def test_names_that_look_like_code_stay_text(visit, tmp_path):
     assert set(names) <= set(page.locator("svg text").all_text_contents())
     assert page.title().endswith('../"><b>')
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["curves-b.pdf", "figures", "r.html"]
+
+
+def test_a_page_of_several_tasks_is_readable(visit, tmp_path):
+    tables = [
+        curves({"id": [0.2, 0.5, 0.9], "pets": [0.4, 0.8, 0.6]}),
+        aimed({"pets": [1200.0, 950.0, 1010.0]}, "mae", folds=5, control="shuffled labels"),
+        aimed({"pets": [-30.0, 0.4, -0.2]}, "r2"),
+        aimed({"pets": [0.3, 0.6, 0.5]}, "average_precision", target="findings", task="multilabel"),
+    ]
+    page = visit(write_report(tables, tmp_path / "r.html"))
+    assert "950 mean absolute error" in page.locator("#answer").inner_text()
+    assert_readable(page)

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
-from probe_tables import curves, grid, save_with_predictions
+from probe_tables import aimed, curves, grid, save_with_predictions
 
 from tunnelprobe import InputError
 from tunnelprobe.analysis.compression import compression
@@ -116,6 +116,34 @@ def test_a_cache_adds_rank_and_tsne_and_a_ready_table_draws_the_same(cache, tmp_
     compression(cache, out=tmp_path / "c.csv")
     page = write_report(table, tmp_path / "r.html", compression=tmp_path / "c.csv")
     assert "net id block2 6 6" in section(page, "compression")
+
+
+def test_each_score_is_named_and_drawn_on_its_own_scale(tmp_path):
+    errors = aimed({"pets": [9.0, 4.0, 5.0, 8.0]}, "mae")
+    both = errors.head(1).with_columns(layer=pl.lit("block1+block2"), layer_index=None, score=3.5)
+    left, right = figures(errors)["curves-net-age"].axes
+    np.testing.assert_allclose(left.lines[1].get_ydata(), [4 / 9, 1, 0.8, 0.5])
+    assert (stars(left), list(right.lines[0].get_ydata())) == ([2], [9, 4, 5, 8])
+    assert right.get_ylabel() == "Test mean absolute error"
+    page = write_report([errors, both, aimed({"pets": [-0.3, -0.1, -0.2, -0.4]}, "r2")], tmp_path / "r.html")
+    assert "+4 gain over the last Test mean absolute error 4 Last layer 8" in section(page, "answer")
+    assert "block1+block2 3.5 4 8" in section(page, "joined")
+    assert "accuracy" not in section(page, "curves").lower()
+    assert not re.search(r"\b(nan|None|null)\b", page.read_text())
+
+
+def test_a_dataset_with_no_classes_has_rank_and_tsne_but_no_collapse(tmp_path):
+    rng = np.random.default_rng(0)
+    split = {"age": rng.normal(size=20)} | {f"block{i}": rng.normal(size=(20, i + 1)) for i in range(1, 5)}
+    import_features(tmp_path / "net.zarr", "pets", train=split, test=split)
+    assert compression(tmp_path / "net.zarr")["numerical_rank", "within_between", "nc1"].row(0) == (
+        2,
+        None,
+        None,
+    )
+    table = aimed({"pets": PETS}, "r2").drop("backbone_id")
+    drawn = figures(table, caches=tmp_path / "net.zarr", tsne="block2")
+    assert (len(drawn["rank"].axes), len(drawn["tsne-net"].axes[0].lines[0].get_xdata())) == (2, 20)
 
 
 def test_tables_from_compare_and_shap_are_plotted(cli, tmp_path):

@@ -40,6 +40,15 @@ def curves(accuracies, *, backbone="net", id_dataset="id", **columns):
     return pl.DataFrame(rows, infer_schema_length=None)
 
 
+def aimed(scores, score_name, **columns):
+    """The same with the columns that name a target and its score. Regressions are of `age`, by ridge."""
+    aim = {"target": "label", "task": "classes", "score_name": score_name}
+    if score_name in ("r2", "mae", "correlation"):
+        aim |= {"target": "age", "task": "regression", "solver": "ridge", "n_classes": None}
+    table = curves(scores, **aim | columns).with_columns(id_dataset=pl.lit("id"))
+    return table.rename({"accuracy": "score", "val_accuracy": "val_score"})
+
+
 def right_answers(accuracies, n, rng, agreement=0.7):
     """Layers × images: each layer is right with its own probability, and layers share the hard images."""
     luck = np.where(

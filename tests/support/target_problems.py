@@ -26,6 +26,14 @@ def make_rows(seed=0, width=12):
     return features, columns
 
 
+def make_layers(seed=0):
+    """Three layers, of which the middle one is the features and the others are noisy copies."""
+    features, columns = make_rows(seed)
+    noise = np.random.default_rng(seed + 1).normal(size=(2, *features.shape)) * features.std(0)
+    early, late = (features + noise * [[[2]], [[1]]]).astype(np.float32)
+    return {"early": early, "middle": features, "late": late}, columns
+
+
 def write_rows(path, features, columns, dataset="data", **options):
     arrays = columns | (features if isinstance(features, dict) else {"x": features})
     train, test = ({name: values[rows] for name, values in arrays.items()} for rows in (TRAIN, TEST))

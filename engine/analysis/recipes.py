@@ -1,0 +1,61 @@
+"""The columns that tell curves apart, and how a sentence names them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import polars as pl
+
+from tunnelprobe.scores import SCORES
+
+SOLVING = ["solver", "shots", "seed", "settings"]
+AIM = ["target", "task", "score_name", "folds", "test_on", "control"]
+RECIPE = [*SOLVING, *AIM]  # rows that differ in these are never mixed
+RUN = ["backbone", *RECIPE]
+CURVE = [*RUN, "dataset"]
+
+FIRST_AIM = {"target": "label", "task": "classes", "score_name": "accuracy"}  # of tables that name none
+
+
+def has_aim(table: pl.DataFrame) -> bool:
+    """Whether a table has our `AIM`. In any other, columns of those names are the user's own."""
+    if not {"score_name", "task"} <= set(table.columns) or table.schema["score_name"].is_nested():
+        return False
+    return bool(table["score_name"].cast(pl.String).is_in(list(SCORES)).any())
+
+
+def recipe_of(table: pl.DataFrame) -> list[str]:
+    return [name for name in (RECIPE if has_aim(table) else SOLVING) if name in table.columns]
+
+
+def follows(table: pl.DataFrame, name: str, others: list[str]) -> bool:
+    """Whether the `others` settle a column's value."""
+    return table.n_unique([*others, name]) == (table.n_unique(others) if others else 1)
+
+
+def varying(table: pl.DataFrame) -> list[str]:
+    """The columns needed to tell the runs of a table apart, and those that a reader must not miss."""
+    names = {name for name in RUN if table[name].n_unique() > 1}
+    names -= {name for name in ("task", "score_name") if follows(table, name, ["target"])}
+    names -= (
+        {"settings"} if follows(table, "settings", [name for name in RUN if name != "settings"]) else set()
+    )
+    names |= {name for name in ("test_on", "control") if table[name].count()}
+    names |= {"target"} if (table["target"] != FIRST_AIM["target"]).any() else set()
+    return [name for name in RUN if name in names]
+
+
+def recipe_text(row: Mapping[str, Any], names: list[str]) -> str:
+    """Such as "age, ridge, 5 shots, seed 1", from those of the recipe's columns that are in `names`."""
+    parts = {
+        "target": row.get("target"),
+        "task": row.get("task"),
+        "score_name": row.get("score_name") and SCORES[row["score_name"]].words,
+        "solver": row.get("solver"),
+        "shots": "all rows" if row.get("shots") is None else f"{row['shots']} shots",
+        "seed": None if row.get("seed") is None else f"seed {row['seed']}",
+        "folds": row.get("folds") and f"{row['folds']} folds",
+        "settings": row.get("settings"),
+        "test_on": row.get("test_on") and f"tested on {row['test_on']}",
+        "control": row.get("control"),
+    }
+    return ", ".join(text for name, text in parts.items() if name in names and text)
