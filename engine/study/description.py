@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tunnelprobe.analysis.tunnel import LATER_METRICS
 from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.cache.layout import check_name
 from tunnelprobe.columns import LATER_COLUMNS
@@ -19,6 +20,7 @@ from tunnelprobe.extraction.options import ExtractOptions
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import COUNT, FLAG, NAMES, PATH, SEED, TEXT, Kind, require, whole
 from tunnelprobe.options import ProtocolOptions
+from tunnelprobe.probes.options import SplitOptions, TargetOptions
 from tunnelprobe.study import keys
 from tunnelprobe.study.keys import TABLE, Table, as_list, at_key, check_keys, keys_of, keywords, numbered
 from tunnelprobe.study.probing import Fit, read_fits
@@ -57,6 +59,8 @@ _SHAP["resamples"] = whole(0)
 HUBS = ("paper", "timm", "torchvision", "hf")
 # These reach the tables as a trained backbone's own variables.
 _RECORDED = {f"train.{key}" for key in ("size", "augment", "width", "depth", "stem", "spatial_reduction")}
+_AIMING = [key for options in (TargetOptions, SplitOptions) for key in keys_of(options)]
+_MAKE_WAY = (*LATER_COLUMNS, *LATER_METRICS)  # a variable may have such a name, and is then NAME_variable
 
 
 @dataclass(frozen=True)
@@ -141,17 +145,39 @@ def _study(document: Table, folder: Path) -> Study:
     _check_distinct(
         [b.name for b in backbones], "backbones", "Remove the repeat, or give each its own `name`."
     )
+    fits = read_fits(top.get("fit") or {}, top.get("protocol"), folder, list(datasets))
+    # Where no fit gives such a column a meaning, a section that names it means the variable.
+    aimed = any(name in _AIMING for fit in fits for name in fit.options)
+    moved = {name for b in backbones for name in _MAKE_WAY if f"{name}_variable" in b.variables and not aimed}
+
+    def analysis(table: Table, kinds: dict[str, Kind], key: str, *required: str) -> Table:
+        checked = check_keys(table, kinds, key, *required)
+        return {
+            name: value if name == "levels" else _renamed(value, moved) for name, value in checked.items()
+        }
+
     return Study(
         top.get("title"),
         top.get("protocol"),
         top.get("drop_caches", False),
         datasets,
         backbones,
-        read_fits(top.get("fit") or {}, top.get("protocol"), folder),
-        [check_keys(t, _COMPARE, k, "vary", "match") for k, t in numbered("compare", top.get("compare", []))],
-        [check_keys(t, _SHAP, k, "variables") for k, t in numbered("shap", top.get("shap", []))],
-        check_keys(top.get("report", {}), {"by": TEXT}, "report"),
+        fits,
+        [analysis(t, _COMPARE, k, "vary", "match") for k, t in numbered("compare", top.get("compare", []))],
+        [analysis(t, _SHAP, k, "variables") for k, t in numbered("shap", top.get("shap", []))],
+        analysis(top.get("report", {}), {"by": TEXT}, "report"),
     )
+
+
+def _renamed(value: Any, variables: set[str]) -> Any:
+    """A list of columns or a condition, with each of `variables` as NAME_variable."""
+    if isinstance(value, list):
+        return [_renamed(one, variables) for one in value]
+    if not isinstance(value, str):
+        return value
+    columns, *condition = re.split("(?=[=!<>])", value, maxsplit=1)
+    names = (name.strip() + "_variable" if name.strip() in variables else name for name in columns.split(","))
+    return ",".join(names) + "".join(condition)
 
 
 def _check_distinct(names: list[str], section: str, remedy: str) -> None:
@@ -197,9 +223,9 @@ def _grid(
     table = check_keys(table, _BACKBONE, key, "model", grid=True)
     fixed = {}
     for name, value in table.get("variables", {}).items():
-        if name in LATER_COLUMNS:
+        if name in _MAKE_WAY:
             warn(f'{key}.variables.{name} is also a column of the results, so it is "{name}_variable" there.')
-        column = name + "_variable" * (name in LATER_COLUMNS)
+        column = name + "_variable" * (name in _MAKE_WAY)
         fixed[column] = keys.check_value(value, _VALUE, f"{key}.variables.{name}")
     own = {name: value for name, value in table.items() if name in _SETTINGS}
     own |= _stage_settings(table, f"{key}.")

@@ -2,8 +2,10 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 
 import numpy as np
 import polars as pl
@@ -22,11 +24,10 @@ from tunnelprobe.study.description import Study, StudyBackbone
 from tunnelprobe.study.folder import StudyFolder
 from tunnelprobe.study.inputs import StudyInputs
 from tunnelprobe.study.keys import Table, as_list, at_key, numbered
-from tunnelprobe.study.probing import RUN_COLUMNS
+from tunnelprobe.study.probing import RUN_COLUMNS, may_regress
 from tunnelprobe.tables import write_table
 
 _KNOWN_BEFOREHAND = ("backbone", "dataset", "id_dataset", "solver", "shots", "seed")
-_KNOWN_ONCE_FITTED = ("target", "task", "folds", "score_name", "test_on", "control")
 _MOST_ROWS_REHEARSED = 200_000
 
 
@@ -37,7 +38,9 @@ def check_analyses(study: Study, inputs: StudyInputs) -> None:
         if taken := [name for name in backbone.variables if name in (*METRIC_COLUMNS, *REFUSED_VARIABLES)]:
             raise InputError(f"{backbone.key}.variables.{taken[0]} is a column of the results. Rename it.")
     known = {*_KNOWN_BEFOREHAND, *(name for own in variables for name in own)}
-    columns = sorted(known.union(METRIC_COLUMNS, _KNOWN_ONCE_FITTED))
+    columns = sorted(known.union(METRIC_COLUMNS))
+    if any(may_regress(fit.options) for fit in study.fits) or not inputs.labelled:
+        known.remove("solver")
     table = _made_up_metrics(study, variables) if inputs.complete else None
     _check_columns("report", study.report, columns)
     for key, options in (*numbered("compare", study.comparisons), *numbered("shap", study.slopes)):
@@ -49,7 +52,7 @@ def check_analyses(study: Study, inputs: StudyInputs) -> None:
                 compare(table, **options | {"metric": "retained"})
                 continue
             rows = select_rows(table, [], options.get("where", ()))
-            for name in {"solver", "shots"}.difference(as_names(options["variables"])):
+            for name in known.intersection(["solver", "shots"]).difference(as_names(options["variables"])):
                 if rows[name].n_unique() > 1:
                     raise InputError(f'the study has several values of "{name}". Pick one with `where`.')
 
@@ -75,18 +78,25 @@ def _check_columns(key: str, options: Table, columns: Sequence[str]) -> set[str]
 
 
 def _made_up_metrics(study: Study, variables: list[Table]) -> pl.DataFrame | None:
-    runs = list(dict.fromkeys(run for fit in study.fits for run in fit.runs))
-    if len(runs) * sum(len(backbone.datasets) for backbone in study.backbones) > _MOST_ROWS_REHEARSED:
+    """Targets are not known yet, so a row may stand for several. That hides a mistake, and invents none."""
+    runs = [
+        (name, bool(fit.options.get("test_on")), *run)
+        for fit in study.fits
+        for name, run in product(fit.datasets, fit.runs if fit.makes_curves else ())
+    ]
+    counts = Counter(name for name, *_ in runs)
+    if not 0 < sum(counts[name] for one in study.backbones for name in one.datasets) <= _MOST_ROWS_REHEARSED:
         return None
     backbones = [
-        pl.DataFrame({"dataset": [name for name in backbone.datasets if name != backbone.id]}).with_columns(
-            _constants(backbone, own)
-        )
+        pl.DataFrame({"dataset": backbone.datasets}).with_columns(_constants(backbone, own))
         for backbone, own in zip(study.backbones, variables, strict=True)
     ]
-    table = _stack(backbones).join(
-        pl.DataFrame(runs, RUN_COLUMNS, orient="row", infer_schema_length=None), how="cross"
+    recipes = pl.DataFrame(
+        runs, ["dataset", ".shifted", *RUN_COLUMNS], orient="row", infer_schema_length=None
     )
+    table = _stack(backbones).join(recipes, on="dataset", maintain_order="left_right")
+    table = table.filter(pl.col("dataset").ne_missing(pl.col("id_dataset")) | pl.col(".shifted"))
+    table = table.drop(".shifted").unique(["backbone", "dataset", *RUN_COLUMNS], maintain_order=True)
     return table.with_columns(retained=np.random.default_rng(0).uniform(0, 100, table.height))
 
 

@@ -2,22 +2,27 @@
 
 import hashlib
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import torch
 
 from tunnelprobe.backbones.paper import Architecture
 from tunnelprobe.backbones.trained import RECORD, read_record
-from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.extraction.listing import load_planned
 from tunnelprobe.extraction.run import cache_header
 from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import given_identity, identity
+from tunnelprobe.probes.joining import LABEL
 from tunnelprobe.progress import without_notes
 from tunnelprobe.study.description import HUBS, Dataset, Study, StudyBackbone, extract_options
 from tunnelprobe.study.jobs import open_images
 from tunnelprobe.study.keys import Table, at_key, map_paths
+from tunnelprobe.study.probing import Fit
+from tunnelprobe.tables import column_key
 from tunnelprobe.training.recipe import make_recipe
 from tunnelprobe.training.run import dataset_stamp, paper_variables
 
@@ -31,6 +36,7 @@ class DataFacts:
     n_classes: int | None = None
     n_train: int | None = None
     columns: str | None = None  # a hash of its table's other columns, which may be targets or groups
+    column_names: frozenset[str] | None = None
 
 
 def _content(path: Path) -> str | None:
@@ -60,6 +66,7 @@ class StudyInputs:
                 with backbone.at_key("extract"):
                     map_paths(value, partial(self._require, option))
         for fit in study.fits:
+            self._check_columns(fit)
             for option, value in fit.options.items():
                 with at_key(fit.key):
                     map_paths(value, partial(self._require, option))
@@ -80,8 +87,29 @@ class StudyInputs:
         with at_key(f"datasets.{dataset.name}"):
             images = open_images(dataset, self._study.protocol)
         n_images, n_train = sum(map(len, images.splits.values())), len(images.splits["train"])
-        columns = [one.columns.write_json() for one in images.splits.values() if one.columns is not None]
-        return DataFacts(n_images, dataset_stamp(images), len(images.classes), n_train, fingerprint(columns))
+        tables = [one.columns for one in images.splits.values() if one.columns is not None]
+        columns = fingerprint([table.write_json() for table in tables])
+        names = frozenset(
+            [*(name for one in tables for name in one.columns), *[LABEL][: len(images.classes)]]
+        )
+        return DataFacts(n_images, dataset_stamp(images), len(images.classes), n_train, columns, names)
+
+    def _check_columns(self, fit: Fit) -> None:
+        """Now, and not once the backbones are trained. A table of `targets` may add any column."""
+        wanted = [("target", name) for name in fit.options.get("target", ())]
+        wanted += [
+            (key, fit.options[key]) for key in ("group", "folds") if isinstance(fit.options.get(key), str)
+        ]
+        for dataset, (option, name) in product(() if "targets" in fit.options else fit.datasets, wanted):
+            known = self.data[dataset].column_names if dataset in self.data else None
+            if known is None or any(
+                fnmatchcase(one, name) or column_key(one) == column_key(name) for one in known
+            ):
+                continue
+            raise InputError(
+                f'{fit.key}.{option}: the dataset {dataset} has no column "{name}". '
+                f"{suggest(name, sorted(known))} Or list the datasets that have it in {fit.key}.datasets."
+            )
 
     def identity(self, options: type, given: Table) -> Table:
         """The keywords' part of a key. A file counts by its content, and not by its place or its time."""
@@ -135,6 +163,10 @@ class StudyInputs:
         elif record := trained_record(backbone):
             own = record["variables"]
         return own | backbone.variables
+
+    @property
+    def labelled(self) -> bool:
+        return all(facts.n_classes != 0 for facts in self.data.values())
 
     @property
     def complete(self) -> bool:

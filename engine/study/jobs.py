@@ -116,8 +116,6 @@ def fit_backbones(
     caches, tables = [context.folder.cache(name) for name in backbones], []
     defaults |= {"protocol": context.protocol, "device": context.device, "progress": context.progress}
     for options in fits:
-        if options.get("test_on") == (dataset,):  # its own test rows are scored anyway
-            options = options | {"test_on": None}
         out.unlink(missing_ok=True)  # or `fit` would warn that it drops the rows of the call before
         tables.append(fit(caches, datasets=[dataset], out=out, **defaults | options))
     table = pl.concat(tables, how="diagonal_relaxed")

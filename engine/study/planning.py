@@ -19,14 +19,13 @@ from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.errors import TunnelprobeError
 from tunnelprobe.extraction.options import ExtractOptions, StoreOptions
 from tunnelprobe.files import fingerprint
-from tunnelprobe.names import match_names
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.study import jobs
 from tunnelprobe.study.description import Study, StudyBackbone
 from tunnelprobe.study.folder import StudyFolder
 from tunnelprobe.study.inputs import StudyInputs, trained_record
-from tunnelprobe.study.keys import Table, at_key
+from tunnelprobe.study.keys import Table
 from tunnelprobe.study.probing import count_probes
 from tunnelprobe.training.options import RecipeOptions
 
@@ -59,7 +58,11 @@ def job_name(kind: str, backbone: str, dataset: str | None = None) -> str:
 
 def plan_study(study: Study, inputs: StudyInputs, folder: StudyFolder, *, drop_caches: bool) -> list[Step]:
     """A backbone's jobs come together, so that its cache can go before the next one's is made."""
-    fits = fingerprint([[fit.solvers, inputs.identity(FitOptions, fit.options)] for fit in study.fits])
+    keys = [[fit.solvers, inputs.identity(FitOptions, fit.options)] for fit in study.fits]
+    fits = {
+        name: fingerprint([key for key, fit in zip(keys, study.fits, strict=True) if name in fit.datasets])
+        for name in study.datasets
+    }
     return [
         step
         for backbone in study.backbones
@@ -86,29 +89,37 @@ class _BackboneJobs:
         data, options = self._inputs.data[dataset], self._inputs.identity(ExtractOptions, given)
         return fingerprint([model, options, self._study.protocol, data.stamp, data.columns])
 
-    def _test_sets(self) -> list[str]:
-        found = []
-        for fit in self._study.fits:
-            with at_key(f"{fit.key}.test_on"):
-                wanted = fit.options.get("test_on", ())
-                found += match_names(wanted, self._backbone.datasets, "dataset", self._backbone.name)
-        return list(dict.fromkeys(found))
+    def _calls(self, dataset: str) -> list[Table]:
+        """Its calls of `fit`. Test sets are named in full, less itself: its test rows are scored anyway."""
+        calls = []
+        for fit in (fit for fit in self._study.fits if dataset in fit.datasets):
+            tested = fit.test_sets(self._backbone.datasets, self._backbone.name)
+            calls.append(fit.options | {"test_on": tuple(name for name in tested if name != dataset) or None})
+        return calls
 
-    def steps(self, fits: str, drop_caches: bool) -> Iterator[Step]:
-        backbone, tested = self._backbone, self._test_sets()
+    def steps(self, fits: dict[str, str], drop_caches: bool) -> Iterator[Step]:
+        backbone = self._backbone
         features = {dataset: self._features(dataset) for dataset in backbone.datasets}
-        shared = [fits, *map(features.get, tested)]
-        users = {name: [self._fit(name, fingerprint([key, shared]))] for name, key in features.items()}
-        first, fitting = backbone.datasets[0], _pending(*chain(*users.values()))
+        users: dict[str, list[Step]] = {name: [] for name in features}
+        others: dict[str, list[str]] = {}
+        for name, key in features.items():
+            calls = self._calls(name)
+            others[name] = list(dict.fromkeys(other for call in calls for other in call["test_on"] or ()))
+            if calls:
+                key = fingerprint([key, [fits[name], *map(features.get, others[name])]])
+                users[name].append(self._fit(name, key, calls))
+        needed = {other for name in users if _pending(*users[name]) for other in others[name]}
+        first, tested = backbone.datasets[0], list(dict.fromkeys(chain(*others.values())))
         users[first].append(self._compression(first, features[first]))
-        needed = {name for name in users if _pending(*users[name]) or (name in tested and fitting)}
+        needed |= {name for name in users if _pending(*users[name])}
         extractions = {name: self._extract(name, features[name], needed=name in needed) for name in users}
-        test_sets, readers = [extractions[name] for name in tested], list(chain(*users.values()))
-        yield from self._training + test_sets
+        readers = list(chain(*users.values()))
+        yield from self._training + [extractions[name] for name in tested]
         for name, extraction in extractions.items():
             if name not in tested:
                 yield extraction
-            yield from (replace(step, after=_pending(extraction, *test_sets)) for step in users[name])
+            after = _pending(extraction, *(extractions[other] for other in others[name]))
+            yield from (replace(step, after=after) for step in users[name])
         places = (self._folder.cache(backbone.name), self._folder.doomed_cache(backbone.name))
         if drop_caches:
             state: State = "missing" if _pending(*readers) or any(p.exists() for p in places) else "done"
@@ -153,7 +164,7 @@ class _BackboneJobs:
         state = self._state("extract", dataset, key, present=present) if needed else "done"
         n_bytes: int | None = 0
         if state != "done":
-            widths, n_images = self._inputs.widths(backbone), self._inputs.data[dataset].n_images
+            widths, n_images = self._widths, self._inputs.data[dataset].n_images
             value_bytes = np.dtype(backbone.extract.get("store", StoreOptions.store)).itemsize
             n_bytes = sum(widths.values()) * n_images * value_bytes if widths and n_images else None
         arguments, after = {"dataset": self._study.datasets[dataset]}, _pending(*self._training)
@@ -161,17 +172,20 @@ class _BackboneJobs:
             "extract", backbone, dataset, key, state, jobs.extract_features, arguments, after, 0, n_bytes
         )
 
-    def _fit(self, dataset: str, key: str) -> Step:
+    def _fit(self, dataset: str, key: str, calls: list[Table]) -> Step:
         table = self._folder.probes(self._backbone.name, dataset)
         state = self._state("fit", dataset, key, present=table.exists() and store_beside(table).exists())
-        n_probes = self._record("fit", dataset).get("probes") if state == "done" else self._n_probes
-        arguments = {"dataset": dataset, "fits": [fit.options for fit in self._study.fits]}
+        n_probes = self._record("fit", dataset).get("probes") if state == "done" else self._count(dataset)
+        arguments = {"dataset": dataset, "fits": calls}
         return Step("fit", self._backbone, dataset, key, state, jobs.fit_probes, arguments, n_probes=n_probes)
 
     @cached_property
-    def _n_probes(self) -> int | None:
-        widths = self._inputs.widths(self._backbone)
-        return count_probes(self._study.fits, list(widths), self._backbone.name) if widths else None
+    def _widths(self) -> dict[str, int] | None:
+        return self._inputs.widths(self._backbone)
+
+    def _count(self, dataset: str) -> int | None:
+        fits = [fit for fit in self._study.fits if dataset in fit.datasets]
+        return count_probes(fits, list(self._widths), self._backbone.name) if self._widths else None
 
     def _compression(self, dataset: str, key: str) -> Step:
         present = self._folder.compression(self._backbone.name).exists()

@@ -33,14 +33,15 @@ def _fit_pool(context: Context, name: str, backbones: list[str], dataset: str, f
 
 def pool_fits(steps: list[Step], jobs: list[Job], context: Context, workers: int) -> list[Job]:
     """The steps' jobs, with those that fit a backbone for the first time moved behind their pools."""
-    fresh: dict[str, list[Step]] = defaultdict(list)
+    fresh: dict[tuple[str, str], list[Step]] = defaultdict(list)
     for step in steps:
         if step.kind == "fit" and step.dataset:
             table = context.folder.probes(step.backbone.name, step.dataset)
-            fresh[step.dataset] += [] if store_beside(table).exists() else [step]
+            alike = step.dataset, repr(step.arguments)  # backbones may have other test sets
+            fresh[alike] += [] if store_beside(table).exists() else [step]
     size = min(_MOST_BACKBONES, sum(map(len, fresh.values())) // workers)
     own, pooled = {job.name: job for job in jobs}, []
-    for dataset, waiting in fresh.items():
+    for (dataset, _), waiting in fresh.items():
         for start in range(0, len(waiting) - 1 if size > 1 else 0, max(1, size)):
             members = waiting[start : start + size]
             backbones = [step.backbone.name for step in members]

@@ -26,27 +26,46 @@ from tunnelprobe.study.keys import (
 )
 
 MAX_RUNS = 10_000
-FIT_KEYS = keys_of(FitOptions, "layers")
+FIT_KEYS = keys_of(FitOptions, "datasets")
 RUN_COLUMNS = ("solver", "settings", "shots", "seed")
 
 
 @dataclass(frozen=True)
 class Fit:
-    """One call of `fit`, by its keywords. `runs` has the `RUN_COLUMNS` of each probe that a layer gets."""
+    """One call of `fit`, by its keywords. `runs` has the `RUN_COLUMNS` of each probe that a layer gets.
+
+    `datasets` are those of the study that it is applied to.
+    """
 
     key: str
     options: Table
     solvers: list[list[object]]  # their identities
     runs: list[tuple[Any, ...]]
+    datasets: list[str]
+
+    @property
+    def makes_curves(self) -> bool:
+        return not all("+" in pattern for pattern in self.options.get("layers", ["*"]))
+
+    def test_sets(self, datasets: Sequence[str], backbone: str) -> list[str]:
+        with at_key(f"{self.key}.test_on"):
+            return match_names(self.options.get("test_on", ()), datasets, "dataset", backbone)
 
 
-def read_fits(tables: Any, protocol: str | None, folder: Path) -> list[Fit]:
+def may_regress(options: Table) -> bool:
+    """Whether the solver waits on a target's task, which is known only once its column is read."""
+    return "solver" not in options and not options.keys().isdisjoint({"target", "targets", "task"})
+
+
+def read_fits(tables: Any, protocol: str | None, folder: Path, datasets: list[str]) -> list[Fit]:
     fits: dict[str, Fit] = {}
     room = MAX_RUNS
     for key, written in numbered("fit", tables):
         table = check_keys(written, FIT_KEYS, key, grid=True)
         for point in points(table, axes_of(table, FIT_KEYS)):
             options = keywords(point, FIT_KEYS, folder)
+            with at_key(f"{key}.datasets"):
+                applied = match_names(options.pop("datasets", None), datasets, "dataset", "[datasets]")
             with at_key(key):
                 request = FitOptions((), protocol=protocol, **options)
                 solvers = [solver_options(request, name, None) for name in request.solvers]
@@ -54,10 +73,10 @@ def read_fits(tables: Any, protocol: str | None, folder: Path) -> list[Fit]:
             if (room := room - math.prod(map(len, parts))) < 0:
                 raise InputError(f"{key} passes the limit of {MAX_RUNS:,} probes a layer. Shorten its lists.")
             runs = [(solver.name, describe(solver), *rest) for solver, *rest in product(*parts)]
-            if "solver" not in options and options.keys() & {"target", "targets", "task"}:
-                solvers.append(solver_options(request, "ridge", None))  # the default, if it is a regression
-            fit = Fit(key, options, list(map(solver_identity, solvers)), runs)
-            same = fingerprint([fit.solvers, given_identity(FitOptions, map_paths(options, str))])
+            if may_regress(options):
+                solvers.append(solver_options(request, "ridge", None))
+            fit = Fit(key, options, list(map(solver_identity, solvers)), runs, applied)
+            same = fingerprint([fit.solvers, applied, given_identity(FitOptions, map_paths(options, str))])
             if (first := fits.setdefault(same, fit).key) != key:
                 raise InputError(f"{key} repeats the probes of {first}. Remove the repeat.")
     return list(fits.values())

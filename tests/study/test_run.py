@@ -189,7 +189,7 @@ def test_checkpoints_folders_and_controls_join_a_study(original, tmp_path, no_re
             '[[compare]]\nvary = "augment"\nmatch = "dataset"',
             r"compare\[1\].vary: .*Did you mean .*augmentation",
         ),
-        ('[[compare]]\nvary = "depth"\nmatch = "dataset"', r'compare\[1\]: .*"depth" has 1'),
+        ('[[compare]]\nvary = "depth"\nmatch = "dataset"', r'compare\[1\].vary .*"depth" has 1'),
         (
             '[[compare]]\nvary = "dataset"\nmatch = "depth"\n[datasets.far]\nsource = "digits:8-9"',
             "ambiguous",
