@@ -50,7 +50,7 @@ def array_columns(arrays: Mapping[str, Any], n_rows: int, where: str) -> pl.Data
     for name, given in arrays.items():
         values = given.detach().cpu() if hasattr(given, "detach") else given
         if hasattr(values, "__array__") and not isinstance(values, pl.Series):
-            values = np.asarray(values)
+            values = np.asanyarray(values)  # a masked cell becomes None
             values = (
                 np.char.decode(values, "utf-8", "backslashreplace") if values.dtype.kind == "S" else values
             )

@@ -47,7 +47,7 @@ def import_features(options: ImportOptions) -> pl.DataFrame:
         given = {"train": options.train, "val": options.val, "test": options.test}
         sources = {split: _Source(split, one, files) for split, one in given.items() if one is not None}
         layers = sources["train"].layers
-        labelled = all(source.has_classes for source in sources.values())
+        labelled = all(source.has_classes_of(sources["train"]) for source in sources.values())
         columns = {split: source.table(labelled) for split, source in sources.items()}
         for source in () if labelled else sources.values():
             source.labels = np.zeros(len(source.labels), np.int64)
@@ -109,8 +109,14 @@ class _Source:
         self.labels = labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
         if self.labels.ndim not in (1, 2) or not self.labels.size:
             raise InputError(f"{self.place}: labels has shape {labels.shape}. Give a class for each row.")
-        whole = self.labels.dtype.kind != "f" or (self.labels % 1 == 0).all()
-        self.has_classes = "labels" in self._arrays and self.labels.ndim == 1 and whole
+
+    def has_classes_of(self, train: "_Source") -> bool:
+        """Floats are classes only if they are whole, and train has them all."""
+        if "labels" not in self._arrays or self.labels.ndim > 1:
+            return False
+        return self.labels.dtype.kind != "f" or bool(
+            ((self.labels % 1 == 0) & np.isin(self.labels, train.labels)).all()
+        )
 
     def _is_column(self, key: str) -> bool:
         if (archive := getattr(self._arrays, "zip", None)) is None:

@@ -7,6 +7,7 @@ rows), where a line is one class of one column.
 """
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -113,6 +114,13 @@ class Batch:
     def labels(self, part: str) -> Array:
         """(matrices, columns, rows)"""
         return np.stack([matrix.parts[part].labels for matrix in self.matrices])
+
+    def alike(self, *, balanced: bool = False) -> list[tuple[int, ...]]:
+        """Sets of columns that know the same rows of train or, if `balanced`, also weigh them alike."""
+        labels, found = self.labels("train"), defaultdict(list)
+        for column in range(labels.shape[1]):
+            found[(labels[:, column] if balanced else is_known(labels[:, column])).tobytes()].append(column)
+        return list(map(tuple, found.values()))
 
     def row_weights(self, labels: Array, chosen: Array, balanced: bool = False) -> Array:
         """For each column's mean over its `chosen` rows with known labels; `balanced` evens the classes."""

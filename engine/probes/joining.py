@@ -1,215 +1,56 @@
-"""A dataset's cached rows, with the columns for targets and groups: its own, and those of `--targets`."""
+"""Finding each cached row in a table of `--targets`, by its id."""
 
-import logging
-import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
-from typing import Any
 
-import numpy as np
 import polars as pl
 
-from tunnelprobe.cache.columns import array_columns, read_columns
-from tunnelprobe.cache.reading import CachedDataset
-from tunnelprobe.data.columns import as_text
 from tunnelprobe.data.given_splits import SPLIT_WORDS
-from tunnelprobe.errors import Flag, InputError, suggest
-from tunnelprobe.names import match_names
-from tunnelprobe.probes.sampling import Indices
-from tunnelprobe.tables import column_key, describe, read_table
-
-_log = logging.getLogger(__name__)
-
-LABEL = "label"
-_IDS = ("sample_id", "path")
-_NOT_TARGETS = (*_IDS, "split", "dataset")
+from tunnelprobe.errors import InputError
 
 
-@dataclass(frozen=True)
-class Column:
-    """A cell of text for each cached row. `table_rows` are their data rows in a table of `--targets`."""
+def table_rows(
+    ids: pl.Series,
+    splits: pl.Series | None,
+    wanted: Sequence[str],
+    split_of: Callable[[int], str],
+    where: str,
+) -> list[int]:
+    """The place among `ids` of each `wanted` one. An id may lack folders or its suffix, or have more."""
+    exact, named, given = defaultdict(list), defaultdict(list), ids.to_list()
+    for place, one in enumerate(given):
+        if one:
+            exact[_plain(one)].append(place)
+            named[_stem(one)].append(place)
 
-    cells: pl.Series
-    table: str
-    rows: "CachedRows"
-    table_rows: Indices | None = None
+    def shown(row: int) -> str:
+        return f"the {split_of(row)} row {wanted[row]}"
 
-    @property
-    def name(self) -> str:
-        return self.cells.name
-
-    def __str__(self) -> str:
-        return f'{self.table}, column "{self.name}"'
-
-    def at(self, row: int) -> str:
-        """Where a user finds a cell."""
-        if self.table_rows is None:
-            return f"{self}, {self.rows.describe(row)}"
-        return f"{self}, data row {self.table_rows[row] + 1}"
-
-    def numbered(self, option: str) -> Indices:
-        """For a column of groups or folds: each row's value, numbered from 0."""
-        cells = self.cells.str.strip_chars().str.normalize("NFC").replace("", None)
-        if cells.has_nulls():
+    taken: dict[int, int] = {}
+    for row, one in enumerate(wanted):
+        if not (found := exact.get(_plain(one))):
+            near = {*named.get(_stem(one), ()), *exact.get(_stem(one), ())}
+            found = [place for place in sorted(near) if _is_same_file(given[place], one)]
+        if len(found) > 1 and splits is not None:
+            found = [at for at in found if SPLIT_WORDS.get(str(splits[at]).lower()) == split_of(row)] or found
+        if not found:
             raise InputError(
-                Flag(option), f": {self.at(cells.is_null().arg_true()[0])} is empty. Fill it in."
+                f"{where}: no row is {shown(row)}; the table's first is {next(filter(None, given), None)}. "
+                "Spell the ids alike, and give a row with no target an empty cell."
             )
-        return cells.str.replace(r"^(-?\d+)[.,]0$", "$1").rank("dense").to_numpy().astype(np.int64) - 1
-
-
-class CachedRows:
-    """All rows of a dataset: train's, then val's, then test's. `given` is a table, or arrays."""
-
-    def __init__(self, dataset: CachedDataset, given: Any = None, group: str | None = None) -> None:
-        for split in ("train", "test"):
-            if split not in dataset.splits or not dataset.split(split).n_rows:
-                raise InputError(f"{dataset.path} has no {split} rows. A probe needs both train and test.")
-        self.dataset, self._given, self._text = dataset, given, [*_NOT_TARGETS, *filter(None, [group])]
-        self.splits = {name: dataset.split(name) for name in dataset.splits if dataset.split(name).n_rows}
-        ends = np.cumsum([split.n_rows for split in self.splits.values()])
-        self.spans = dict(zip(self.splits, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
-        self.n_rows = int(ends[-1])
-
-    @cached_property
-    def ids(self) -> list[str]:
-        return [one for split in self.splits.values() for one in split.sample_ids()]
-
-    @cached_property
-    def labels(self) -> Indices:
-        return np.concatenate([split.labels() for split in self.splits.values()])
-
-    @cached_property
-    def by_id(self) -> Indices:
-        """The rows in sample-id order, which a shuffled manifest leaves alone."""
-        return np.array(sorted(range(self.n_rows), key=self.ids.__getitem__))
-
-    def split_of(self, row: int) -> str:
-        return next(name for name, span in self.spans.items() if row <= span[-1])
-
-    def describe(self, row: int) -> str:
-        return f"the {self.split_of(row)} row {self.ids[row]}"
-
-    @cached_property
-    def own(self) -> dict[str, Column]:
-        """The dataset's own columns. `label` is its class, whatever that column was called."""
-        stored = pl.concat(
-            [_frame(read_columns(one), one.n_rows) for one in self.splits.values()], how="diagonal"
-        )
-        columns = {cells.name: cells for cells in stored if cells.name}
-        if self.dataset.classes:
-            columns.setdefault(LABEL, pl.Series(LABEL, self.dataset.classes, pl.String).gather(self.labels))
-        return {name: Column(cells, str(self.dataset.path), self) for name, cells in columns.items()}
-
-    @cached_property
-    def given(self) -> dict[str, Column]:
-        if self._given is None:
-            return {}
-        if not isinstance(self._given, Mapping | np.ndarray):
-            return self._joined(
-                as_text(read_table(self._given, text_columns=self._text)), describe(self._given)
-            )
-        arrays = self._given if isinstance(self._given, Mapping) else {"target": self._given}
-        if arrays.keys() != self.splits.keys():
-            if arrays.keys() & self.splits.keys():
-                raise InputError(Flag("targets"), f" must give each split: {', '.join(self.splits)}.")
-            table = array_columns(arrays, self.n_rows, "targets")
-        else:
-            named = {n: one if isinstance(one, Mapping) else {"target": one} for n, one in arrays.items()}
-            parts = [array_columns(named[n], len(span), f"targets, {n}") for n, span in self.spans.items()]
-            table = pl.concat(parts, how="diagonal")
-        return {cells.name: Column(cells, "targets", self) for cells in table}
-
-    def find(self, patterns: Sequence[str], option: str) -> list[Column]:
-        """The columns that have these names, whatever their case, or that match them as globs."""
-        columns = self.own | self.given
-        spellings = {column_key(name): name for name in columns}
-        names = [one if one in columns else spellings.get(column_key(one), one) for one in patterns]
-        for name in names:
-            if name not in columns and not re.search(r"[*?\[]", name):
-                where = (
-                    f"{self.dataset.path} has" if self._given is None else "the cache and the targets have"
-                )
-                raise InputError(
-                    *(Flag(option), f': {where} no column "{name}". {suggest(name, columns)} '),
-                    *(Flag("targets"), " adds the columns of a table."),
-                )
-        found = [
-            one for name in names for one in match_names([name], list(columns), "column", self.dataset.path)
-        ]
-        return [columns[name] for name in dict.fromkeys(found)]
-
-    def _joined(self, table: pl.DataFrame, where: str) -> dict[str, Column]:
-        key = next((name for name in _IDS if name in table.columns), None)
-        if key is None:
+        if len(found) > 1:
             raise InputError(
-                f'{where} has no column "sample_id" or "path". Add one that names the rows of '
-                f"{self.dataset.path}, such as {self.ids[0]}."
+                f"{where}: data rows {found[0] + 1} and {found[1] + 1} are both {shown(row)}. Keep one, or "
+                'tell them apart by a column "split" or "dataset".'
             )
-        places = self._match(table, key, where)
-        if unused := table.height - len(places):
-            _log.info(f"{where}: {unused:,} of its rows are not in {self.dataset.path}, and are not used.")
-        wanted = [cells for cells in table if cells.name not in _IDS]
-        return {cells.name: Column(cells.gather(places), where, self, places) for cells in wanted}
-
-    def _match(self, table: pl.DataFrame, key: str, where: str) -> Indices:
-        """The table's row for each cached one. An id may lack its folders or suffix, or have more folders."""
-        ids, splits, datasets = (
-            table[name].to_list() if name in table.columns else [None] * table.height
-            for name in (key, "split", "dataset")
-        )
-        by_dataset = self.dataset.name in datasets  # or else that column means something else
-        exact, named = defaultdict(list), defaultdict(list)
-        for place, (one, dataset) in enumerate(zip(ids, datasets, strict=True)):
-            if one and (dataset == self.dataset.name or not by_dataset):
-                exact[_plain(one)].append(place)
-                named[_stem(one)].append(place)
-        taken: dict[int, int] = {}
-        for row, one in enumerate(self.ids):
-            found = exact.get(_plain(one))
-            if not found:
-                near = {*named.get(_stem(one), ()), *exact.get(_stem(one), ())}
-                found = [place for place in sorted(near) if _is_same_file(ids[place], one)]
-            if len(found) > 1:
-                split = self.split_of(row)
-                found = [p for p in found if SPLIT_WORDS.get(str(splits[p]).lower()) == split] or found
-            problem = None
-            if not found:
-                problem = (
-                    f"no row is {self.describe(row)} of {self.dataset.path}; its first is {ids[0]}. "
-                    "Spell the ids alike, and give a row with no target an empty cell"
-                )
-            elif len(found) > 1:
-                problem = (
-                    f"data rows {found[0] + 1} and {found[1] + 1} are both {self.describe(row)}. "
-                    'Keep one, or tell them apart by a column "split" or "dataset"'
-                )
-            elif taken.setdefault(found[0], row) != row:
-                problem = (
-                    f"data row {found[0] + 1} is both {self.describe(taken[found[0]])} "
-                    f"and {self.describe(row)}. "
-                    'Give each a row, with its whole id and, if the ids are the same, a column "split"'
-                )
-            if problem:
-                raise InputError(f'{where}, column "{key}": {problem}.')
-        return np.array(list(taken))
-
-    def default_targets(self) -> list[Column]:
-        """Where no `--target` is named: the label, or the only column that was given."""
-        columns = self.own if self._given is None else self.given
-        offered = [name for name in columns if name not in _NOT_TARGETS]
-        usual = [name for name in offered if re.fullmatch(r"(label|target)(_\d+)?", column_key(name))]
-        if chosen := usual or (offered if len(offered) == 1 and self._given is not None else []):
-            return [columns[name] for name in chosen]
-        where = f"{self.dataset.path} has no labels" if self._given is None else "No column is called label"
-        raise InputError(f"{where}. Name what to predict with ", Flag("target"), f". {suggest('', offered)}")
-
-
-def _frame(columns: dict[str, pl.Series], n_rows: int) -> pl.DataFrame:
-    return pl.DataFrame({"": np.arange(n_rows), **columns})
+        if taken.setdefault(found[0], row) != row:
+            raise InputError(
+                f"{where}: data row {found[0] + 1} is both {shown(taken[found[0]])} and {shown(row)}. Give "
+                'each a row, with its whole id and, if the ids are the same, a column "split".'
+            )
+    return list(taken)
 
 
 def _plain(sample_id: str) -> str:

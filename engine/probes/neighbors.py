@@ -33,7 +33,7 @@ def _closeness(queries: Tensor, rows: Tensor, mean: Tensor, cosine: bool) -> Ten
 
 
 class _Neighborhood:
-    """The train rows, which are kept while there is room. A matrix's columns share their neighbours."""
+    """The train rows, kept while there is room. Columns that know the same rows share neighbours."""
 
     def __init__(self, batch: Batch, options: NeighborOptions) -> None:
         self._batch, self._options, self._shelf = batch, options, Shelf(batch.memory.spare_bytes)
@@ -52,6 +52,13 @@ class _Neighborhood:
                 batch.folds[:, 0],
             )
         )
+        sets = batch.alike()
+        self._unknown = [
+            to_device(say[:, own[:1]] == 0, batch.device) if (say[:, own[0]] == 0).any() else None
+            for own in sets
+        ]
+        places = {column: place for place, own in enumerate(sets) for column in own}
+        self._set_of = to_device(np.array([places[column] for column in sorted(places)]), batch.device)
 
     def _blocks(self) -> Iterator[tuple[Tensor, slice]]:
         for number, places in enumerate(self._batch.spans("train")):
@@ -60,7 +67,9 @@ class _Neighborhood:
                 self._shelf.put(number, rows := self._batch.gather("train", places, self._scaling))
             yield rows, slice(places[0], places[-1] + 1)
 
-    def _nearest(self, queries: Tensor, folds: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _nearest(
+        self, queries: Tensor, folds: Tensor | None, unknown: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The closeness and the places of the neighbours. A held-out query does not see its fold's rows."""
         count, nearest = self._options.neighbors, queries.new_empty((*queries.shape[:2], 0))
         found = self._folds.new_empty(nearest.shape)
@@ -68,6 +77,8 @@ class _Neighborhood:
             closeness = _closeness(queries, rows, self._mean.unsqueeze(1), self._cosine)
             if folds is not None:
                 closeness.masked_fill_(folds.unsqueeze(2) == self._folds[:, None, span], -torch.inf)
+            if unknown is not None:
+                closeness.masked_fill_(unknown[..., span], -torch.inf)
             values, places = closeness.topk(min(count, closeness.shape[2]), dim=2)
             nearest, found = (
                 torch.cat([nearest, values], dim=2),
@@ -79,15 +90,10 @@ class _Neighborhood:
 
     def _votes(self, queries: Tensor, folds: Tensor | None) -> Tensor:
         """The logarithm of each class's votes, or the mean of the neighbours' values."""
-        nearest, found = self._nearest(queries, folds)
-        weights = (
-            ((nearest - nearest[..., :1]) / TEMPERATURE).exp() if self._cosine else nearest.isfinite().float()
-        )
-        places = found.flatten(1).unsqueeze(1).expand(-1, self._labels.shape[1], -1)
-        labels, say = (
-            one.gather(2, places).view(*one.shape[:2], *found.shape[1:]) for one in (self._labels, self._say)
-        )
-        say *= weights.unsqueeze(1)
+        each = zip(*(self._nearest(queries, folds, unknown) for unknown in self._unknown), strict=True)
+        nearest, found = (torch.stack(parts, dim=1).index_select(1, self._set_of) for parts in each)
+        labels, say = (one.gather(2, found.flatten(2)).view_as(found) for one in (self._labels, self._say))
+        say *= ((nearest - nearest[..., :1]) / TEMPERATURE).exp() if self._cosine else nearest.isfinite()
         if self._batch.aim.task == "regression":
             return ((say * labels).sum(3) / say.sum(3)).unsqueeze(2)
         return say.new_zeros((*say.shape[:3], self._batch.n_classes)).scatter_add_(3, labels, say).log_().mT

@@ -8,8 +8,8 @@ import numpy as np
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.probes.copies import first_copies
 from tunnelprobe.probes.folds import deal_folds, joined_groups
-from tunnelprobe.probes.joining import CachedRows, Column
 from tunnelprobe.probes.options import SplitOptions
+from tunnelprobe.probes.rows import CachedRows, Column
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.targets import Target
 
@@ -28,7 +28,7 @@ def strata(target: Target, rows: Indices) -> Indices:
 class Partition:
     """Rows are numbered as in `CachedRows`. The `pool` is those that may be trained on, which come first."""
 
-    def __init__(self, rows: CachedRows, options: SplitOptions) -> None:
+    def __init__(self, rows: CachedRows, options: SplitOptions, *, trained_on: bool = True) -> None:
         self.rows, self._folds = rows, options.folds
         self.pooled = list(rows.splits) if options.folds else ["train"]
         self.pool = np.concatenate([rows.spans[split] for split in self.pooled])
@@ -41,7 +41,12 @@ class Partition:
         self._given_folds = None if fold_column is None else fold_column.numbered("folds")
         if self._given_folds is not None:
             self._warn_of_divided(self._given_folds, str(fold_column))
-        elif not options.folds:
+            if (apart := self._given_folds != self._given_folds[self.first_copy]).any():
+                warn(
+                    f"{fold_column} puts {apart.sum():,} copies of rows in other folds than their twins, "
+                    f"which flatters the scores. One is {rows.describe(int(apart.argmax()))}."
+                )
+        elif trained_on and not options.folds:
             sides = np.repeat(np.arange(len(rows.spans)), list(map(len, rows.spans.values())))
             self._warn_of_divided(sides, f"The split of {rows.dataset.path}")
 
@@ -60,6 +65,15 @@ class Partition:
             warn(
                 f'{what} divides {divided.sum():,} of the {len(divided):,} groups of "{self.group.name}", '
                 f"such as {example}, which can flatter the scores. --folds N keeps each group whole."
+            )
+
+    def warn_of_shared_rows(self, other: CachedRows) -> None:
+        """Of another dataset's test rows that are in the pool."""
+        first = first_copies([*(self.rows.splits[split] for split in self.pooled), other.splits["test"]])
+        if count := int((first[len(self.pool) :] < len(self.pool)).sum()):
+            warn(
+                f"{count:,} test rows of {other.dataset.path} are among those of {self.rows.dataset.name} "
+                "that the probe trains on, which flatters its score there."
             )
 
     @property

@@ -18,11 +18,13 @@ from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.batch import Aim
 from tunnelprobe.probes.partition import Partition, strata
 from tunnelprobe.probes.sampling import Indices, Sample, draw_sample, regroup, take_shots
+from tunnelprobe.probes.target_checks import check_target, matched
 from tunnelprobe.probes.targets import Target
-from tunnelprobe.scores import Array, is_known, predict
+from tunnelprobe.scores import SCORES, Array, is_known, predict
 
 _log = logging.getLogger(__name__)
 
+_UNEVEN = 0.15  # of a score
 _SHARING_FROM = 0.4  # of the pool; a problem with fewer rows is cheaper on a matrix of its own
 
 
@@ -90,60 +92,12 @@ class Design:
         self, partition: Partition, target: Target, score: str, others: Mapping[str, tuple[Partition, Target]]
     ) -> None:
         self.partition, self.target, self.score = partition, target, score
-        self._others = {name: (own, self._matched(one)) for name, (own, one) in others.items()}
+        self._others = {name: (own, matched(target, one)) for name, (own, one) in others.items()}
         self._folded, rows = len(partition.pooled) > 1, partition.rows
         self.sources: dict[str, list[CachedSplit]] = {name: [split] for name, split in rows.splits.items()}
         self.sources = {"all": list(rows.splits.values())} if self._folded else self.sources
         self.sources |= {f"on {name}": [own.rows.splits["test"]] for name, (own, _) in others.items()}
-        self._check(target, partition.pool[target.known[partition.pool]])
-
-    def _matched(self, other: Target) -> Target:
-        named, test = other.named_as(self.target), other.rows.spans["test"]
-        lost, where = other.known[test] & ~named.known[test], f"{other.rows.dataset.path}/test"
-        if not named.known[test].any():
-            raise InputError(
-                *(Flag("test_on"), f": {where} has no row with a class or label of {self.target}. They are "),
-                f'matched by name, and it has "{other.names[0]}" where that has "{self.target.names[0]}".',
-            )
-        if lost.any():
-            name = other.names[other.values[0, test[lost.argmax()]]]
-            warn(
-                f"{where}: {lost.sum():,} rows are left out, as {self.target} lacks "
-                f'their class, such as "{name}".'
-            )
-        return named
-
-    def _check(self, target: Target, train: Indices) -> None:
-        values, spans = target.values[:, train], target.rows.spans
-        where = "" if self._folded else " in train"
-        for split in () if self._folded else spans:
-            if not target.known[spans[split]].any():
-                raise InputError(
-                    f"{target} is empty in every row of {split}. Fill it in, or give ", Flag("folds"), "."
-                )
-        if target.task == "multilabel":
-            for label, (name, own) in enumerate(zip(target.names, values, strict=True)):
-                if not (own == 1).any() or not (own == 0).any():
-                    column, kind = (
-                        target.columns[label % len(target.columns)],
-                        "negative" if 1 in own else "positive",
-                    )
-                    raise InputError(f'{column}: the label "{name}" has no {kind} row{where}. Leave it out.')
-            return
-        if (values == values[0, 0]).all():
-            what = "one class only" if target.task == "classes" else f"the constant value {values[0, 0]:g}"
-            raise InputError(
-                f"{target} has {what}{where}, as in {target.at(train[0])}. A probe needs two or more."
-            )
-        if target.task == "classes" and (odd := target.known & ~np.isin(target.values[0], values)).any():
-            row = int(odd.argmax())
-            name, split = target.names[target.values[0, row]], target.rows.split_of(row)
-            counts = (" If it is a number to predict, give ", Flag("task"), " regression.") * name.isdecimal()
-            raise InputError(
-                f'{target.at(row)} has the class "{name}", of which train has no row. Add it to train or '
-                f"remove it from {split}.",
-                *counts,
-            )
+        check_target(target, partition.pool[target.known[partition.pool]], folded=self._folded)
 
     def _shuffled(self, seed: int) -> Target:
         """Targets change places within each split, or among all the rows of outer folds."""
@@ -191,7 +145,11 @@ class Design:
         ) -> Trial:
             tested = _where(given, used := np.asarray(is_known(given.labels).any(0)))
             groups = None if own.groups is None else own.groups[-len(used) :][used]  # test's rows come last
-            chance = self._chance(target.values[:, train], tested.labels)
+            chance = self._chance([target.values[:, train]], 0 * fold[used], tested.labels)
+            if by[1:]:
+                trained = [target.values[:, train[fold[train] != n]] for n in range(len(by))]
+                nominal, chance = chance, self._chance(trained, fold[used], tested.labels)
+                self._warn_of_uneven_folds(nominal, chance)
             return Trial(by, part, tested, fold[used], groups, chance, whole if export else None)
 
         found: dict[str | None, Trial] = {None: trial("test", everything, problems, folds, partition)}
@@ -268,17 +226,34 @@ class Design:
             aim, sample, seed, {name: encoded(part) for name, part in parts.items()}, classes, unit
         )
 
-    def _chance(self, train: Array, tested: Array) -> float | None:
-        """The score of saying the same of every row: the classes' shares, or the mean or the median."""
-        task = self.target.task
-        if task == "regression":
-            best = np.reshape(np.median(train) if self.score == "mae" else train.mean(), (1, 1))
-        else:
-            counts = np.array([np.bincount(own[own >= 0], minlength=self.target.n_classes) for own in train])
-            best = np.log(np.maximum(counts, 1e-30), dtype=np.float32)
-        outputs = np.broadcast_to(best[..., None], (*best.shape, tested.shape[1]))
+    def _chance(self, trained: list[Array], fold: Indices, tested: Array) -> float | None:
+        """The score of saying the same of each row of a fold: its train's class shares, mean or median."""
+        task, said = self.target.task, []
+        for train in trained:
+            if task == "regression":
+                said.append(np.reshape(np.median(train) if self.score == "mae" else train.mean(), (1, 1)))
+            else:
+                counts = np.array(
+                    [np.bincount(own[own >= 0], minlength=self.target.n_classes) for own in train]
+                )
+                said.append(
+                    np.log(np.maximum(counts, 1e-30) / counts.sum(1, keepdims=True).clip(1), dtype=np.float32)
+                )
+        outputs = np.stack(said, axis=2)
+        outputs = outputs.take(fold, 2) if said[1:] else np.broadcast_to(outputs, (*said[0].shape, len(fold)))
         score = predict(task, tested, outputs, probabilistic=self.score != "accuracy").score(self.score)
         return None if score is None else round(score, 12) + 0.0
+
+    def _warn_of_uneven_folds(self, nominal: float | None, chance: float | None) -> None:
+        """What a fold has more of, its probe has seen less of, so pooled predictions lean the wrong way."""
+        if nominal is None or chance is None:
+            return
+        if abs(chance - nominal) > _UNEVEN * (nominal if SCORES[self.score].sign < 0 else 1):
+            warn(
+                f'The folds differ so much in "{self.target.name}" that a probe which ignores the features '
+                f"scores {chance:.2f}, and not {nominal:.2f}, in {self.score}. Read the scores against "
+                "`chance`, or use fewer folds, each with a share of every class or range."
+            )
 
 
 def _where(part: Labelled, chosen: Array) -> Labelled:

@@ -12,10 +12,10 @@ from tunnelprobe.cache.reading import Cache
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.names import as_names, match_names
-from tunnelprobe.probes.joining import CachedRows
 from tunnelprobe.probes.options import SOLVER_TASKS, FitOptions
 from tunnelprobe.probes.partition import Partition
 from tunnelprobe.probes.problems import Design
+from tunnelprobe.probes.rows import CachedRows
 from tunnelprobe.probes.settings import LogisticOptions, describe, solver_identity, solver_options
 from tunnelprobe.probes.targets import Target, announce, read_targets
 from tunnelprobe.probes.tasks import LayerFit, ProbedLayer, Task
@@ -40,7 +40,13 @@ def list_tasks(caches: Sequence[Cache], options: FitOptions) -> list[Task]:
             layers += [tuple(dict.fromkeys(name for part in parts for name in part))] * all(parts)
         for name in (name for name in cache.datasets if name in datasets and layers):
             others = [other for other in cache.datasets if other in shifts and other != name]
-            tasks += _dataset_tasks(cache, name, others, list(dict.fromkeys(layers)), options)
+            tasks += _dataset_tasks(
+                cache,
+                name,
+                open_designs(cache, name, options, others, [*datasets, *shifts]),
+                list(dict.fromkeys(layers)),
+                options,
+            )
     if not tasks:
         raise InputError("No cache has those layers and datasets together. See them with `tunnelprobe info`.")
     if shifts and not any(task.row["test_on"] for task in tasks):
@@ -48,16 +54,23 @@ def list_tasks(caches: Sequence[Cache], options: FitOptions) -> list[Task]:
     return tasks
 
 
-def open_designs(cache: Cache, dataset: str, options: FitOptions, others: Sequence[str] = ()) -> list[Design]:
-    """One for each target."""
+def open_designs(
+    cache: Cache, dataset: str, options: FitOptions, others: Sequence[str] = (), among: Sequence[str] = ()
+) -> list[Design]:
+    """One for each target. It is also tested on the `others`, and `among` are all the call's datasets."""
 
-    def opened(name: str, options: FitOptions) -> Partition:
-        return Partition(CachedRows(cache.dataset(name), options.targets, options.group), options)
+    def rows_of(name: str) -> CachedRows:
+        return CachedRows(cache.dataset(name), options.targets, [one for one in among if one != name])
 
-    partition = opened(dataset, options)
+    partition = Partition(rows_of(dataset), options)
     targets = read_targets(partition.rows, options)
     announce(targets)
-    shifted = {name: opened(name, replace(options, folds=None, group=None)) for name in others}
+    shifted = {}
+    for name in others:
+        rows = rows_of(name)
+        group = options.group if options.group and rows.has(options.group) else None
+        shifted[name] = Partition(rows, replace(options, folds=None, group=group), trained_on=False)
+        partition.warn_of_shared_rows(rows)
 
     def same(target: Target, own: Partition) -> Target:
         names = [column.name for column in target.columns] or None
@@ -105,9 +118,8 @@ def _warn_of_short_classes(design: Design, shots: Sequence[int | None]) -> None:
 
 
 def _dataset_tasks(
-    cache: Cache, dataset: str, others: list[str], layers: list[tuple[str, ...]], options: FitOptions
+    cache: Cache, dataset: str, designs: list[Design], layers: list[tuple[str, ...]], options: FitOptions
 ) -> Iterator[Task]:
-    designs = open_designs(cache, dataset, options, others)
     asked = []
     for design in designs:
         _warn_of_short_classes(design, options.shot_counts)

@@ -7,7 +7,6 @@ leverage, which is close to zero where there are more features than rows. Copies
 adds their weight to its own. Columns that weigh the rows alike share a decomposition.
 """
 
-from collections import defaultdict
 from functools import lru_cache, partial
 
 import numpy as np
@@ -156,16 +155,12 @@ class _Validation:
         return best, {name: [judged[at][name][probe] for probe, at in enumerate(best)] for name in judged[0]}
 
 
-def _alike(batch: Batch, balanced: bool) -> list[Alike]:
-    labels, found = batch.labels("train"), defaultdict(list)
-    for column in range(labels.shape[1]):
-        found[(labels[:, column] if balanced else is_known(labels[:, column])).tobytes()].append(column)
-    return list(map(tuple, found.values()))
-
-
 def solve_ridge(batch: Batch, options: RidgeOptions) -> Solution:
     scaling, grid, balanced = batch.measure_scaling(), options.grid or WIDEST_GRID, bool(options.class_weight)
-    factors_for, sets = lru_cache(1)(partial(_Factors, batch, scaling, balanced)), _alike(batch, balanced)
+    factors_for, sets = (
+        lru_cache(1)(partial(_Factors, batch, scaling, balanced)),
+        batch.alike(balanced=balanced),
+    )
     columns: Columns = {
         "converged": [True] * len(batch),
         "l2": [unselected_penalty(options.grid)] * len(batch),

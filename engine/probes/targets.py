@@ -11,8 +11,8 @@ import polars as pl
 from tunnelprobe.cells import MISSING, infer_types
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.names import as_names
-from tunnelprobe.probes.joining import LABEL, CachedRows, Column
-from tunnelprobe.probes.options import TargetOptions
+from tunnelprobe.probes.options import ProbeOptions
+from tunnelprobe.probes.rows import LABEL, CachedRows, Column
 from tunnelprobe.scores import Array, is_known
 
 _log = logging.getLogger(__name__)
@@ -66,14 +66,16 @@ class Target:
         return replace(self, names=other.names, values=values, numbering=other.numbering)
 
 
-def read_targets(rows: CachedRows, options: TargetOptions, task: str | None = None) -> list[Target]:
+def read_targets(rows: CachedRows, options: ProbeOptions, task: str | None = None) -> list[Target]:
     """The targets that the options name. With none named, the cache's own classes."""
     task, patterns = task or options.task, as_names(options.target)
     if not patterns and options.targets is None and task in (None, "classes") and rows.dataset.classes:
         present, labels = np.unique(rows.labels, return_inverse=True)
         names = tuple(rows.dataset.classes[label] for label in present)
         return [Target(LABEL, "classes", names, labels[None], rows, numbering=present)]
-    columns = rows.find(patterns, "target") if patterns else rows.default_targets()
+    columns = (
+        rows.find(patterns, "target") if patterns else rows.default_targets([options.group, options.folds])
+    )
     typed = _typed(columns)
     if len(columns) > 1 and task in (None, "multilabel") and (found := _flags(typed, strict=bool(task))):
         names = tuple(column.name for column in columns)
@@ -183,7 +185,8 @@ def _read_column(typed: _Typed, asked: str | None) -> Target:
             )
         return Target(column.name, task, (column.name,), numbers[None], column.rows, [column])
     if task == "multilabel":
-        if numbers is not None and (flags := _flags([typed], strict=False)):
+        one_label = numbers is not None and not (abs(numbers) > 1).any()  # or else labels that are numbers
+        if one_label and (flags := _flags([typed], strict=True)):
             return Target(column.name, task, (column.name,), np.stack(flags), column.rows, [column])
         return _listed_labels(column, text)
     return _classes(column, text, numbers, guessed=asked is None)
@@ -191,6 +194,11 @@ def _read_column(typed: _Typed, asked: str | None) -> Target:
 
 def _listed_labels(column: Column, text: pl.Series) -> Target:
     """An empty cell is a row with no label."""
+    for split, span in column.rows.spans.items():
+        if not text.gather(span).count():
+            raise InputError(
+                f"{column} is empty in every row of {split}, which would mean no label at all. Fill it in."
+            )
     pairs = pl.DataFrame({"name": text.str.split("|")}).with_row_index("row").explode("name")
     pairs = pairs.with_columns(pl.col("name").str.strip_chars()).filter(pl.col("name") != "")
     names = _spelled_once(column, pairs["name"], pairs["row"].to_numpy())
@@ -212,6 +220,11 @@ def _spelled_once(column: Column, names: pl.Series, rows: Array) -> tuple[str, .
                 f'{column.at(rows[(names == name).arg_true()[0]])} has "{name}", and another row "{other}". '
                 "Spell them alike, or rename one if they are two."
             )
+        if name.lower() in MISSING and name != "-":
+            warn(
+                f'{column.at(rows[(names == name).arg_true()[0]])} has "{name}", which is read as a name. If '
+                "it stands for a missing value, leave such cells empty."
+            )
     return tuple(distinct)
 
 
@@ -222,6 +235,11 @@ def _classes(column: Column, text: pl.Series, numbers: Array | None, *, guessed:
         if guessed and 0 < (words := ~text.str.contains(_NUMBER)).sum() < text.count() / 5:
             row = words.arg_true()[0]
             warn(f'{column.at(row)} is "{text[row]}" among numbers, and is read as a class of its own.')
+        elif guessed and len(names) > max(_MANY_CLASSES, text.count() / 2):
+            warn(
+                f'{column} has {len(names):,} classes in {text.count():,} rows, such as "{names[0]}". '
+                "If they are measurements, write them as plain numbers."
+            )
     else:
         known, labels = ~np.isnan(numbers), np.full(len(text), -1)
         values, labels[known] = np.unique(numbers[known], return_inverse=True)

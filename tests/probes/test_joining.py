@@ -85,7 +85,7 @@ def test_a_frame_with_more_rows_replaces_a_column_of_the_cache(folder, expected,
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        (TABLE.slice(1), r't.csv, column "path": no row is the \w+ row scans/é00.png of .*c.zarr'),
+        (TABLE.slice(1), r't.csv, column "path", for .*c.zarr.scans: no row is the \w+ row scans/é00.png'),
         (pl.concat([TABLE, TABLE[4]]), r"data rows 5 and 61 are both the \w+ row scans/é04.png"),
         (TABLE.rename({"path": "file"}), 't.csv has no column "sample_id" or "path"'),
         (TABLE.with_columns(pl.col("path").str.replace("scans", "masks")), "no row is"),
@@ -134,3 +134,54 @@ def test_blood_cell_counts_equal_scikit_learns_ridge_on_the_same_folds(reference
             model = linear_model.RidgeCV(len(train) * np.logspace(3, -7, 11)).fit(scaled[train], true[train])
             said[test] = model.predict(scaled[test])
         assert table["score"][number] == pytest.approx(metrics.r2_score(true, said), abs=1e-4)
+
+
+def numbered(**columns):
+    splits = ["train"] * 400 + ["test"] * 200
+    return pl.DataFrame({"sample_id": [*range(400), *range(200)], "split": splits, **columns})
+
+
+@pytest.fixture(scope="module")
+def two_datasets(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("two") / "c.zarr"
+    for seed, name in enumerate("AB"):
+        write_rows(cache, *make_rows(seed), dataset=name)
+    return cache
+
+
+AGES = make_rows()[1]["age"]
+
+
+@pytest.mark.parametrize("options", [{}, {"datasets": "A", "test_on": "B"}])
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [
+        (numbered(y=AGES, dataset=["A"] * 600), "no row is of B"),
+        (numbered(y=AGES), 'no column "dataset"'),
+        ({"y": AGES}, "both A and B need targets"),
+    ],
+)
+def test_one_datasets_targets_never_serve_another(two_datasets, targets, message, options):
+    assert tunnelprobe.fit(two_datasets, datasets="A", targets=targets)["score"][0] > 0.5
+    with pytest.raises(tunnelprobe.InputError, match=message):
+        tunnelprobe.fit(two_datasets, targets=targets, **options)
+
+
+def test_a_mapping_with_ids_is_joined_by_them(two_datasets):
+    shuffled = numbered(y=AGES).sample(600, shuffle=True, seed=0).to_dict(as_series=False)
+    by_id, own = (tunnelprobe.fit(two_datasets, datasets="A", targets=one) for one in (shuffled, {"y": AGES}))
+    assert by_id["score"].equals(own["score"])
+
+
+def test_a_table_of_groups_alone_leaves_the_target_as_it_was(two_datasets):
+    table = numbered(who=np.arange(600) // 9)
+    found = tunnelprobe.fit(two_datasets, datasets="A", targets=table, group="who", folds=2, solver="knn")
+    assert found["target", "n_classes"].rows() == [("label", 3)]
+
+
+def test_codes_in_a_file_stay_as_they_were_typed(two_datasets, tmp_path):
+    numbered(code=["1.1", "1.10", "1.2"] * 200).write_csv(tmp_path / "t.csv")
+    found = tunnelprobe.fit(
+        two_datasets, datasets="A", targets=tmp_path / "t.csv", task="classes", solver="knn"
+    )
+    assert found["n_classes"][0] == 3

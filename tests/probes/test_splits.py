@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from sklearn import linear_model, metrics, model_selection, pipeline, preprocessing
+from sklearn import dummy, linear_model, metrics, model_selection, pipeline, preprocessing
 from target_problems import N_ROWS, TEST, TRAIN, kept, make_rows, standardized, write_rows
 
 import tunnelprobe
@@ -186,3 +186,29 @@ def test_layers_side_by_side_are_one_wide_layer(tmp_path, store, folds):
         ("a+b", None, 12),
     ]
     assert table["score"][2] == pytest.approx(table["score"][1], abs=1e-6)
+
+
+def test_chance_is_a_blind_probes_score_on_the_same_folds_and_is_warned_of(cache):
+    columns = {"y": COLUMNS["patient"] % 2, "who": COLUMNS["patient"] % 10}
+    with pytest.warns(tunnelprobe.TunnelprobeWarning, match="folds differ so much .* 0.00, and not 0.50"):
+        table = tunnelprobe.fit(cache, targets=columns, folds="who", score="auroc", solver="ridge")
+    cv = model_selection.PredefinedSplit(columns["who"])
+    blind = model_selection.cross_val_predict(
+        dummy.DummyClassifier(), FEATURES, columns["y"], cv=cv, method="predict_proba"
+    )
+    assert table["chance"][0] == pytest.approx(metrics.roc_auc_score(columns["y"], blind[:, 1]))
+
+
+def test_copies_across_given_folds_or_datasets_are_warned_of_and_groups_are_kept(tmp_path):
+    cache = write_rows(tmp_path / "c.zarr", FEATURES[np.arange(N_ROWS) % 599], COLUMNS)
+    write_rows(cache, FEATURES, COLUMNS, dataset="same")
+    options = {"datasets": "data", "solver": "knn"}
+    with pytest.warns(tunnelprobe.TunnelprobeWarning, match="puts 1 copies .* the test row 199"):
+        tunnelprobe.fit(cache, folds="fold", **options)
+    with pytest.warns(tunnelprobe.TunnelprobeWarning, match="199 test rows of .*same are among"):
+        table = tunnelprobe.fit(
+            cache, folds=2, group="patient", test_on="same", out=tmp_path / "p.csv", **options
+        )
+    assert len(set(zip(kept(table, 1).groups, COLUMNS["patient"][TEST], strict=True))) == len(
+        set(COLUMNS["patient"][TEST])
+    )

@@ -204,6 +204,8 @@ def test_the_task_and_the_rows_left_out_are_announced(cache, caplog):
 
 
 def test_labels_of_an_import_may_be_numbers_or_several(tmp_path):
+    whole = write_rows(tmp_path / "whole.zarr", FEATURES, {"labels": (10 * COLUMNS["age"]).round()})
+    assert tunnelprobe.fit(whole)["task"][0] == "regression"
     for labels, task in (
         (COLUMNS["age"], "regression"),
         (FLAGS, "multilabel"),
@@ -247,6 +249,8 @@ def changed(name, row, value, dtype=object):
             '"has_a", the train row 7 is "-1"',
         ),
         ({"targets": {"y": ["cat", "Cat", "dog"] * 200}}, 'has "cat", and another row "Cat"'),
+        (changed("has_a", 7, -1) | {"task": "multilabel"}, '"has_a", the train row 7 is "-1"'),
+        (changed("tags", TEST, None) | {"folds": 3}, "empty in every row of test, which would mean"),
         ({"targets": {"y": [1, 2]}}, "a value for each of the 600 rows"),
         ({"target": "age", "solver": "logistic"}, "logistic cannot fit .* Give ridge or knn"),
         ({"target": "tags", "solver": "adamw"}, "adamw cannot fit"),
@@ -282,3 +286,25 @@ def test_codes_that_are_equal_only_as_numbers_stay_two_classes(cache, names):
     codes = np.array(names)[COLUMNS["has_a"]]
     table = tunnelprobe.fit(cache, targets={"code": codes}, task="classes", solver="ridge")
     assert table["n_classes"][0] == 2 and table["score"][0] > 0.7
+
+
+def test_a_labels_neighbours_are_among_the_rows_that_know_it(fit):
+    holes = np.ma.array(FLAGS[:, :2], mask=np.random.default_rng(0).random((N_ROWS, 2)) < [0.8, 0])
+    table = fit(targets={"label": holes}, solver="knn", metric="euclidean", neighbors=3)
+    for label, said in zip(holes.T, kept(table).predictions.predicted, strict=True):
+        rows = np.flatnonzero(~label.mask[TRAIN])
+        model = neighbors.KNeighborsClassifier(3).fit(FEATURES[rows], label.data[rows])
+        assert np.array_equal(said, model.predict(FEATURES[TEST]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["yes", "no", "nan"] * 200, 'has "nan", which is read as a name'),
+        (["a|b", "b", "NA"] * 200, 'has "NA", which is read as a name'),
+        ([f"${row % 400}.5" for row in range(600)], "400 classes in 600 rows"),
+    ],
+)
+def test_names_that_may_be_none_are_warned_of(cache, cells, message):
+    with pytest.warns(tunnelprobe.TunnelprobeWarning, match=message):
+        tunnelprobe.fit(cache, targets={"y": cells}, solver="knn")

@@ -1,0 +1,207 @@
+"""A dataset's cached rows, with the columns for targets and groups: its own, and those of `--targets`."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tunnelprobe.cache.columns import array_columns, read_columns
+from tunnelprobe.cache.layout import list_datasets
+from tunnelprobe.cache.reading import CachedDataset
+from tunnelprobe.data.columns import as_text, read_cells
+from tunnelprobe.errors import Flag, InputError, suggest
+from tunnelprobe.names import match_names
+from tunnelprobe.probes.joining import table_rows
+from tunnelprobe.probes.sampling import Indices
+from tunnelprobe.tables import column_key, read_table
+
+_log = logging.getLogger(__name__)
+
+LABEL = "label"
+_IDS = ("sample_id", "path")
+_NOT_TARGETS = (*_IDS, "split", "dataset")
+
+
+@dataclass(frozen=True)
+class Column:
+    """A cell of text for each cached row. `table_rows` are their data rows in a table of `--targets`."""
+
+    cells: pl.Series
+    table: str
+    rows: "CachedRows"
+    table_rows: Indices | None = None
+
+    @property
+    def name(self) -> str:
+        return self.cells.name
+
+    def __str__(self) -> str:
+        return f'{self.table}, column "{self.name}"'
+
+    def at(self, row: int) -> str:
+        """Where a user finds a cell."""
+        if self.table_rows is None:
+            return f"{self}, {self.rows.describe(row)}"
+        return f"{self}, data row {self.table_rows[row] + 1}"
+
+    def numbered(self, option: str) -> Indices:
+        """For a column of groups or folds: each row's value, numbered from 0."""
+        cells = self.cells.str.strip_chars().str.normalize("NFC").replace("", None)
+        if cells.has_nulls():
+            raise InputError(
+                Flag(option), f": {self.at(cells.is_null().arg_true()[0])} is empty. Fill it in."
+            )
+        return cells.str.replace(r"^(-?\d+)[.,]0$", "$1").rank("dense").to_numpy().astype(np.int64) - 1
+
+
+class CachedRows:
+    """All rows of a dataset: train's, then val's, then test's.
+
+    `given` is a table, or arrays. `peers` are the other datasets that it is given for.
+    """
+
+    def __init__(self, dataset: CachedDataset, given: Any = None, peers: Sequence[str] = ()) -> None:
+        for split in ("train", "test"):
+            if split not in dataset.splits or not dataset.split(split).n_rows:
+                raise InputError(f"{dataset.path} has no {split} rows. A probe needs both train and test.")
+        self.dataset, self._given, self._peers = dataset, given, peers
+        self.splits = {name: dataset.split(name) for name in dataset.splits if dataset.split(name).n_rows}
+        ends = np.cumsum([split.n_rows for split in self.splits.values()])
+        self.spans = dict(zip(self.splits, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+        self.n_rows = int(ends[-1])
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return [one for split in self.splits.values() for one in split.sample_ids()]
+
+    @cached_property
+    def labels(self) -> Indices:
+        return np.concatenate([split.labels() for split in self.splits.values()])
+
+    @cached_property
+    def by_id(self) -> Indices:
+        """The rows in sample-id order, which a shuffled manifest leaves alone."""
+        return np.array(sorted(range(self.n_rows), key=self.ids.__getitem__))
+
+    def has(self, name: str) -> bool:
+        return column_key(name) in map(column_key, self.own | self.given)
+
+    def split_of(self, row: int) -> str:
+        return next(name for name, span in self.spans.items() if row <= span[-1])
+
+    def describe(self, row: int) -> str:
+        return f"the {self.split_of(row)} row {self.ids[row]}"
+
+    @cached_property
+    def own(self) -> dict[str, Column]:
+        """The dataset's own columns. `label` is its class, whatever that column was called."""
+        stored = pl.concat(
+            [_frame(read_columns(one), one.n_rows) for one in self.splits.values()], how="diagonal"
+        )
+        columns = {cells.name: cells for cells in stored if cells.name}
+        if self.dataset.classes:
+            columns.setdefault(LABEL, pl.Series(LABEL, self.dataset.classes, pl.String).gather(self.labels))
+        return {name: Column(cells, str(self.dataset.path), self) for name, cells in columns.items()}
+
+    @cached_property
+    def given(self) -> dict[str, Column]:
+        if self._given is None:
+            return {}
+        if isinstance(self._given, Path):
+            return self._joined(read_cells(self._given, _NOT_TARGETS), str(self._given))
+        if not isinstance(self._given, Mapping) and not hasattr(self._given, "ndim"):
+            return self._joined(as_text(read_table(self._given, optional=_NOT_TARGETS)), "the table")
+        arrays = self._given if isinstance(self._given, Mapping) else {"target": self._given}
+        if key := next((name for name in _IDS if name in arrays), None):
+            return self._joined(array_columns(arrays, len(arrays[key]), "targets"), "targets")
+        self._refuse_peers("targets are arrays in the order of one dataset's rows")
+        if arrays.keys() != self.splits.keys():
+            if arrays.keys() & self.splits.keys():
+                raise InputError(Flag("targets"), f" must give each split: {', '.join(self.splits)}.")
+            table = array_columns(arrays, self.n_rows, "targets")
+        else:
+            named = {n: one if isinstance(one, Mapping) else {"target": one} for n, one in arrays.items()}
+            parts = [array_columns(named[n], len(span), f"targets, {n}") for n, span in self.spans.items()]
+            table = pl.concat(parts, how="diagonal")
+            if set(_IDS) & set(table.columns):
+                return self._joined(
+                    table.with_columns(split=pl.Series(map(self.split_of, range(self.n_rows)))), "targets"
+                )
+        return {cells.name: Column(cells, "targets", self) for cells in table}
+
+    def find(self, patterns: Sequence[str], option: str) -> list[Column]:
+        """The columns that have these names, whatever their case, or that match them as globs."""
+        columns = self.own | self.given
+        spellings = {column_key(name): name for name in columns}
+        names = [one if one in columns else spellings.get(column_key(one), one) for one in patterns]
+        for name in names:
+            if name not in columns and not re.search(r"[*?\[]", name):
+                where = (
+                    f"{self.dataset.path} has" if self._given is None else "the cache and the targets have"
+                )
+                raise InputError(
+                    *(Flag(option), f': {where} no column "{name}". {suggest(name, columns)} '),
+                    *(Flag("targets"), " adds the columns of a table."),
+                )
+        found = [
+            one for name in names for one in match_names([name], list(columns), "column", self.dataset.path)
+        ]
+        return [columns[name] for name in dict.fromkeys(found)]
+
+    def _joined(self, table: pl.DataFrame, where: str) -> dict[str, Column]:
+        key = next((name for name in _IDS if name in table.columns), None)
+        if key is None:
+            raise InputError(
+                f'{where} has no column "sample_id" or "path". Add one that names the rows of '
+                f"{self.dataset.path}, such as {self.ids[0]}."
+            )
+        ids = table[key]
+        if (
+            "dataset" in table
+            and table["dataset"].is_in([*self._peers, *list_datasets(self.dataset.path.parent)]).any()
+        ):
+            ids = ids.set((table["dataset"] != self.dataset.name).fill_null(True), None)
+            if not ids.count():
+                problem = (
+                    f'{where}, column "dataset": no row is of {self.dataset.name}. Add its rows, or leave it '
+                )
+                raise InputError(problem, "out of ", Flag("datasets"), " and ", Flag("test_on"), ".")
+        elif self._peers and all(map(str.isdecimal, self.ids)):
+            self._refuse_peers(f'{where} has no column "dataset" to tell whose rows it numbers')
+        subject = f'{where}, column "{key}", for {self.dataset.path}'
+        places = np.array(
+            table_rows(ids, table.get_column("split", default=None), self.ids, self.split_of, subject)
+        )
+        if unused := table.height - len(places):
+            _log.info(f"{where}: {unused:,} of its rows are not in {self.dataset.path}, and are not used.")
+        wanted = [cells for cells in table if cells.name not in _IDS]
+        return {cells.name: Column(cells.gather(places), where, self, places) for cells in wanted}
+
+    def _refuse_peers(self, problem: str) -> None:
+        if self._peers:
+            raise InputError(
+                f"{problem}, and both {self.dataset.name} and {self._peers[0]} need targets. "
+                'Give a table with a column "dataset", or choose one with ', Flag("datasets"), ".",
+            )  # fmt: skip
+
+    def default_targets(self, taken: Sequence[object]) -> list[Column]:
+        """Where none is named: the label, or the only given column that is not `taken` for a split."""
+        others = {column_key(str(name)) for name in (*_NOT_TARGETS, *taken) if name}
+        offered = [name for name in self.given if column_key(name) not in others]
+        columns, alone = (self.given, len(offered) == 1) if offered else (self.own, False)
+        offered = [name for name in columns if column_key(name) not in others]
+        usual = [name for name in offered if re.fullmatch(r"(label|target)(_\d+)?", column_key(name))]
+        if chosen := usual or (offered if alone else []):
+            return [columns[name] for name in chosen]
+        where = f"{self.dataset.path} has no labels" if columns is self.own else "No column is called label"
+        raise InputError(f"{where}. Name what to predict with ", Flag("target"), f". {suggest('', offered)}")
+
+
+def _frame(columns: dict[str, pl.Series], n_rows: int) -> pl.DataFrame:
+    return pl.DataFrame({"": np.arange(n_rows), **columns})
