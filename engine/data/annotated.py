@@ -36,7 +36,8 @@ def list_annotated(
     tables = _find_tables(images, others)
     if not tables:
         return list_folder(folder, images, others)
-    standard = PurePosixPath(next(iter(tables))).name in _METADATA  # it is surely about these images
+    first = PurePosixPath(next(iter(tables)))
+    standard = first.name in _METADATA  # it is surely about these images
     plain: Listing | InputError
     try:
         with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning), without_notes():
@@ -44,7 +45,7 @@ def list_annotated(
     except InputError as error:
         plain = error
     try:
-        tabled = _list_tables(folder, tables, images, options)
+        tabled, n_listed = _list_tables(folder, tables, images, options)
     except InputError as error:
         if isinstance(plain, InputError):
             raise InputError(
@@ -54,17 +55,25 @@ def list_annotated(
             raise
         (warn if standard else logger.info)(f"The class folders are read, and not the table: {error}")
         return list_folder(folder, images, others)
-    if isinstance(plain, InputError) or tabled.followed - {"group"}:
+    if isinstance(plain, InputError) or len(plain.class_order or ()) < 2:
         return tabled
+    if tabled.followed - {"group"}:
+        return _in_place_of(plain, tabled)
 
     class_of = {file: name for part in plain.parts.values() for file, name in _by_file(part).items()}
     label_of = {file: name for part in tabled.parts.values() for file, name in _by_file(part).items()}
     pairs = {(class_of[file], label) for file, label in label_of.items() if file in class_of}
     n_classes, n_labels = (len({pair[side] for pair in pairs}) for side in (0, 1))
     agrees = not tabled.labelled or len(pairs) == n_classes == n_labels
-    if n_classes < 2 or (standard and not agrees):
-        return tabled
-    if len(tabled.parts) > len(plain.parts) == 1:
+    gives_split = len(tabled.parts) > len(plain.parts) == 1
+    # One table of a few of the images, such as blurry.csv or test_errors.csv, is only a remark on them.
+    if len(tables) == 1 and 2 * n_listed < len(class_of) and first.stem.lower() not in SPLIT_WORDS:
+        if gives_split:
+            unread = f"{first} may give its own. To follow that, write it as train.csv and test.csv"
+            tabled = replace(tabled, unread_split=unread)
+    elif n_classes < 2 or (standard and not agrees):
+        return _in_place_of(plain, tabled)
+    elif gives_split:
         if tabled.labelled or not label_of.keys() <= class_of.keys():
             return tabled
         parts = {s: replace(p, names=[class_of[f] for f in _files(p)]) for s, p in tabled.parts.items()}
@@ -75,6 +84,13 @@ def list_annotated(
             f"Give {Flag('label_column')} {tabled.label_column or 'NAME'} to read the table."
         )
     return _with_columns(list_folder(folder, images, [file for file in others if file not in tables]), tabled)
+
+
+def _in_place_of(plain: Listing, tabled: Listing) -> Listing:
+    """The tables, which may not list a split that the folders have."""
+    lost = [part.origin for split, part in plain.parts.items() if split not in tabled.parts]
+    unread = f"{lost[-1]} is in no table. To test on that, add a table for it" if lost else None
+    return replace(tabled, unread_split=tabled.unread_split or unread)
 
 
 def _find_tables(images: Sequence[str], others: Sequence[str]) -> Tables:
@@ -98,7 +114,10 @@ def _plainest(files: list[str]) -> list[str]:
     return [file for file in files if best in (None, stems[file])]
 
 
-def _list_tables(folder: Path, tables: Tables, images: Sequence[str], options: SourceOptions) -> Listing:
+def _list_tables(
+    folder: Path, tables: Tables, images: Sequence[str], options: SourceOptions
+) -> tuple[Listing, int]:
+    """The dataset by its tables, and how many of its images they list themselves."""
     seen: dict[object, str] = {}
     for file, split in tables.items():
         path = PurePosixPath(file)
@@ -107,15 +126,16 @@ def _list_tables(folder: Path, tables: Tables, images: Sequence[str], options: S
     finder = Finder(folder.absolute(), images)
     listings = {file: list_manifest(folder / file, options, finder) for file in tables}
     tabled = join(folder, listings, tables)
+    n_listed = sum(len(part.ids) for part in tabled.parts.values())
     if "train" in tabled.parts:
-        return tabled
+        return tabled, n_listed
     # Tables for the held-out images alone: the class folders have the rest.
     listed = {file for one in listings.values() for part in one.parts.values() for file in _files(part)}
     rest = [image for image in images if os.path.normpath(finder.root / image) not in listed]
     if not rest or not tabled.labelled:
         raise InputError(f"{folder} has {some_of(tables, 3)}, but no table for train. Add train.csv.")
     plain = list_folder(folder, rest)
-    return replace(tabled, parts={**plain.parts, **tabled.parts}, class_order=plain.class_order)
+    return replace(tabled, parts={**plain.parts, **tabled.parts}, class_order=plain.class_order), n_listed
 
 
 def _files(part: ListedRows) -> list[str]:

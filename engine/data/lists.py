@@ -9,6 +9,7 @@ import polars as pl
 
 from tunnelprobe.data.finding import Finder
 from tunnelprobe.data.folders import IMAGE_SUFFIXES, is_image_name
+from tunnelprobe.data.given_splits import SPLIT_WORDS
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import decode_text
 from tunnelprobe.progress import without_notes
@@ -24,7 +25,7 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_list(path: Path, header: Sequence[str], finder: Finder) -> pl.DataFrame | None:
-    """The columns `path`, `label` if that is plain, and `column_N`. None if this is a table with a header.
+    """The columns `path`, `label` and `split` if plain, and `column_N`. None for a table with a header.
 
     `header` is the row that passes for one. If that names a file, or the first line does, it is none.
     """
@@ -48,6 +49,8 @@ def read_list(path: Path, header: Sequence[str], finder: Finder) -> pl.DataFrame
         rows = [_cells(line, separator) for line in lines]
     except csv.Error:
         return None
+    if not separator and all(row[-1].rpartition(" ")[2].lower() in SPLIT_WORDS for row in rows):
+        first, *_ = rows = [[*row[:-1], *row[-1].rsplit(" ", 1)] for row in rows]
     place = next((n for n, cell in enumerate(first) if is_image_name(cell)), 0)
     for line, row in zip(lines, rows, strict=True):
         if len(row) != len(first):
@@ -57,10 +60,15 @@ def read_list(path: Path, header: Sequence[str], finder: Finder) -> pl.DataFrame
             )
     names = [f"column_{n + 1}" for n in range(len(first))]
     names[place] = "path"
-    if len(first) == 2:
-        names[1 - place] = "label"
-    elif place + 1 < len(first) and not _NUMBERS.fullmatch(first[place + 1]):  # a number may begin a box
-        names[place + 1] = "label"
+    rest = [n for n in range(len(first)) if n != place]
+    if splits := [n for n in rest if all(row[n].lower() in SPLIT_WORDS for row in rows)]:
+        names[splits[0]] = "split"
+        rest.remove(splits[0])
+    after = [n for n in rest if n > place]
+    if len(rest) == 1:
+        names[rest[0]] = "label"
+    elif after and not _NUMBERS.fullmatch(first[after[0]]):  # a number may begin a box
+        names[after[0]] = "label"
     table = pl.DataFrame(rows, dict.fromkeys(names, pl.String), orient="row")
     return table.select(pl.all().replace("", None))
 

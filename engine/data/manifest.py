@@ -69,6 +69,7 @@ def list_manifest(path: Path, options: SourceOptions, dataset: Finder | None = N
     parts = {split: replace(whole.take(p.indices), origin=p.origin) for split, p in listing.parts.items()}
     followed = {*named, *(["root"] if options.root is not None and finder is finders[0] else [])}
     unread = listing.unread_split or (None if dataset else _companion(path, table, finders, options))
+    unread = unread or _split_by_folders(files)
     return replace(
         listing, parts=parts, label_column=label, followed=frozenset(followed), unread_split=unread
     )
@@ -82,6 +83,14 @@ def _companion(path: Path, table: pl.DataFrame, finders: list[Finder], options: 
             if other != path and other.is_file() and _read(other, options, finders).columns == table.columns:
                 return f"{other.name} lies beside it. To test on that, give their folder"
     return None
+
+
+def _split_by_folders(files: list[str]) -> str | None:
+    folders = {file.rpartition("/")[0] for file in files}
+    splits = {split_of_file(folder) for folder in folders}
+    if None in splits or len(splits) < 2:
+        return None
+    return "its files lie in folders that are named for splits. To follow those, add a column named split"
 
 
 def _stripped(column: pl.Series) -> list[str]:

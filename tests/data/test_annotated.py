@@ -77,6 +77,8 @@ LAYOUTS = {
     | each_split("{}.csv", "{n},{c}", "id,label\n"),
     "lists with spaces": images("my photos/{n} a.jpg") | each_split("{}.txt", "my photos/{n} a.jpg {c}"),
     "lists under a title": images("{n}.jpg") | each_split("{}.csv", "{n}.jpg,{c}\n,", "My birds\n\n"),
+    "a list with a split after its label": images("{n}.jpg") | {"all.csv": lines("{n}.jpg,{c},{s}")},
+    "a list with a split before its label": images("{n}.jpg") | {"all.tsv": lines("{n}.jpg\t{s}\t{c}")},
     "lists with the label first": images("{n}.jpg") | each_split("{}.csv", "{c},{n}.jpg"),
     "lists in camel case": images("Images/{c}/{n}.jpg")
     | {
@@ -229,3 +231,43 @@ def test_a_list_keeps_its_first_line_and_guesses_no_label_among_numbers(tmp_path
     dataset = open_dataset(write(tmp_path, images("{n}.jpg") | {"a.txt": lines("{n}.jpg 0 0 {t}")}) / "a.txt")
     assert (dataset.classes, sum(map(len, dataset.splits.values()))) == ((), 10)
     assert open_dataset(tmp_path / "a.txt", label_column="column_4").classes == ("0", "1")
+
+
+def test_a_split_word_in_a_list_is_never_part_of_a_class(tmp_path):
+    write(
+        tmp_path, images("{n}.jpg") | {"all.txt": lines("{n}.jpg {c} {s}"), "bare.txt": lines("{n}.jpg {s}")}
+    )
+    assert understood(open_dataset(tmp_path / "all.txt")) == EXPECTED
+    bare = open_dataset(tmp_path / "bare.txt")
+    assert (bare.classes, len(bare.splits["test"])) == ((), 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("blurry.csv", lines("train/{c}/{n}.png,0.{n}", [0, 2, 4], "path,score\n")),
+        ("train/gull/metadata.csv", lines("{n}.png,Ann", [0, 2, 4], "file_name,author\n")),
+    ],
+)
+def test_a_table_of_a_few_images_does_not_replace_the_class_folders(tmp_path, name, text):
+    assert understood(open_dataset(write(tmp_path, images("{s}/{c}/{n}.png") | {name: text}))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "header"), [("test_errors.csv", "path,label,x"), ("a.csv", "path,label,split")]
+)
+def test_nor_does_it_choose_the_test_images(tmp_path, name, header):
+    before = understood(open_dataset(write(tmp_path, images("{c}/{n}.png"))))
+    form = "{c}/{n}.png,{c}," + ("{s}" if "split" in header else "1")
+    put(tmp_path / name, lines(form, [4, 5, 6, 7], f"{header}\n"))
+    with pytest.warns(TunnelprobeWarning, match=f"{name} may give its own"):
+        assert understood(open_dataset(tmp_path)) == before
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"), [(range(6), "test/ is in no table"), (range(10), "named split")]
+)
+def test_a_split_by_folders_that_a_table_does_not_follow_is_named(tmp_path, rows, message):
+    write(tmp_path, images("{s}/{c}/{n}.png") | {"a.csv": lines("{s}/{c}/{n}.png,{c}", rows, "path,kind\n")})
+    with pytest.warns(TunnelprobeWarning, match=message):
+        open_dataset(tmp_path, label_column="kind")
