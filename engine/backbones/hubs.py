@@ -13,7 +13,7 @@ from tunnelprobe.backbones.building import Built, Request, set_channels
 from tunnelprobe.backbones.checkpoints import Checkpoint, read_checkpoint
 from tunnelprobe.backbones.matching import MismatchError, find_match, load_weights, timm_converter
 from tunnelprobe.data.input_options import Size, sides, size_text
-from tunnelprobe.data.preprocessing import Preprocessing
+from tunnelprobe.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 
 _RESCALE_THEIR_INPUT = ("googlenet", "inception_v3")  # torchvision turns that on only as it downloads them
@@ -88,6 +88,14 @@ def build_timm(request: Request) -> Built:
         std=tuple(config["std"]),
         squash=config["crop_mode"] == "squash",
     )
+    statistics = preprocessing.mean, preprocessing.std
+    if request.weights and known and "." not in name and statistics != (IMAGENET_MEAN, IMAGENET_STD):
+        built = replace(
+            built,
+            doubt=f"{request.weights.name} gets the mean {statistics[0]} and the deviation {statistics[1]} "
+            f"of timm's {name}.{known.tag}, but DINO, MAE and many others were trained with ImageNet's, "
+            f"{IMAGENET_MEAN} and {IMAGENET_STD}.",
+        )
     return replace(built, preprocessing=preprocessing, crop_pct=min(1.0, config["crop_pct"]))
 
 

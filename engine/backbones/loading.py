@@ -73,7 +73,7 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
         guessed = dict.fromkeys(("crop_pct", "mean", "std"), "assumed")
         encoder = replace(encoder, origins={**encoder.origins, **guessed})
     encoder = encoder.with_options(options, built.crop_pct)
-    if built.doubt and options.mean is None and encoder.preprocessing.channels == 3:
+    if built.doubt and encoder.origins["mean"] == "assumed" and encoder.preprocessing.channels == 3:
         warn(f"{built.doubt} Give {Flag('mean')} and {Flag('std')} to change or confirm them.")
     return Backbone(
         module=built.module,

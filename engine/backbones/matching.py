@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import torch
 from torch import nn
@@ -26,6 +27,7 @@ _NEVER_USED = re.compile(
 )
 _DERIVED = ("num_batches_tracked", "position_ids", "relative_position_index", "attn_mask")  # never learned
 _BEFORE_THE_BLOCKS = re.compile(r"token|prompt|pos_?emb|rel_pos")
+_SIZED_POSITIONS = re.compile(r"pos(ition)?_?emb.* \(")  # with the shapes that differ
 _ADAPTER = re.compile(r"(?<![a-z])(lora|adapters?|ia3)(?![a-z])", re.IGNORECASE)
 
 logger = logging.getLogger(__name__)
@@ -133,7 +135,8 @@ class _Judge:
                 for name, value in after.state.items()
                 if name in self.own and direct.state.get(name, value).shape != value.shape
             ]
-            return replace(after, stretched=direct.stretched + after.stretched, resized=resized)
+            if all(after.state[name].shape == self.own[name].shape for name in resized):
+                return replace(after, stretched=direct.stretched + after.stretched, resized=resized)
         return direct
 
     def _compare(self, place: Place, state: State) -> Match:
@@ -235,6 +238,8 @@ def _refusal(matches: list[Match], checkpoint: Checkpoint, request: Request) -> 
         remedy = (f"It holds {some(branches(checkpoint.tensors, checkpoint.usual), 8)}. ", *remedy)
     elif closest.bands:
         remedy = ("They are for other input channels: give ", Flag("channels"), f" {closest.bands}.")
+    elif (wrong := [*chain(*closest.problems.values())]) and all(map(_SIZED_POSITIONS.search, wrong)):
+        remedy = ("Give the ", Flag("size"), " that they were trained at, or check ", Flag("model"), ".")
     elif request.model_arg:
         remedy = ("Check ", Flag("model"), " and ", Flag("model_arg"), " against their architecture.")
     subject = (Flag("weights"), f" {request.weights}") if request.weights else (checkpoint.name,)

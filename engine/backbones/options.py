@@ -15,6 +15,7 @@ from tunnelprobe.options import Option, ProtocolOptions
 if TYPE_CHECKING:
     from tunnelprobe.backbones.backbone import Model
 
+_CHOOSE_WEIGHTS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "weights", "checkpoint_path"}
 _POOLINGS = "auto|grid:N|mean|max|cls|patch-mean|both"
 _POOLING = Kind(
     f"one of {_POOLINGS.replace('|', ', ')}, with N as in grid:2",
@@ -74,7 +75,7 @@ class ModelOptions(InputOptions):
             )
         if self.weights_key is not None and self.weights is None and not self.random_init:
             raise InputError(Flag("weights_key"), " chooses within a file. Give ", Flag("weights"), " too.")
-        for name in {"pretrained", "weights", "checkpoint_path"} & set(self.model_arg or ()):
+        for name in _CHOOSE_WEIGHTS.intersection(self.model_arg or ()):
             if str(self.model).startswith(("timm:", "torchvision:")):
                 raise InputError(
                     Flag("model_arg"), f" {name}: choose weights by the model's name, ", Flag("weights"),

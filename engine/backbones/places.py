@@ -83,8 +83,10 @@ def _spellings(module: nn.Module, names: Collection[str]) -> list[_Spelling]:
     return [plain, numbered, lambda key: plain(f"features.{key}")]
 
 
-def selected(weights_key: str, prefixes: Iterable[str]) -> list[str]:
+def selected(weights_key: str, prefixes: Collection[str]) -> list[str]:
     """The prefix that a key names or, failing that, all those under it."""
+    if (whole := f"{weights_key.rstrip('.')}.") in prefixes:
+        return [whole]
     given = [part for part in _parts(weights_key) if part not in _WRAPPERS]
     path = _path(weights_key)
     under = [

@@ -82,6 +82,7 @@ def test_a_factory_takes_arguments_and_they_count_in_its_fingerprint(tmp_path):
     [
         ("timm:test_resnet", "widht", "widht.*--model-arg"),
         ("timm:test_resnet", "checkpoint_path", "choose weights by"),
+        ("timm:test_resnet", "pretrained_cfg_overlay", "choose weights by"),
         ("torchvision:resnet18", "widht", "widht.*--model-arg"),
         ("hf:{}", "hiden_size", "Did you mean hidden_size"),
         ("paper:vit-t", "width", "paper:vit-t,width=0.5"),

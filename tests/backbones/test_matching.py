@@ -90,6 +90,11 @@ TWO = {
         "ema",
     ),
     "a copy inside": (lambda a, b: dict(a) | under("ema.module.", b), ".", "ema"),
+    "two containers": (
+        lambda a, b: {"net": {"model": a, "module": b}, "model": {}},
+        "net.model",
+        "net.module",
+    ),
     "a list": (lambda a, b: {"members": [a, b]}, "members.0", "members.1"),
 }
 
@@ -256,7 +261,7 @@ def test_timm_resizes_weights_from_a_third_size(tmp_path, load, size):
     state = timm.create_model("test_vit", img_size=48).state_dict()
     overlay = {"state_dict": dict(state)}
     theirs = timm.create_model("test_vit", pretrained=True, pretrained_cfg_overlay=overlay, img_size=size)
-    backbone = load("timm:test_vit", {"teacher": state}, size=size)
+    backbone = load("timm:test_vit", {"teacher": state}, size=size, **OWN_STATISTICS)
     assert_holds(backbone, theirs.state_dict())
     assert "resized: pos_embed" in backbone.weights_origin
 
@@ -314,3 +319,25 @@ def test_googlenets_named_weights_keep_their_rescaling(load):
     assert_same(found, grid(hooked(saved, noise(32), ["conv1"])["conv1"]))
     with pytest.warns(TunnelprobeWarning, match="transform_input=False"):
         assert load("torchvision:googlenet", saved.state_dict(), **options).fingerprint != named.fingerprint
+
+
+def test_a_key_that_is_a_wrappers_name_still_chooses(load):
+    a, b = body(small_resnet()), body(small_resnet())
+    assert_holds(load(small_resnet(), {"model": a, "module": b}, weights_key="module"), b)
+
+
+def test_positions_that_cannot_be_resized_are_named_with_the_files_own_shape(load):
+    state = timm.create_model("test_vit", img_size=(64, 32)).state_dict()
+    with pytest.raises(InputError, match=r"pos_embed \(\(1, 9, 64\).*--size that they were trained at"):
+        load("timm:test_vit", state)
+    assert_holds(load("timm:test_vit", state, size="64x32", **OWN_STATISTICS), state)
+
+
+def test_a_files_statistics_are_not_taken_for_those_of_timms_default_weights_in_silence(load):
+    state = timm.create_model("test_vit").state_dict()
+    with pytest.warns(TunnelprobeWarning, match=r"mean \(0\.5, 0\.5, 0\.5\).*DINO.*--mean and --std"):
+        assumed = load("timm:test_vit", state)
+    assert assumed.encoder.origins["mean"] == "assumed"
+    assert load("timm:test_vit.r160_in1k", state).encoder == assumed.encoder
+    assert load("timm:test_vit", state, **OWN_STATISTICS).encoder == assumed.encoder
+    load("timm:test_vit", state, protocol="paper")
