@@ -65,5 +65,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     names = list(known)
     if near := get_close_matches(name, names, n=4, cutoff=0.6):
         return f"Did you mean {', '.join(near)}?"
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return f"Choose from {', '.join(names[:12])}{more}." if names else "There are none."
+    return f"Choose from {some_of(names)}." if names else "There are none."
+
+
+def some_of(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from tunnelprobe.backbones.checkpoints import read_checkpoint, some
+from tunnelprobe.backbones.checkpoints import read_checkpoint
 from tunnelprobe.backbones.matching import is_spare
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import InputError, some_of
 from tunnelprobe.extras import require
 
 CONFIG = "adapter_config.json"
@@ -41,7 +41,7 @@ def merge(module: nn.Module, folder: Path) -> None:
             if not is_spare(key.removeprefix("base_model.model.")) and not _values([value]) <= held
         ]
         if lost:
-            raise ValueError(f"the model has no place for {some(lost)}")
+            raise ValueError(f"the model has no place for {some_of(lost, 3)}")
         adapted.merge_and_unload()
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

@@ -6,7 +6,7 @@ import pickle
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.errors import Flag, InputError, some_of
 
 State = dict[str, Tensor]
 
@@ -73,7 +73,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if any(name.startswith("torch.nn.modules.") for name in unknown) and not inner:
         _refuse(path, "the code of a whole pickled module")
     if not found:
-        has = f"the entries {some(map(str, content))}" if isinstance(content, Mapping) else "no dictionary"
+        has = f"the entries {some_of(map(str, content))}" if isinstance(content, Mapping) else "no dictionary"
         raise InputError(
             Flag("weights"),
             f" {path} has {has}, and no tensor. Save the weights with torch.save(model.state_dict(), FILE).",
@@ -85,11 +85,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def unwrapped(key: str) -> str:
     """A key without what DataParallel and torch.compile put into it."""
     return re.sub(r"(?<![^.])(module|_orig_mod)\.", "", key)
-
-
-def some(names: Iterable[str], most: int = 3) -> str:
-    listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
 
 
 def _tensors(content: object, entry: str) -> Iterator[tuple[str, str, Tensor]]:

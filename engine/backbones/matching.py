@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from tunnelprobe.backbones.building import Built, Request
-from tunnelprobe.backbones.checkpoints import Checkpoint, State, some, unwrapped
+from tunnelprobe.backbones.checkpoints import Checkpoint, State, unwrapped
 from tunnelprobe.backbones.places import Place, branches, find_places, key_of, selected, whole_entry
-from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.errors import Flag, InputError, some_of, warn
 
 Convert = Callable[[State], State]  # a library's own way from other names and sizes to the module's
 
@@ -213,7 +213,7 @@ def _fits(match: Match) -> bool:
 
 
 def problems_text(problems: Mapping[str, Iterable[str]]) -> str:
-    return "; it ".join(f"{what} {some(names)}" for what, names in problems.items() if names)
+    return "; it ".join(f"{what} {some_of(names, 3)}" for what, names in problems.items() if names)
 
 
 def _refusal(matches: list[Match], checkpoint: Checkpoint, request: Request) -> InputError:
@@ -221,7 +221,7 @@ def _refusal(matches: list[Match], checkpoint: Checkpoint, request: Request) -> 
         return InputError(
             Flag("weights_key"),
             f" {request.weights_key}: {checkpoint.name} has no weights of {request.spec}, there or "
-            f"elsewhere. It holds {some(branches(checkpoint.tensors, checkpoint.usual), 8)}.",
+            f"elsewhere. It holds {some_of(branches(checkpoint.tensors, checkpoint.usual), 8)}.",
         )
     closest = matches[0]
     where = f"under {closest.place.prefix.rstrip('.')} " if closest.place.prefix else ""
@@ -235,7 +235,7 @@ def _refusal(matches: list[Match], checkpoint: Checkpoint, request: Request) -> 
             "or give a factory that adds the same adapters.",
         )
     elif not closest.state:
-        remedy = (f"It holds {some(branches(checkpoint.tensors, checkpoint.usual), 8)}. ", *remedy)
+        remedy = (f"It holds {some_of(branches(checkpoint.tensors, checkpoint.usual), 8)}. ", *remedy)
     elif closest.bands:
         remedy = ("They are for other input channels: give ", Flag("channels"), f" {closest.bands}.")
     elif (wrong := [*chain(*closest.problems.values())]) and all(map(_SIZED_POSITIONS.search, wrong)):
@@ -268,13 +268,14 @@ def _explain(match: Match, checkpoint: Checkpoint, request: Request) -> str:
     own_adapters = any(map(_ADAPTER.search, match.state.keys() - match.extra))
     if not own_adapters and (adapters := list(filter(_ADAPTER.search, aside))):
         warn(
-            f"{checkpoint.name} holds an adapter's weights ({some(adapters, 1)}), which are not applied: the "
-            "features are those of the model without it. Merge the adapter and save the weights again."
+            f"{checkpoint.name} holds an adapter's weights ({some_of(adapters, 1)}), which are not applied: "
+            "the features are those of the model without it. Merge the adapter and save the weights again."
         )
     elif unknown := [name for name in match.extra if not is_spare(name)]:
         warn(
-            f"{checkpoint.name} has {some(branches(unknown))} among the model's weights, and {request.spec} "
-            "has no such part. If that ran before a tapped layer, these are not the trained model's features."
+            f"{checkpoint.name} has {some_of(branches(unknown), 3)} among the model's weights, and "
+            f"{request.spec} has no such part. If that ran before a tapped layer, these are not the trained "
+            "model's features."
         )
     if match.stretched:
         how = "summed for one channel" if request.channels == 1 else "repeated in turn over the channels"
@@ -290,5 +291,5 @@ def _explain(match: Match, checkpoint: Checkpoint, request: Request) -> str:
         "left aside": branches(aside, prefix),
     }
     where = f", under {key_of(prefix, prefixes)}" if prefix else ""
-    listed = "".join(f"; {what}: {some(names, 8)}" for what, names in changes.items() if names)
+    listed = "".join(f"; {what}: {some_of(names, 8)}" for what, names in changes.items() if names)
     return checkpoint.name + where + listed

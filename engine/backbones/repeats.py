@@ -7,10 +7,9 @@ from itertools import pairwise
 import torch
 
 from tunnelprobe.backbones.backbone import Backbone
-from tunnelprobe.backbones.checkpoints import some
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan
-from tunnelprobe.errors import Flag, warn
+from tunnelprobe.errors import Flag, some_of, warn
 
 _SAME = 1e-4  # of the largest feature: less than float16 can tell apart
 _FULL_BRANCHES = {  # the arguments by which libraries start a block's branch at or near zero
@@ -45,4 +44,4 @@ def warn_of_repeats(backbone: Backbone, plan: LayerPlan) -> None:
         if names and backbone.spec.startswith(("timm:", "torchvision:", "hf:")):
             remedy = f"Give {Flag('model_arg')} {names[0]}={_FULL_BRANCHES[names[0]]}."
         remedy = f"Untrained blocks whose branches start at zero pass their input on. {remedy}"
-    warn(f"In {backbone.spec}, {some(repeats)}, so their probes will be equal. {remedy}")
+    warn(f"In {backbone.spec}, {some_of(repeats, 3)}, so their probes will be equal. {remedy}")

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import polars as pl
 
-from tunnelprobe.data.columns import some_of, words_of
+from tunnelprobe.data.columns import words_of
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.finding import Finder
 from tunnelprobe.data.folders import list_folder, split_files
@@ -18,7 +18,7 @@ from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in, split_of_
 from tunnelprobe.data.manifest import list_manifest
 from tunnelprobe.data.options import SourceOptions
 from tunnelprobe.data.shards import join
-from tunnelprobe.errors import Flag, InputError, TunnelprobeWarning, warn
+from tunnelprobe.errors import Flag, InputError, TunnelprobeWarning, some_of, warn
 from tunnelprobe.progress import without_notes
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -67,8 +67,3 @@ def named_columns(columns: Sequence[str], options: SourceOptions) -> Mapping[str
 def words_of(name: str) -> list[str]:
     """`PatientID`, `patient_id` and `Patient ID` are the same two words."""
     return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
-def some_of(names: Iterable[str], most: int = 12) -> str:
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunnelprobe.data.columns import some_of
 from tunnelprobe.data.input_options import sides, size_text
 from tunnelprobe.data.preprocessing import Preprocessing
-from tunnelprobe.errors import Flag
+from tunnelprobe.errors import Flag, some_of
 
 _SOURCES = {"model": "the model's", "paper": "the paper's", "assumed": "assumed"}
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from tunnelprobe.data.columns import some_of, words_of
+from tunnelprobe.data.columns import words_of
 from tunnelprobe.data.folder_checks import MASK_WORDS
 from tunnelprobe.data.folders import is_image_name, walk
 from tunnelprobe.data.given_splits import split_of_file
-from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.errors import Flag, InputError, some_of
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
-from tunnelprobe.data.columns import find_column, named_columns, read_cells, some_of, words_of
+from tunnelprobe.data.columns import find_column, named_columns, read_cells, words_of
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.finding import Finder
 from tunnelprobe.data.folder_checks import MASK_WORDS
@@ -17,7 +17,7 @@ from tunnelprobe.data.images import FileImages
 from tunnelprobe.data.labels import NO_LABEL, check_labels, typed_names
 from tunnelprobe.data.lists import read_list
 from tunnelprobe.data.options import SourceOptions
-from tunnelprobe.errors import Flag, InputError, suggest
+from tunnelprobe.errors import Flag, InputError, some_of, suggest
 from tunnelprobe.progress import without_notes
 
 logger = logging.getLogger(__name__)

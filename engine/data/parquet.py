@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from tunnelprobe.data.arrays import numbered_part
-from tunnelprobe.data.columns import as_text, find_column, named_columns, some_of
+from tunnelprobe.data.columns import as_text, find_column, named_columns
 from tunnelprobe.data.containers import damaged
 from tunnelprobe.data.dataset import Listing, RawImage
 from tunnelprobe.data.given_splits import split_by_columns, split_named_in
@@ -20,7 +20,7 @@ from tunnelprobe.data.images import stamp_files
 from tunnelprobe.data.labels import NO_LABEL, check_labels, label_names
 from tunnelprobe.data.limits import UnreadableImageError
 from tunnelprobe.data.options import SourceOptions
-from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.errors import Flag, InputError, some_of
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 _BLOCK_BYTES = 16_000_000

@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tunnelprobe.data.columns import some_of
 from tunnelprobe.data.containers import chain
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.given_splits import split_of_file
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.errors import InputError, some_of, warn
 
 logger = logging.getLogger(__name__)
 

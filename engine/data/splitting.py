@@ -12,11 +12,11 @@ import numpy as np
 import polars as pl
 
 from tunnelprobe.data import drawing, groups
-from tunnelprobe.data.columns import as_text, find_column, some_of
+from tunnelprobe.data.columns import as_text, find_column
 from tunnelprobe.data.dataset import ImageDataset, ImageSplit, ListedRows, Listing
 from tunnelprobe.data.labels import NO_LABEL, check_classes, other_task
 from tunnelprobe.data.options import DataOptions
-from tunnelprobe.errors import Flag, InputError, suggest, warn
+from tunnelprobe.errors import Flag, InputError, some_of, suggest, warn
 
 logger = logging.getLogger(__name__)
 
