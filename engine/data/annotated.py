@@ -45,7 +45,7 @@ def list_annotated(
     except InputError as error:
         plain = error
     try:
-        tabled, n_listed = _list_tables(folder, tables, images, options)
+        tabled, label_of = _list_tables(folder, tables, images, options)
     except InputError as error:
         if isinstance(plain, InputError):
             raise InputError(
@@ -60,14 +60,13 @@ def list_annotated(
     if tabled.followed - {"group"}:
         return _in_place_of(plain, tabled)
 
-    class_of = {file: name for part in plain.parts.values() for file, name in _by_file(part).items()}
-    label_of = {file: name for part in tabled.parts.values() for file, name in _by_file(part).items()}
+    class_of = _by_file(plain)
     pairs = {(class_of[file], label) for file, label in label_of.items() if file in class_of}
     n_classes, n_labels = (len({pair[side] for pair in pairs}) for side in (0, 1))
     agrees = not tabled.labelled or len(pairs) == n_classes == n_labels
     gives_split = len(tabled.parts) > len(plain.parts) == 1
     # One table of a few of the images, such as blurry.csv or test_errors.csv, is only a remark on them.
-    if len(tables) == 1 and 2 * n_listed < len(class_of) and first.stem.lower() not in SPLIT_WORDS:
+    if len(tables) == 1 and 2 * len(label_of) < len(class_of) and first.stem.lower() not in SPLIT_WORDS:
         if gives_split:
             unread = f"{first} may give its own. To follow that, write it as train.csv and test.csv"
             tabled = replace(tabled, unread_split=unread)
@@ -116,8 +115,8 @@ def _plainest(files: list[str]) -> list[str]:
 
 def _list_tables(
     folder: Path, tables: Tables, images: Sequence[str], options: SourceOptions
-) -> tuple[Listing, int]:
-    """The dataset by its tables, and how many of its images they list themselves."""
+) -> tuple[Listing, dict[str, str]]:
+    """The dataset by its tables, and the label of each file that they list themselves."""
     seen: dict[object, str] = {}
     for file, split in tables.items():
         path = PurePosixPath(file)
@@ -126,24 +125,25 @@ def _list_tables(
     finder = Finder(folder.absolute(), images)
     listings = {file: list_manifest(folder / file, options, finder) for file in tables}
     tabled = join(folder, listings, tables)
-    n_listed = sum(len(part.ids) for part in tabled.parts.values())
+    label_of = _by_file(tabled)
     if "train" in tabled.parts:
-        return tabled, n_listed
+        return tabled, label_of
     # Tables for the held-out images alone: the class folders have the rest.
     listed = {file for one in listings.values() for part in one.parts.values() for file in _files(part)}
     rest = [image for image in images if os.path.normpath(finder.root / image) not in listed]
     if not rest or not tabled.labelled:
         raise InputError(f"{folder} has {some_of(tables, 3)}, but no table for train. Add train.csv.")
     plain = list_folder(folder, rest)
-    return replace(tabled, parts={**plain.parts, **tabled.parts}, class_order=plain.class_order), n_listed
+    return replace(tabled, parts={**plain.parts, **tabled.parts}, class_order=plain.class_order), label_of
 
 
 def _files(part: ListedRows) -> list[str]:
     return [os.path.normpath(part.images.locate(index)) for index in part.indices]
 
 
-def _by_file(part: ListedRows) -> dict[str, str]:
-    return dict(zip(_files(part), part.names, strict=True))
+def _by_file(listing: Listing) -> dict[str, str]:
+    parts = listing.parts.values()
+    return {file: name for part in parts for file, name in zip(_files(part), part.names, strict=True)}
 
 
 def _with_columns(plain: Listing, tabled: Listing) -> Listing:

@@ -39,6 +39,11 @@ class Understood:
     def sizes(self) -> dict[str, int]:
         return {split: len(self.dataset.splits[split]) for split in self.attributes["splits"]}
 
+    def is_listed_in(self, split: Path) -> bool:
+        return (read_attributes(split) or {}).get("listing") == self.dataset.splits[
+            split.name
+        ].listing_fingerprint
+
     def inspect(self, name: str) -> None:
         train = self.dataset.splits["train"]
         self.encoder.inspect(name, train, _sample(self.encoder, train, _INSPECTED))
@@ -80,7 +85,7 @@ def dry_run(
         for split, size in one.sizes.items()
     )
     needed = int((table["n_rows"] - table["n_done"]).sum()) * row_bytes
-    _log.info("The cache needs up to %s more of the disk.", format_size(needed))
+    _log.info("The cache needs about %s more of the disk.", format_size(needed))
     _log.info("%s shows inputs as the model will see them.", save_sheet(sections, cache))
     writing.check_space(cache, needed, NO_SPACE)
     return table
@@ -89,21 +94,24 @@ def dry_run(
 def _rows_done(
     cache: Path, header: writing.Header, datasets: Mapping[str, Understood], *, overwrite: bool
 ) -> dict[tuple[str, str], int]:
-    """By dataset and split, the rows that the cache has with these settings. No image is compared."""
+    """By dataset and split, the rows that the cache has of these settings and files. No image is read."""
     if not (cache / METADATA).exists():
         return {}
+    remedy = "Use another --cache, or --overwrite."
     if changes := writing.differences(read_root(cache)["settings"], header.settings):
-        fate = (
-            "All that it holds would be discarded." if overwrite else "Use another --cache, or --overwrite."
-        )
+        fate = "All that it holds would be discarded." if overwrite else remedy
         warn(f"{cache} was made with another backbone or other settings: {'; '.join(changes)}. {fate}")
-    same = [
-        name
-        for name, one in datasets.items()
-        if (read_attributes(cache / name) or {}).get("fingerprint") == one.attributes["fingerprint"]
-    ]
-    rows = describe_splits(cache, same).select("dataset", "split", "n_done").rows()
-    return {(name, split): n_done for name, split, n_done in rows}
+        return {}
+    done = {}
+    for name, one in datasets.items():
+        rows = describe_splits(cache, [name]).filter(pl.col("n_done") > 0).select("split", "n_done").rows()
+        same = (read_attributes(cache / name) or {}).get("fingerprint") == one.attributes["fingerprint"]
+        if rows and not (same and all(one.is_listed_in(cache / name / split) for split, _ in rows)):
+            fate = "The rows that differ would be made again." if overwrite else remedy
+            warn(f"{cache / name} was made with other images, labels or settings. {fate}")
+        else:
+            done |= {(name, split): n_done for split, n_done in rows}
+    return done
 
 
 def _sample(encoder: Encoder, split: ImageSplit, count: int) -> Iterator[Decoded]:

@@ -87,6 +87,8 @@ LAYOUTS = {
     },
     "a list of the test images alone": images("images/{c}/{n}.jpg")
     | {"test.txt": lines("{c}/{n}", range(6, 10))},
+    "class folders, with numbers for test": images("{s}/{c}/{n}.jpg")
+    | {"test.txt": "".join(f"test/{CLASSES[n]}/{n}.jpg {n % 2}\n" for n in ROWS["test"])},
     "one table of splits": images("{c}/{n}.jpg")
     | {"info.csv": lines("{c}/{n}.jpg,{t}", header="file,is_train\n")},
 }

@@ -86,7 +86,7 @@ def test_info_tells_what_it_can_of_a_released_and_an_imported_cache(tmp_path, ca
 def test_a_dry_run_draws_the_models_inputs_and_writes_nothing_else(tmp_path, images, cache, caplog):
     notes(caplog, images, cache, dry_run=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["images", "net.inputs.png"]
-    assert "needs up to 2.88 kB more" in caplog.text  # 36 rows of 40 float16 features
+    assert "needs about 2.88 kB more" in caplog.text  # 36 rows of 40 float16 features
     first = Image.open(images / "train/ant/00.bmp").resize((11, 9)).crop((2, 0, 10, 8))
     drawn = np.asarray(Image.open(tmp_path / "net.inputs.png"))[26:154:16, 8:136:16]
     assert np.abs(drawn.astype(int) - first).max() <= 1
@@ -98,6 +98,11 @@ def test_a_dry_run_counts_finished_rows_names_a_clash_and_leaves_the_cache_alone
     assert run(images, cache, dry_run=True)["n_done"].to_list() == [27, 9]
     with pytest.warns(TunnelprobeWarning, match="weights.*would be discarded"):
         assert run(images, cache, model=Net(1), dry_run=True, overwrite=True)["n_done"].sum() == 0
+    with pytest.warns(TunnelprobeWarning, match="other images, labels or settings"):
+        assert run(images, cache, per_class=2, dry_run=True)["n_done"].sum() == 0
+    (images / "train/ant/01.bmp").unlink()
+    with pytest.warns(TunnelprobeWarning, match="other images, labels or settings"):
+        assert run(images, cache, dry_run=True)["n_done"].sum() == 0
     assert {path: path.stat().st_mtime_ns for path in cache.rglob("*")} == before
     (images / "train/ant/00.bmp").write_bytes(b"")
     with pytest.raises(InputError, match=r"00\.bmp: the file is empty"):
