@@ -66,7 +66,12 @@ def list_annotated(
     agrees = not tabled.labelled or len(pairs) == n_classes == n_labels
     gives_split = len(tabled.parts) > len(plain.parts) == 1
     # One table of a few of the images, such as blurry.csv or test_errors.csv, is only a remark on them.
-    if len(tables) == 1 and 2 * len(label_of) < len(class_of) and first.stem.lower() not in SPLIT_WORDS:
+    is_minor = (
+        len(tables) == 1 and 2 * len(label_of) < len(class_of) and first.stem.lower() not in SPLIT_WORDS
+    )
+    unlisted = {name for file, name in class_of.items() if file not in label_of}
+    # Unless it lists all of one folder beside it, which then is no class.
+    if is_minor and (n_classes != 1 or first.parent.name or unlisted == set(class_of.values())):
         if gives_split:
             unread = f"{first} may give its own. To follow that, write it as train.csv and test.csv"
             tabled = replace(tabled, unread_split=unread)

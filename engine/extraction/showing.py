@@ -102,7 +102,7 @@ def _rows_done(
         fate = "All that it holds would be discarded." if overwrite else remedy
         warn(f"{cache} was made with another backbone or other settings: {'; '.join(changes)}. {fate}")
         return {}
-    done = {}
+    done: dict[tuple[str, str], int] = {}
     for name, one in datasets.items():
         rows = describe_splits(cache, [name]).filter(pl.col("n_done") > 0).select("split", "n_done").rows()
         same = (read_attributes(cache / name) or {}).get("fingerprint") == one.attributes["fingerprint"]

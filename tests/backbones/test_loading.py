@@ -201,7 +201,9 @@ def test_a_timm_transformer_takes_weights_of_either_size(tmp_path, saved_at):
     torch.save(module.state_dict(), tmp_path / "weights.pt")
     overlay = {"file": str(tmp_path / "weights.pt"), "hf_hub_id": None}
     theirs = timm.create_model("test_vit", pretrained=True, pretrained_cfg_overlay=overlay, img_size=64)
-    found = features(load_backbone("timm:test_vit", weights=tmp_path / "weights.pt", size=64), noise(64))
+    found = features(
+        load_backbone("timm:test_vit.r160_in1k", weights=tmp_path / "weights.pt", size=64), noise(64)
+    )
     assert_same(found["blocks.5"], hooked(theirs, noise(64), ["blocks.5"])["blocks.5"][:, 1:].mean(1))
 
 

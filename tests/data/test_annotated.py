@@ -235,6 +235,12 @@ def test_a_list_keeps_its_first_line_and_guesses_no_label_among_numbers(tmp_path
     assert open_dataset(tmp_path / "a.txt", label_column="column_4").classes == ("0", "1")
 
 
+def test_a_table_of_one_whole_folder_is_read_however_many_images_lie_beside_it(tmp_path):
+    others = images("previews/{n}_a.png") | images("previews/{n}_b.png")
+    table = {"info.csv": lines("scans/{n}.png,{c},{s}", header="path,label,split\n")}
+    assert understood(open_dataset(write(tmp_path, images("scans/{n}.png") | others | table))) == EXPECTED
+
+
 def test_a_split_word_in_a_list_is_never_part_of_a_class(tmp_path):
     write(
         tmp_path, images("{n}.jpg") | {"all.txt": lines("{n}.jpg {c} {s}"), "bare.txt": lines("{n}.jpg {s}")}
