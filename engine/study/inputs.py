@@ -16,7 +16,7 @@ from tunnelprobe.extraction.listing import load_planned
 from tunnelprobe.extraction.run import cache_header
 from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import given_identity, identity
-from tunnelprobe.probes.joining import LABEL
+from tunnelprobe.probes.rows import LABEL
 from tunnelprobe.progress import without_notes
 from tunnelprobe.study.description import HUBS, Dataset, Study, StudyBackbone, extract_options
 from tunnelprobe.study.jobs import open_images
