@@ -1,4 +1,4 @@
-"""The commands that read results: metrics, summarize, compare, shap, compression and report."""
+"""The commands that read results: metrics, summarize, compare, shap and compression."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -47,7 +47,7 @@ _SHOWN = {
 }
 
 
-def _measured(score: str | None, accuracy: str | None) -> dict[str, Any]:
+def measured(score: str | None, accuracy: str | None) -> dict[str, Any]:
     """In Python, accuracy="accuracy" is the default, and cannot be told from a request for it."""
     return {
         "score": score or (accuracy if accuracy == "accuracy" else None),
@@ -92,7 +92,7 @@ def metrics(
         table = tunnel.metrics(
             probes,
             id=id,
-            **_measured(score, accuracy),
+            **measured(score, accuracy),
             per=per,
             bootstrap=bootstrap,
             out=out,
@@ -238,62 +238,3 @@ def compression(
             progress=progress,
         )
     print_table(result.drop("split"))
-
-
-@app.command()
-def report(
-    probes: Probes,
-    out: Annotated[Path, Option(metavar="REPORT.html", help="The page to write.")],
-    id: Id = None,
-    score: Score = None,
-    accuracy: Accuracy = None,
-    by: Annotated[
-        str | None, Option(metavar="COL,...", help="Overlay the curves by these variables.")
-    ] = None,
-    cache: Annotated[
-        list[Path] | None, Option(metavar="CACHE.zarr", help="Add rank by layer from a cache. Repeatable.")
-    ] = None,
-    tsne: Annotated[
-        str, Option(metavar="auto|NAME,...", help="Add t-SNE maps of these layers of each cache.")
-    ] = "",
-    comparisons: Annotated[
-        list[Path] | None,
-        Option("--compare", metavar="TABLE", help="Plot a table from `compare`. Repeatable."),
-    ] = None,
-    slopes: Annotated[
-        list[Path] | None, Option("--shap", metavar="TABLE", help="Plot a table from `shap`. Repeatable.")
-    ] = None,
-    ranks: Annotated[
-        list[Path] | None,
-        Option("--compression", metavar="TABLE", help="Plot a table from `compression`. Repeatable."),
-    ] = None,
-    effects: Annotated[
-        bool, Option(help="Without --compare or --shap, work them out from the variables.")
-    ] = True,
-    title: Annotated[str | None, Option(metavar="TEXT", help="The page's heading.")] = None,
-    figures: Annotated[
-        Path | None, Option(metavar="DIR", help="Save each figure in this folder too.")
-    ] = None,
-    formats: Annotated[str, Option(metavar="pdf,svg,png", help="The formats for --figures.")] = "pdf",
-) -> None:
-    """Write one HTML page: the layer to use, the curves, the metrics and the tests."""
-    from tunnelprobe.report.page import write_report
-
-    with progress_bars() as progress:
-        write_report(
-            probes,
-            out,
-            id=id,
-            **_measured(score, accuracy),
-            by=by,
-            caches=cache or (),
-            tsne=tsne,
-            comparisons=comparisons or (None if effects else ()),
-            slopes=slopes or (None if effects else ()),
-            compression=ranks or (),
-            title=title,
-            figures=figures,
-            formats=formats,
-            progress=progress,
-        )
-    print(f"Wrote {out}" + ("." if figures is None else f", and its figures in {figures}."))
