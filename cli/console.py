@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tunnelprobe.progress import Progress, ProgressEvent
+from tunnelprobe.typesetting import one_line
 
 if TYPE_CHECKING:
     import polars as pl
@@ -14,18 +15,21 @@ if TYPE_CHECKING:
 _LOG_INTERVAL_SECONDS = 10
 
 
-def print_table(table: "pl.DataFrame") -> None:
+def print_table(table: "pl.DataFrame", decimals: int | None = None) -> None:
     """Print every row and column, with no cell cut short."""
     from tabulate import tabulate
 
     def text(value: object) -> str:
+        if isinstance(value, float) and decimals is not None:
+            return f"{value:z.{decimals}f}"
         if isinstance(value, float):
             return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
-        return "-" if value is None else str(value)
+        return "-" if value is None else one_line(str(value))
 
     rows = [list(map(text, row)) for row in table.iter_rows()]
     sides = ["right" if dtype.is_numeric() else "left" for dtype in table.dtypes]
-    print(tabulate(rows, table.columns, "plain", disable_numparse=True, colalign=sides if rows else None))
+    headings = list(map(one_line, table.columns))
+    print(tabulate(rows, headings, "plain", disable_numparse=True, colalign=sides if rows else None))
 
 
 class _Pace:

@@ -1,13 +1,16 @@
-"""The command that writes the HTML report."""
+"""The commands that draw: report and similarity."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+import tunnelprobe
 from tunnelprobe.cli.analysis import Accuracy, Id, Probes, Score, measured
-from tunnelprobe.cli.console import progress_bars
+from tunnelprobe.cli.console import print_table, progress_bars
+from tunnelprobe.cli.declared import command
+from tunnelprobe.report.options import SimilarityOptions
 
 app = typer.Typer()
 
@@ -69,3 +72,30 @@ def report(
             progress=progress,
         )
     print(f"Wrote {out}" + ("." if figures is None else f", and its figures in {figures}."))
+
+
+@command(app, SimilarityOptions)
+def similarity(
+    caches: Annotated[
+        list[Path], typer.Argument(metavar="CACHE.zarr...", help="One cache, or several with the same rows.")
+    ],
+    **given: Any,
+) -> None:
+    """Measure how alike layers are, by linear CKA. It needs no labels."""
+    from tunnelprobe.analysis.similarity import PANEL, as_matrices
+
+    column = SimilarityOptions(caches, **given).column
+    with progress_bars() as progress:
+        table = tunnelprobe.similarity(caches, **given, progress=progress)
+    for part in table.partition_by(PANEL):
+        dataset, split, down, across = part.select(PANEL).row(0)
+        names = down if down == across else f"{down} (down) and {across} (across)"
+        print(f"{column} of {names}, on {part['n_rows'][0]:,} rows of {dataset}/{split}:")
+        print_table(as_matrices(part, column), decimals=2)
+        if down != across:
+            layers = part.select("layer_index_b", "layer_b").unique(maintain_order=True).iter_rows()
+            print("Across:", ", ".join(f"{index} {layer}" for index, layer in layers))
+        print()
+    print(
+        f"The heat map is in {given['figure']}." if given["figure"] else "--figure cka.pdf draws a heat map."
+    )

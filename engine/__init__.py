@@ -36,6 +36,7 @@ _HOMES = {
     "run_demo": "study.demo",
     "run_study": "study.run",
     "shap_slope": "analysis.slopes",
+    "similarity": "report.heat_maps",
     "summarize": "analysis.summary",
     "train": "training.run",
     "write_report": "report.page",
@@ -64,6 +65,7 @@ __all__ = [
     "run_demo",
     "run_study",
     "shap_slope",
+    "similarity",
     "summarize",
     "train",
     "write_report",
@@ -85,6 +87,7 @@ if TYPE_CHECKING:
     from tunnelprobe.probes.export import load_probe
     from tunnelprobe.probes.run import fit
     from tunnelprobe.report.contents import figures
+    from tunnelprobe.report.heat_maps import similarity
     from tunnelprobe.report.page import write_report
     from tunnelprobe.study.demo import run_demo
     from tunnelprobe.study.run import run_study

@@ -61,7 +61,35 @@ WRITERS = {
     "cliffs_delta": "compare",
     "slope_normalized": "shap",
     "numerical_rank": "compression",
+    "cka_debiased": "similarity",
 }
+
+RECIPE_COLUMNS = (
+    *("target", "task", "score_name", "solver", "shots", "seed", "folds", "settings", "test_on", "control"),
+)
+# What LaTeX and Markdown show of a wide table, after its backbone, dataset and recipe.
+MAIN_COLUMNS = {
+    "metrics": (
+        *("layer", "id_normalized", "ood_normalized", "n_datasets"),
+        *("chosen_layer_name", "chosen_score", "last_score", "gain", "retained", "tunnel_significant"),
+    ),
+    "compare": (
+        "variable",
+        "level_a",
+        "level_b",
+        "metric",
+        "n_pairs",
+        "difference",
+        "cliffs_delta",
+        "p_holm",
+    ),
+    "shap": ("variable", "level", "baseline", "slope"),
+    "compression": ("layer", "n_features", "numerical_rank", "effective_rank", "within_between", "nc1"),
+}
+
+
+def writer_of(columns: Container[str]) -> str | None:
+    return next((command for name, command in WRITERS.items() if name in columns), None)
 
 
 def variable_column(name: str, variables: Container[str]) -> str:

@@ -221,4 +221,6 @@ SCORES = {
     ),
     "correlation": Score("correlation", _VALUES, _correlation),
 }
+# These fill the columns that are named after accuracy, are shown as percentages, and gain in points.
+ACCURACIES = ["accuracy", "top5", "balanced_accuracy"]
 DEFAULT_SCORES = {"classes": "accuracy", "multilabel": "average_precision", "regression": "r2"}

@@ -1,4 +1,7 @@
-"""The one reader and writer of tables: Parquet, and CSV as people and spreadsheets save it."""
+"""The one reader and writer of tables: Parquet, and CSV as people and spreadsheets save it.
+
+LaTeX and Markdown are written for people, and never read back.
+"""
 
 import csv
 import io
@@ -13,11 +16,13 @@ from pathlib import Path
 import polars as pl
 
 from tunnelprobe.cells import escape_formulas, infer_types, unescape_formulas
-from tunnelprobe.columns import WRITERS
+from tunnelprobe.columns import WRITERS, writer_of
 from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.files import PathLike, decode_text, replacing, spare_inputs
 from tunnelprobe.progress import without_notes
+from tunnelprobe.sheets import as_sheet
 from tunnelprobe.sizes import format_size
+from tunnelprobe.typesetting import SUFFIXES, signed_by, typeset
 
 TableSource = PathLike | pl.DataFrame
 
@@ -85,8 +90,11 @@ def check_table_path(path: PathLike) -> Path:
     path = Path(path).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file, such as {path / 'table.csv'}.")
-    if path.suffix.lower() not in (".csv", ".tsv", *_PARQUET):
-        raise InputError(f"{path}: a table's format follows its suffix. End the name in .csv or .parquet.")
+    if path.suffix.lower() not in (".csv", ".tsv", *_PARQUET, *SUFFIXES):
+        raise InputError(
+            f"{path}: a table's format follows its suffix. End the name in .csv or .parquet or, for a "
+            "document, in .tex or .md."
+        )
     parent = next(folder for folder in path.absolute().parents if folder.exists())
     if not parent.is_dir():
         raise InputError(f"{path} cannot be written, since {parent} is a file. Choose another place.")
@@ -99,25 +107,43 @@ def check_output(out: PathLike | None, command: str, inputs: Iterable[object] = 
         return
     path = check_table_path(out)
     spare_inputs(path, inputs)
-    try:
-        with without_notes(), warnings.catch_warnings(action="ignore"):
-            held = read_table(path, optional=list(WRITERS)).columns if path.is_file() else None
-    except InputError:
-        return  # no table, such as an empty or damaged file
-    if held and next((WRITERS[name] for name in WRITERS if name in held), None) != command:
+    if command == "fit" and path.suffix.lower() in SUFFIXES:
+        raise InputError(
+            Flag("out"),
+            f" {path}: other commands read this table, so end its name in .csv or .parquet. For a document, "
+            f"save the table of `rank` or `metrics` as {path.suffix}.",
+        )
+    if path.is_file() and _is_foreign(path, command):
         problem = f" {path} exists and is not a table from {command}. Choose another name, or remove it."
         raise InputError(Flag("out"), problem)
 
 
-def write_table(table: pl.DataFrame, path: PathLike) -> None:
-    """Write Parquet or CSV by the suffix. A crash leaves the old file or the new one."""
+def _is_foreign(path: Path, command: str) -> bool:
+    if path.suffix.lower() in SUFFIXES:
+        return path.stat().st_size > 0 and signed_by(path) != command
+    try:
+        with without_notes(), warnings.catch_warnings(action="ignore"):
+            held = read_table(path, optional=list(WRITERS)).columns
+    except InputError:
+        return False  # no table, such as an empty or damaged file
+    return writer_of(held) != command
+
+
+def write_table(table: pl.DataFrame, path: PathLike, shown: pl.DataFrame | None = None) -> None:
+    """Write the format that the suffix names. A crash leaves the old file or the new one.
+
+    LaTeX and Markdown get `shown`, or else the table's main columns.
+    """
     path = check_table_path(path)
     # Through a buffer, so that a full disk is an ordinary OSError and not one of Polars' own.
-    buffer = io.BytesIO()
-    if path.suffix.lower() in _PARQUET:
+    buffer, suffix = io.BytesIO(), path.suffix.lower()
+    if suffix in _PARQUET:
         table.write_parquet(buffer)
+    elif suffix in SUFFIXES:
+        sheet = as_sheet(table if shown is None else shown)
+        buffer.write(typeset(sheet, suffix, writer_of(table.columns) or "").encode())
     else:
-        escape_formulas(table).write_csv(buffer, separator="\t" if path.suffix.lower() == ".tsv" else ",")
+        escape_formulas(table).write_csv(buffer, separator="\t" if suffix == ".tsv" else ",")
     with replacing(path) as temporary:
         temporary.write_bytes(buffer.getbuffer())
 
@@ -142,6 +168,8 @@ def _is_parquet(path: Path) -> bool:
         raise InputError(f"{path} is a folder, not a table. Name a .csv or .parquet file.{hint}")
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the table's path.")
+    if path.suffix.lower() in SUFFIXES and (command := signed_by(path)):
+        raise InputError(f"{path} holds a few rounded columns, for people. Save a .csv from `{command}` too.")
     if path.stat().st_size > MAX_BYTES:
         raise _too_large(path, format_size(MAX_BYTES))
     return path.suffix.lower() in _PARQUET

@@ -2,10 +2,9 @@
 
 import polars as pl
 
+from tunnelprobe.scores import ACCURACIES as ACCURACIES
 from tunnelprobe.scores import SCORES
 
-# These fill the columns that are named after accuracy, are shown as percentages, and gain in points.
-ACCURACIES = ["accuracy", "top5", "balanced_accuracy"]
 ERRORS = [name for name, kind in SCORES.items() if kind.sign < 0]
 FRACTIONS = [*ACCURACIES, "auroc", "average_precision", "macro_f1"]
 

@@ -52,8 +52,8 @@ def write_report(asked: PageOptions) -> Path:
             drawn[section].append(
                 tag("figure", picture, tag("figcaption", chart.caption), id=f"figure-{chart.name}")
             )
-            if figures is not None:
-                style.save(chart, Path(figures).expanduser(), suffixes)
+            for suffix in () if figures is None else suffixes:
+                style.save(chart.figure, Path(figures or "").expanduser() / f"{chart.name}.{suffix}")
             tally.add()
     with replacing(path) as temporary:
         temporary.write_text(_page(findings, drawn, asked.title), encoding="utf-8")

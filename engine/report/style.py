@@ -122,7 +122,6 @@ def inline_svg(figure: Figure) -> str:
     return f"<svg {box}>" + re.sub(r">\n\s*<", "><", body)
 
 
-def save(chart: Chart, folder: Path, formats: Sequence[str]) -> None:
-    for suffix in formats:
-        with styled(), replacing(folder / f"{chart.name}.{suffix}") as temporary:
-            chart.figure.savefig(temporary)
+def save(figure: Figure, path: Path) -> None:
+    with styled(), replacing(path) as temporary:
+        figure.savefig(temporary)
