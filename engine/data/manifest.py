@@ -33,9 +33,9 @@ def list_manifest(path: Path, options: SourceOptions, dataset: Finder | None = N
     finders = [own] if dataset is None else [dataset] if dataset.root == own.root else [own, dataset]
     if options.root is not None:
         finders.insert(0, Finder(Path(options.root).absolute()))
-    table = _read(path, options, finders)
+    table = read_manifest(path, options, finders)
     named = named_columns(table.columns, options)
-    column, finder = _find_input(table, named.get("input_column"), finders, path, options)
+    column, finder = find_input(table, named.get("input_column"), finders, path, options)
     cells = _stripped(table[column])
     if "" in cells:
         raise InputError(
@@ -80,7 +80,11 @@ def _companion(path: Path, table: pl.DataFrame, finders: list[Finder], options: 
     for word in ("test", "val", "valid"):
         other = path.with_name(path.name.replace("train", word))
         with suppress(InputError), without_notes():
-            if other != path and other.is_file() and _read(other, options, finders).columns == table.columns:
+            if (
+                other != path
+                and other.is_file()
+                and read_manifest(other, options, finders).columns == table.columns
+            ):
                 return f"{other.name} lies beside it. To test on that, give their folder"
     return None
 
@@ -97,7 +101,7 @@ def _stripped(column: pl.Series) -> list[str]:
     return column.str.strip_chars().fill_null("").to_list()
 
 
-def _read(path: Path, options: SourceOptions, finders: list[Finder]) -> pl.DataFrame:
+def read_manifest(path: Path, options: SourceOptions, finders: list[Finder]) -> pl.DataFrame:
     failure, table = None, pl.DataFrame()
     try:
         table = read_cells(path, (*_INPUT_COLUMNS, "label", "split"))
@@ -112,7 +116,7 @@ def _read(path: Path, options: SourceOptions, finders: list[Finder]) -> pl.DataF
     return table
 
 
-def _find_input(
+def find_input(
     table: pl.DataFrame, given: str | None, finders: list[Finder], path: Path, options: SourceOptions
 ) -> tuple[str, Finder]:
     """The column that is named for it, or else the only one whose cells name files, and where they lie."""

@@ -1,71 +1,137 @@
-"""Features of new, unlabelled images, made exactly as those in a cache were."""
+"""Features of new, unlabelled inputs, made exactly as those in a cache were."""
 
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from tunnelprobe.backbones.forward import tapped
-from tunnelprobe.backbones.layers import plan_layers
+from tunnelprobe.backbones.layers import LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import Backbone, Model, is_built_by_name, load_backbone
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.image_encoder import ImageEncoder
-from tunnelprobe.data.images import FileImages
+from tunnelprobe.data.loading import Decoded
+from tunnelprobe.data.unlabelled import NewInputs, list_unlabelled
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.extraction.provenance import recorded_options
 from tunnelprobe.files import PathLike
-from tunnelprobe.progress import without_notes
+from tunnelprobe.kinds import COUNT
+from tunnelprobe.progress import Progress, Tally, without_notes
 
 
 def embed(
     cache: PathLike,
-    images: PathLike | Sequence[PathLike],
+    images: NewInputs,
     *,
     layer: str,
     model: Model | None = None,
     weights: PathLike | None = None,
     dataset: str | None = None,
+    input_column: str | None = None,
+    root: PathLike | None = None,
+    batch_size: int | None = None,
     device: str = "auto",
-) -> torch.Tensor:
-    """One layer's float32 features for image files, a row each, ready for a probe from `load_probe`.
+    progress: Progress | None = None,
+) -> Tensor:
+    """One layer's float32 features, a row for each input, ready for a probe from `load_probe`.
 
-    The model, weights, preprocessing and pooling are the cache's. Give `model` if it was a live module, and
-    `model` or `weights` if they have moved. `dataset` matters only if preprocessing differs by it.
+    `images` are files, folders (in sorted order), tables, Pillow images, arrays or tensors, or a list of any.
+    `layer` may be A+B. The model, weights, preprocessing and pooling are the cache's. Give `model` if it was
+    a live module, and `model` or `weights` if they have moved. `dataset` matters only if preprocessing
+    differs by it.
     """
     opened, target = open_cache(cache), resolve_device(device)
-    settings = opened.settings
-    if settings["origin"] != "extract":
-        raise InputError(f"{opened.path} holds imported features, so its backbone is unknown. Use that tool.")
-    if layer not in opened.layers:
-        raise InputError(f'{opened.path} has no layer "{layer}". {suggest(str(layer), opened.layers)}')
-    paths = [os.fspath(Path(one).expanduser()) for one in _listed(images)]
-    encoder = _encoder(opened, dataset)
-    backbone = replace(_backbone(opened, encoder, model, weights), encoder=encoder)
-    pooling, layout = settings["pooling"][layer], settings["layouts"][layer]
-    plan = plan_layers(
+    size = None if batch_size is None else COUNT.check("batch_size", batch_size)
+    split = list_unlabelled(images, input_column=input_column, root=root)
+    embedder = Embedder.of(opened, layer, dataset=dataset, model=model, weights=weights)
+    features = torch.empty((len(split), embedder.width))
+
+    def refuse(batch: Decoded, row: int) -> None:
+        raise batch.refusal(split, row)
+
+    for rows, values in embedder.batches(split, target, refuse, batch_size=size, progress=progress):
+        features[rows] = values
+    return features
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """The backbone that made a cache, and a plan for the layers whose features lie side by side."""
+
+    backbone: Backbone
+    plan: LayerPlan
+    precision: str
+
+    @classmethod
+    def of(
+        cls, cache: Cache, layer: str, *, dataset: str | None, model: Model | None, weights: PathLike | None
+    ) -> "Embedder":
+        if cache.settings["origin"] != "extract":
+            raise InputError(
+                f"{cache.path} holds imported features, so its backbone is unknown. Make the new features "
+                "with the same tool, and in Python give them to the layer from load_probe."
+            )
+        names = str(layer).split("+")
+        for name in (name for name in names if name not in cache.layers):
+            raise InputError(f'{cache.path} has no layer "{name}". {suggest(name, cache.layers)}')
+        encoder = _encoder(cache, dataset)
+        backbone = replace(_backbone(cache, encoder, model, weights), encoder=encoder)
+        plans = [_plan(cache, backbone, name) for name in dict.fromkeys(names)]
+        layers = tuple(one for plan in plans for one in plan.layers)
+        folds = tuple(pair for pair in plans[0].folds if all(pair in plan.folds for plan in plans))
+        return cls(backbone, replace(plans[0], layers=layers, folds=folds), cache.settings["precision"])
+
+    @property
+    def width(self) -> int:
+        return sum(layer.width for layer in self.plan.layers)
+
+    def batches(
+        self,
+        split: ImageSplit,
+        device: torch.device,
+        on_unreadable: Callable[[Decoded, int], None],
+        *,
+        batch_size: int | None = None,
+        progress: Progress | None = None,
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """The readable rows of each batch, and their features on the host."""
+        encoder, tally = self.backbone.encoder, Tally(progress, "embed", len(split), "inputs")
+        size = batch_size or encoder.batch_size(device)
+        decoded = encoder.decode(split, range(len(split)), loader="torch", device=device, batch_size=size)
+        with (
+            tapped(self.backbone, self.plan, device=device, precision=self.precision) as run,
+            closing(decoded),
+        ):
+            for batch in decoded:
+                for row in batch.skipped:
+                    on_unreadable(batch, row)
+                if len(batch.rows):
+                    try:
+                        features = run(encoder.collate([batch.values.to(device)]))
+                    except torch.OutOfMemoryError:
+                        problem = (
+                            f"{device} has too little memory for {len(batch.rows)} inputs. Give a lower "
+                        )
+                        raise InputError(problem, Flag("batch_size"), ".") from None
+                    joined = torch.cat([features[layer.name] for layer in self.plan.layers], 1)
+                    yield batch.rows.tolist(), joined.cpu()
+                tally.add(len(batch.rows) + len(batch.skipped))
+
+
+def _plan(cache: Cache, backbone: Backbone, layer: str) -> LayerPlan:
+    pooling, layout = cache.settings["pooling"][layer], cache.settings["layouts"][layer]
+    return plan_layers(
         backbone,
         layers=[layer],
         pool="auto" if pooling == "none" else pooling,
         layout=None if pooling == "none" else layout,
-        protocol=opened.protocol,
+        protocol=cache.protocol,
     )
-    split = ImageSplit(
-        FileImages(Path.cwd(), paths), range(len(paths)), paths, np.zeros(len(paths), np.int64)
-    )
-    size = encoder.batch_size(target)
-    rows = [torch.empty((0, settings["widths"][layer]))]
-    with tapped(backbone, plan, device=target, precision=settings["precision"]) as forward:
-        for batch in encoder.decode(split, range(len(paths)), loader="torch", device=target, batch_size=size):
-            for row in batch.skipped:
-                raise batch.refusal(split, row)
-            rows.append(forward(encoder.collate([batch.values.to(target)]))[layer].cpu())
-    return torch.cat(rows)
 
 
 def _backbone(cache: Cache, encoder: ImageEncoder, model: Model | None, weights: PathLike | None) -> Backbone:
@@ -75,13 +141,13 @@ def _backbone(cache: Cache, encoder: ImageEncoder, model: Model | None, weights:
             with without_notes():
                 backbone = load_backbone(**options, **encoder.options(), protocol=cache.protocol)
         except InputError as error:
-            failures.append(error)
+            failures.append(InputError(f"The backbone that made {cache.path} fails to load. ", *error.parts))
             continue
         if backbone.fingerprint == cache.settings["weights"]:
             return backbone
-        problem = f"{backbone.spec} is not the backbone that made {cache.path}."
-        failures.append(InputError(f"{problem} Give the same model and weights."))
-    raise failures[-1]
+        failures.append(InputError(f"{backbone.spec} is not the backbone that made {cache.path}."))
+    remedy = " To give the one that did, use ", Flag("model"), " and ", Flag("weights"), "."
+    raise InputError(*failures[-1].parts, *remedy) from failures[-1]
 
 
 def _ways(cache: Cache, model: Model | None, weights: PathLike | None) -> Iterator[dict[str, Any]]:
@@ -91,7 +157,10 @@ def _ways(cache: Cache, model: Model | None, weights: PathLike | None) -> Iterat
     plain: dict[str, Any] = {"model": cache.settings["model"]} | given
     if recorded is not None:
         if model is None and "model" not in recorded and ":" not in plain["model"]:
-            raise InputError(f"{cache.path} was made with a live {plain['model']}. Give it as `model`.")
+            raise InputError(
+                f"{cache.path} was made with a live {plain['model']}. Give it, or a factory of it, as ",
+                Flag("model"), ".",
+            )  # fmt: skip
         yield plain | recorded | given
     elif weights is None:  # the first release drew random weights from the seed of its splits
         selections = [cache.dataset(name).attributes["settings"]["selection"] for name in cache.datasets]
@@ -103,15 +172,6 @@ def _ways(cache: Cache, model: Model | None, weights: PathLike | None) -> Iterat
         yield plain
 
 
-def _listed(images: PathLike | Sequence[PathLike]) -> list[PathLike]:
-    listed = [images] if isinstance(images, str | os.PathLike) else list(images)
-    if not all(isinstance(one, str | os.PathLike) for one in listed):
-        raise InputError(
-            "embed takes the paths of image files. Save the images, or use extract on a Dataset."
-        )
-    return listed
-
-
 def _encoder(cache: Cache, dataset: str | None) -> ImageEncoder:
     recipes = {
         ImageEncoder.from_identity(cache.dataset(name).attributes["settings"]["preprocessing"])
@@ -119,6 +179,8 @@ def _encoder(cache: Cache, dataset: str | None) -> ImageEncoder:
     }
     if len(recipes) != 1:
         raise InputError(
-            f"The datasets of {cache.path} differ in preprocessing, or there are none. Give `dataset`."
+            f"The datasets of {cache.path} differ in preprocessing, or there are none. Give ",
+            Flag("dataset"),
+            ".",
         )
     return recipes.pop()

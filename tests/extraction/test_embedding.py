@@ -1,9 +1,11 @@
 import json
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 import zarr
+from PIL import Image
 from small_extractions import Net, make_images, run
 
 from tunnelprobe import InputError, embed, extract
@@ -46,6 +48,71 @@ def test_another_backbone_and_an_unreadable_image_are_refused(tmp_path):
         embed(cache, images / "test/ant/00.bmp", layer="first", model=Net(seed=1))
     with pytest.raises(InputError, match=r"Cannot read .*none\.png"):
         embed(cache, [images / "test/ant/00.bmp", "none.png"], layer="first", model=Net())
+
+
+@pytest.fixture
+def new(images, cache):
+    """`embed` for a small cache, its test images in order, and their stored features."""
+    run(images, cache, store="float32")
+    stored = zarr.open_group(cache, mode="r")["pets/test"]
+
+    def features(given, layer="first", **options):
+        return embed(cache, given, layer=layer, model=Net(), device="cpu", batch_size=4, **options)
+
+    return features, [images / name for name in stored["sample_ids"][:]], stored["features"]
+
+
+def test_every_form_of_input_gets_the_stored_features(new, images, tmp_path):
+    features, files, stored = new
+    pixels = np.stack([np.asarray(Image.open(file)) for file in files])
+    names = [str(file.relative_to(images)) for file in files]
+    (images / "test/ant/.DS_Store").write_text("clutter")
+    (images / "list.txt").write_text("\n".join(names))
+    # Labels and splits that `extract` would refuse, or would order the rows by.
+    table = pl.DataFrame({"Path": names, "label": ["a", *[None] * 8], "split": ["test", "new", "train"] * 3})
+    table.write_csv(images / "new.csv", separator=";")
+    table.rename({"Path": "photo"}).write_parquet(tmp_path / "far.parquet")
+    pl.DataFrame({"image": [file.read_bytes() for file in files]}).write_parquet(tmp_path / "held.parquet")
+    forms = [
+        (images / "test", {}),
+        (np.array(files, str), {}),
+        (map(Image.open, files), {}),
+        (pixels, {}),
+        (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255, {}),
+        ([images / "test/ant", files[3], pixels[4], files[5].read_bytes(), images / "test/cat"], {}),
+        (images / "list.txt", {}),
+        (images / "new.csv", {}),
+        (table, {"root": images}),
+        (tmp_path / "far.parquet", {"root": images, "input_column": "photo"}),
+        (tmp_path / "held.parquet", {}),
+    ]
+    for given, options in forms:
+        np.testing.assert_allclose(features(given, **options), stored["first"][:], atol=1e-5)
+    for one in (pixels[0], Image.open(files[0])):
+        np.testing.assert_allclose(features(one), stored["first"][:1], atol=1e-5)
+    assert features([]).shape == (0, 16)
+
+
+def test_layers_lie_side_by_side_in_the_order_given(new):
+    features, files, stored = new
+    expected = np.hstack([stored["second"][:], stored["first"][:]])
+    np.testing.assert_allclose(features(files, "second+first"), expected, atol=1e-5)
+
+
+def test_what_is_no_input_is_named(new, images, tmp_path):
+    features, files, _ = new
+    (tmp_path / "empty").mkdir()
+    (images / "gap.csv").write_text(f"path,note\n{files[0]},a\n,b\n")
+    for given, options, message in [
+        (tmp_path / "empty", {}, "empty holds no images"),
+        ([(Image.open(files[0]), "ant")], {}, "A tuple is not an input"),
+        ([files[0], np.full((8, 8, 3), -1.5)], {}, "input 1 is float64 from -1.5"),
+        (images / "gap.csv", {}, "data row 2 has no path"),
+        (images / "gap.csv", {"input_column": "photo"}, "--input-column photo: .* has no such column"),
+        (files, {"root": images}, "--root is for a table"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            features(given, **options)
 
 
 def assert_embeds_its_test_images(cache, images):
