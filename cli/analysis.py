@@ -1,7 +1,7 @@
-"""The commands that read results: metrics, summarize, compare, shap and compression."""
+"""The commands that read results: summarize, compare, shap and compression."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -29,23 +29,6 @@ Where = Annotated[
 ]
 Seed = Annotated[int, Option(metavar="N", help="Seed of every random choice.")]
 
-_SHOWN = {
-    "dataset": (
-        *("dataset", "chosen_layer", "chosen_layer_name", "chosen_accuracy", "gain", "gain_significant"),
-        *("best_layer", "tunnel_start", "retained", "pearson", "alignment"),
-    ),
-    "backbone": (
-        "n_datasets",
-        "strength",
-        "tunnel_start",
-        "retained",
-        "pearson",
-        "alignment",
-        "n_significant",
-    ),
-    "layer": ("layer_index", "layer", "id_normalized", "ood_normalized", "ood_std"),
-}
-
 
 def measured(score: str | None, accuracy: str | None) -> dict[str, Any]:
     """In Python, accuracy="accuracy" is the default, and cannot be told from a request for it."""
@@ -55,7 +38,7 @@ def measured(score: str | None, accuracy: str | None) -> dict[str, Any]:
     }
 
 
-def _print_notes(table: "pl.DataFrame") -> None:
+def print_notes(table: "pl.DataFrame") -> None:
     notes = table.drop_nulls("note").group_by("note", maintain_order=True).len() if "note" in table else None
     for note, count in [] if notes is None else notes.head(10).iter_rows():
         first = table.filter(table["note"] == note).row(0, named=True)
@@ -66,48 +49,6 @@ def _print_notes(table: "pl.DataFrame") -> None:
         print(f"Note on {names}{f' and {count - 1} more' if count > 1 else ''}: {note}.")
     if notes is not None and notes.height > 10:
         print(f'The column "note" of --out holds {notes.height - 10} other notes.')
-
-
-@app.command()
-def metrics(
-    probes: Probes,
-    id: Id = None,
-    score: Score = None,
-    accuracy: Accuracy = None,
-    per: Annotated[
-        Literal["dataset", "backbone", "layer"],
-        Option(help="A row per OOD set, their mean per backbone, or the normalised curves."),
-    ] = "dataset",
-    bootstrap: Annotated[
-        bool, Option(help="Test each gain against noise, from the kept predictions.")
-    ] = True,
-    out: Out = None,
-) -> None:
-    """Find the best layer and the tunnel of each backbone on each OOD set."""
-    from tunnelprobe.analysis import tunnel
-    from tunnelprobe.analysis.recipes import varying
-    from tunnelprobe.analysis.verdict import verdict
-
-    with progress_bars() as progress:
-        table = tunnel.metrics(
-            probes,
-            id=id,
-            **measured(score, accuracy),
-            per=per,
-            bootstrap=bootstrap,
-            out=out,
-            progress=progress,
-        )
-    shown = ["backbone", *varying(table), *_SHOWN[per]]
-    if (table["score_name"] != "accuracy").any():
-        shown = [name.replace("chosen_accuracy", "chosen_score") for name in shown]
-        shown.insert(-len(_SHOWN[per]), "score_name")
-    print_table(table.select(*dict.fromkeys(shown)))
-    if per == "dataset":
-        print("", *verdict(table), sep="\n")
-        if (table["best_layer"] != table["chosen_layer"]).any():
-            print("chosen_layer is picked on validation, and best_layer on test, as in the paper.")
-    _print_notes(table)
 
 
 @app.command()
@@ -128,7 +69,7 @@ def summarize(
     result = summary.summarize(table, group=group, retained=retained, where=where or (), out=out)
     usual = [name for name in AIM if name in result and set(result[name]) == {FIRST_AIM.get(name)}]
     print_table(result.drop("settings", *usual, strict=False))
-    print(f"\nTunnel strength of these {result.height} rows: {strength_counts(result)}.")
+    print(f"\nStrength of these {result.height} rows, by the paper's rule: {strength_counts(result)}.")
 
 
 @app.command()
@@ -154,7 +95,7 @@ def compare(
         table, vary=vary, match=match, metric=metric, levels=levels, where=where or (), unit=unit, out=out
     )
     print_table(result.select(result.columns[: result.columns.index("stars") + 1]))
-    _print_notes(result)
+    print_notes(result)
 
 
 @app.command()

@@ -37,6 +37,8 @@ def demo(
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")] = Path("demo-output"),
 ) -> None:
     """Show a real tunnel on the bundled digits, with no download."""
+    from tunnelprobe.analysis.following import Asked
+    from tunnelprobe.analysis.tunnel import measure, read_curves
     from tunnelprobe.analysis.verdict import verdict
     from tunnelprobe.study.demo import run_demo
     from tunnelprobe.tables import read_table
@@ -45,7 +47,8 @@ def demo(
         table = run_demo(out, progress=progress)
     curve = _curve_lines(read_table(out / "probes.csv"), table.row(0, named=True))
     print("Linear probes on each layer of a small network that was trained on digits 0 to 3:", "", sep="\n")
-    print(*curve, "", *verdict(table), "", sep="\n")
+    said = verdict(measure(read_curves(out / "probes.csv", None, Asked()), bootstrap=True))
+    print(*curve, "", *said.lines(), "", sep="\n")
     print(f"Open {out / 'report.html'}. Beside it are cache.zarr, probes.csv and metrics.csv.")
 
 

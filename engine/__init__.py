@@ -33,6 +33,7 @@ _HOMES = {
     "list_layers": "extraction.listing",
     "load_probe": "probes.export",
     "metrics": "analysis.tunnel",
+    "rank": "analysis.ranking",
     "run_demo": "study.demo",
     "run_study": "study.run",
     "shap_slope": "analysis.slopes",
@@ -62,6 +63,7 @@ __all__ = [
     "list_layers",
     "load_probe",
     "metrics",
+    "rank",
     "run_demo",
     "run_study",
     "shap_slope",
@@ -74,6 +76,7 @@ __all__ = [
 if TYPE_CHECKING:
     from tunnelprobe.analysis.compression import compression
     from tunnelprobe.analysis.paired import compare
+    from tunnelprobe.analysis.ranking import rank
     from tunnelprobe.analysis.slopes import shap_slope
     from tunnelprobe.analysis.summary import summarize
     from tunnelprobe.analysis.tunnel import metrics

@@ -41,14 +41,19 @@ PROBE_SCHEMA: dict[str, type[pl.DataType]] = {
     **dict.fromkeys(["test_on", "control", "score_name"], pl.String),
     **dict.fromkeys(["score", "val_score", "chance", "auroc", "average_precision", "macro_f1"], pl.Float64),
     **dict.fromkeys(["log_loss", "r2", "mae", "correlation"], pl.Float64),
+    "n_groups": pl.Int64,
+    **dict.fromkeys(["solver_settings", "train_rows", "test_rows"], pl.String),
 }
 
 PROBE_COLUMNS = tuple(PROBE_SCHEMA)
+
+UNTRAINED, SHUFFLED = "untrained", "shuffled labels"  # the kinds of `control`
 
 # Format 1 let a variable take these names, so they are never refused as those of the first schema are.
 LATER_COLUMNS = (
     *("target", "task", "folds", "score_name", "score", "val_score", "chance", "auroc", "average_precision"),
     *("macro_f1", "log_loss", "r2", "mae", "correlation", "step", "test_on", "control"),
+    *("n_groups", "solver_settings", "train_rows", "test_rows"),
 )
 REFUSED_VARIABLES = frozenset(PROBE_SCHEMA) - set(LATER_COLUMNS)
 
@@ -57,6 +62,7 @@ WRITERS = {
     "probe_key": "fit",
     "tunnel_share": "metrics",
     "ood_normalized": "metrics",
+    "mean_rank": "rank",
     "retained_low": "summarize",
     "cliffs_delta": "compare",
     "slope_normalized": "shap",

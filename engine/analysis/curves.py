@@ -2,9 +2,26 @@
 
 import polars as pl
 
-from tunnelprobe.analysis.recipes import CURVE, RUN
+from tunnelprobe.analysis.recipes import CASE, CURVE, RUN
 from tunnelprobe.analysis.scales import SIGN, share_of_best
 from tunnelprobe.analysis.summary import mean_intervals
+
+
+def mean_of_seeds(probes: pl.DataFrame) -> pl.DataFrame:
+    """One curve for each case, at the layers that all its seeds have, with `n_seeds` and `seed_variance`."""
+    n_seeds, no_seed = pl.col("n_seeds"), pl.lit(None, pl.Int64).alias("seed")
+    probes = probes.with_columns(n_seeds=pl.col("seed").n_unique().over(CASE).cast(pl.Int64))
+    if (probes["n_seeds"] == 1).all():
+        return probes.with_columns(no_seed, seed_variance=0.0)
+    keys, validation = [*CASE, "layer_index"], pl.col("val_score")
+    probes = probes.filter(pl.len().over(keys) == n_seeds).with_columns(
+        no_seed,
+        pl.col("score", "chance").mean().over(keys).round(12),  # so that equal counts still tie
+        pl.col("^converged$").cast(pl.String).min().over(keys),
+        val_score=pl.when(validation.count() == pl.len()).then(validation.mean()).over(keys).round(12),
+        seed_variance=pl.col("score").var().over(keys).fill_null(0) / n_seeds,
+    )
+    return probes.unique(keys, maintain_order=True).sort(keys)
 
 
 def normalize(probes: pl.DataFrame) -> pl.DataFrame:

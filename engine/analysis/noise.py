@@ -5,23 +5,35 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import polars as pl
 
-from tunnelprobe.analysis.intervals import FEWEST_GROUPS, Interval, Measured, Resampler, effective_count
-from tunnelprobe.analysis.recipes import CURVE
+from tunnelprobe.analysis.chance import chance_p, measure_chance
+from tunnelprobe.analysis.intervals import (
+    ALPHA,
+    FEWEST_GROUPS,
+    Interval,
+    Measured,
+    Pair,
+    Resampler,
+    effective_count,
+    over_seeds,
+    score_interval,
+    seed_noise,
+)
+from tunnelprobe.analysis.recipes import CASE, CURVE
 from tunnelprobe.probes.kept import Kept, read_kept
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.scores import SCORES, Predictions
 
-ALPHA = 0.05
-
 Row = dict[str, Any]
 
 _SCHEMA = {
-    **dict.fromkeys(["gain_low", "gain_high", "pooled_score"], pl.Float64),
-    **dict.fromkeys(["as_good_from", "as_good_to", "n_groups"], pl.Int64),
+    **dict.fromkeys(["gain_low", "gain_high", "chosen_low", "chosen_high", "pooled_score"], pl.Float64),
+    **dict.fromkeys(["tunnel_p", "chance_p", "chance_score"], pl.Float64),
+    **dict.fromkeys(["as_good_from", "as_good_to", "kept_groups", "kept_labels"], pl.Int64),
     **dict.fromkeys(["fold_layers", "noise_note"], pl.String),
 }
 _LISTED = ("layer_index", "score", "probe_key", "beside", "store")
@@ -33,31 +45,36 @@ class _UnusableError(Exception):
 
 @dataclass(frozen=True)
 class LayerNoise:
-    """A gain's interval in the score's unit, and the first and last row of the layers as good as the best."""
+    """A gain's interval in the score's unit, and the first and last row of the layers as good as the best.
+
+    `drop_p` is the least one-sided p-value of a layer before the last against it.
+    """
 
     gain: Interval | None
     as_good: tuple[int, int]
+    drop_p: float | None
 
 
 def judge_layers(
-    resampler: Resampler, layers: Sequence[Measured], chosen: Measured, last: int | None, *, on_test: bool
+    layers: Sequence[Measured], chosen: Measured, last: int | None, *, on_test: bool
 ) -> LayerNoise:
     """A layer that was chosen on test pays for its rivals, by Bonferroni's rule."""
-    rivals = max(len(layers) - 1, 1)
+    rivals, seeds = max(len(layers) - 1, 1), seed_noise(layers)
     tail = ALPHA / 2 / (rivals if on_test else 1)
-    gain = None if last is None else resampler.interval(chosen, layers[last], tail)
+    gain = None if last is None else Pair(chosen, layers[last], seeds).interval(tail)
+    drop_p = min(Pair(layer, layers[last], seeds).p_value() for layer in layers[:last]) if last else None
     best = first = final = int(np.argmax([layer.value for layer in layers]))
 
     def as_good(row: int) -> bool:
         return (
-            0 <= row < len(layers) and resampler.interval(layers[best], layers[row], ALPHA / rivals)[0] <= 0
+            0 <= row < len(layers) and Pair(layers[best], layers[row], seeds).interval(ALPHA / rivals)[0] <= 0
         )
 
     while as_good(first - 1):
         first -= 1
     while as_good(final + 1):
         final += 1
-    return LayerNoise(gain, (first, final))
+    return LayerNoise(gain, (first, final), drop_p)
 
 
 class _FoldChoice:
@@ -75,44 +92,93 @@ class _FoldChoice:
         self.pooled = kept.predictions.where(better[kept.folds], self.pooled)
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """A curve's predictions, measured. `row` is what needs no test. Without `chance`, none can be made."""
+
+    row: Row
+    layers: dict[int, Measured]
+    by_folds: Measured | None = None
+    chance: Measured | None = None
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The tables with `_SCHEMA` added, in the score's own unit, and each case's choice of layer, measured."""
+
+    curves: pl.DataFrame
+    cases: pl.DataFrame
+    chosen: list[Measured | None]
+
+
 def add_noise(
-    table: pl.DataFrame, probes: pl.DataFrame, *, intervals: bool, progress: Progress | None
-) -> pl.DataFrame:
-    """Add `_SCHEMA` to a table with a row per curve. Gains are in the score's own unit."""
+    curves: pl.DataFrame,
+    cases: pl.DataFrame,
+    probes: pl.DataFrame,
+    *,
+    intervals: bool,
+    progress: Progress | None,
+) -> Noise:
+    """`curves` has a row for each seed, and `cases` one for all the seeds of a curve."""
+    chosen: list[Measured | None] = [None] * cases.height
     if not probes["probe_key"].count() or not (intervals or probes["folds"].count()):
         note = "no kept predictions, so no interval" if intervals else None
         nulls = {name: pl.lit(None, dtype) for name, dtype in _SCHEMA.items()}
-        return table.with_columns(**nulls | {"noise_note": pl.lit(note, pl.String)})
-    curves = table.select(*CURVE, "chosen_layer", "chosen_on", "last_index")
-    curves = curves.join(
-        probes.group_by(CURVE).agg(_LISTED), on=CURVE, nulls_equal=True, maintain_order="left"
+        nulls["noise_note"] = pl.lit(note, pl.String)
+        return Noise(curves.with_columns(**nulls), cases.with_columns(**nulls), chosen)
+    choice = ["chosen_layer", "chosen_on", "last_index"]
+    listed = (
+        curves.select(*CURVE, *choice)
+        .with_row_index("curve")
+        .join(probes.group_by(CURVE).agg(_LISTED), on=CURVE, nulls_equal=True, maintain_order="left")
+        .join(
+            cases[CASE].with_row_index("case"), on=CASE, how="left", nulls_equal=True, maintain_order="left"
+        )
     )
-    tally, rows = Tally(progress, "intervals", curves.height, "curves"), []
-    for curve in curves.iter_rows(named=True):
-        try:
-            rows.append(_examine(curve, intervals) if intervals or curve["folds"] else {})
-        except _UnusableError as reason:
-            rows.append({"noise_note": f"{reason}, so no interval" if intervals else str(reason)})
-        tally.add()
-    return table.hstack(pl.DataFrame(rows, schema=_SCHEMA))
+    tally = Tally(progress, "intervals", curves.height, "curves")
+    by_curve: list[Row] = [{}] * curves.height
+    by_case: list[Row] = [{}] * cases.height
+    for (case,), seeds in listed.group_by("case", maintain_order=True):
+        readings = []
+        for curve in seeds.iter_rows(named=True):
+            readings.append(_try_reading(curve, intervals))
+            judged = _judge(readings[-1], curve)
+            by_curve[curve["curve"]] = judged[0]
+            tally.add()
+        if case is not None:
+            together = _judge(_together(readings), cases.row(case, named=True)) if readings[1:] else judged
+            by_case[case], chosen[case] = together
+    curves, cases = (
+        table.hstack(pl.DataFrame(rows, schema=_SCHEMA))
+        for table, rows in ((curves, by_curve), (cases, by_case))
+    )
+    return Noise(curves, cases, chosen)
 
 
-def _examine(curve: Row, intervals: bool) -> Row:
+def _try_reading(curve: Row, intervals: bool) -> _Reading:
+    try:
+        return _read_curve(curve, intervals) if intervals or curve["folds"] else _Reading({}, {})
+    except _UnusableError as reason:
+        return _Reading({"noise_note": f"{reason}, so no interval" if intervals else str(reason)}, {})
+
+
+def _read_curve(curve: Row, intervals: bool) -> _Reading:
     """One layer's predictions are held at a time."""
     score, indices, on_test = curve["score_name"], curve["layer_index"], curve["chosen_on"] == "test"
-    first, layers = _read(curve, 0, None), []
-    row: Row = {}
+    first, layers = _read(curve, 0, None), {}
+    row: Row = {"kept_labels": crc32(first.predictions.labels.astype(float).tobytes())}
     if first.groups is not None:
-        row["n_groups"] = count = len(np.unique(first.groups))
+        row["kept_groups"] = count = len(np.unique(first.groups))
         if intervals and (count < FEWEST_GROUPS or effective_count(first.groups) < FEWEST_GROUPS / 2):
             intervals, few = False, "few" if count < FEWEST_GROUPS else "unequal"
             row["noise_note"] = f"the test rows' groups ({count}) are too {few} for an interval"
-    resampler = Resampler(score, first.predictions, first.groups)
+    resampler, best = Resampler(score, first.predictions, first.groups), first
     choice = _FoldChoice(first, SCORES[score].sign) if first.fold_val_scores and not on_test else None
     for place, index in enumerate(indices):
         kept = _read(curve, place, first) if place else first
         if intervals:
-            layers.append(resampler.measure(kept.predictions))
+            layers[index] = resampler.measure(kept.predictions)
+            best = kept if layers[index].value == max(one.value for one in layers.values()) else best
         if choice:
             choice.offer(index, kept)
     if choice:
@@ -120,14 +186,45 @@ def _examine(curve: Row, intervals: bool) -> Row:
         if len(set(choice.layers)) == 1:  # the table's own number, so that no gain is exactly 0
             row["pooled_score"] = curve["score"][indices.index(choice.layers[0])]
     if not intervals:
-        return row
-    chosen = resampler.measure(choice.pooled) if choice else layers[indices.index(curve["chosen_layer"])]
-    if any(np.isnan(values).any() for values in chosen.left_out):
-        return row | {"noise_note": "the score rests on a single row or group, so no interval"}
+        return _Reading(row, {})
+    if any(np.isnan(values).any() for one in layers.values() for values in one.left_out):
+        return _Reading(row | {"noise_note": "the score rests on a single row or group, so no interval"}, {})
+    by_folds = resampler.measure(choice.pooled) if choice else None
+    return _Reading(row, layers, by_folds, measure_chance(resampler, best.predictions, score))
+
+
+def _together(seeds: list[_Reading]) -> _Reading:
+    """The mean over seeds, row by row. They share the test rows, whose luck therefore counts once."""
+    row = {name: value for seed in reversed(seeds) for name, value in seed.row.items()}
+    row |= {"pooled_score": None, "fold_layers": None}
+    if all("fold_layers" in seed.row for seed in seeds):
+        row["pooled_score"] = float(np.mean([seed.row["pooled_score"] for seed in seeds]))
+        row["fold_layers"] = " ".join(seed.row["fold_layers"] for seed in seeds)
+    chances = [seed.chance for seed in seeds if seed.chance]
+    if len(chances) < len(seeds):
+        return _Reading(row, {})
+    shared = [index for index in seeds[0].layers if all(index in seed.layers for seed in seeds)]
+    layers = {index: over_seeds([seed.layers[index] for seed in seeds]) for index in shared}
+    by_folds = [seed.by_folds for seed in seeds if seed.by_folds]
+    return _Reading(row, layers, over_seeds(by_folds) if row["fold_layers"] else None, over_seeds(chances))
+
+
+def _judge(reading: _Reading, curve: Row) -> tuple[Row, Measured | None]:
+    if reading.chance is None:
+        return reading.row, None
+    indices, layers = list(reading.layers), list(reading.layers.values())
+    chosen, sign = reading.by_folds or reading.layers[curve["chosen_layer"]], SCORES[curve["score_name"]].sign
     last = indices.index(curve["last_index"]) if curve["last_index"] in indices else None
-    noise = judge_layers(resampler, layers, chosen, last, on_test=on_test)
-    row |= {"as_good_from": indices[noise.as_good[0]], "as_good_to": indices[noise.as_good[1]]}
-    return row | dict(zip(("gain_low", "gain_high"), noise.gain or (), strict=False))
+    noise = judge_layers(layers, chosen, last, on_test=curve["chosen_on"] == "test")
+    row = reading.row | dict(zip(("gain_low", "gain_high"), noise.gain or (), strict=False))
+    row |= dict(zip(("chosen_low", "chosen_high"), score_interval(chosen, curve["score_name"]), strict=True))
+    return row | {
+        "as_good_from": indices[noise.as_good[0]],
+        "as_good_to": indices[noise.as_good[1]],
+        "tunnel_p": noise.drop_p,
+        "chance_p": chance_p(max(layers, key=lambda layer: layer.value), reading.chance),
+        "chance_score": sign * reading.chance.value + 0.0,
+    }, chosen
 
 
 def _read(curve: Row, place: int, first: Kept | None) -> Kept:

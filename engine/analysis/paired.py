@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tunnelprobe.analysis.recipes import AIM, RECIPE, follows, has_aim, recipe_of
+from tunnelprobe.analysis.recipes import AIM, RECIPE, follows, has_aim, only_untrained, recipe_of
 from tunnelprobe.analysis.rows import (
     Where,
     check_one_unit,
@@ -29,6 +29,8 @@ FloatArray = NDArray[np.float64]
 MAX_LEVELS = 100
 
 _MAGNITUDES = {"negligible": 0.147, "small": 0.33, "medium": 0.474, "large": np.inf}  # below this |delta|
+_LAYERS = ("layer", "layer_index")
+_USE_RANK = "To compare backbones, run `tunnelprobe rank` on the probes."
 _SCHEMA = {
     **dict.fromkeys(["variable", "level_a", "level_b", "metric"], pl.String),
     "n_pairs": pl.Int64,
@@ -75,6 +77,8 @@ def compare(
     cells = levels_of(rows[vary])
     if cells.has_nulls():
         warn(f'Rows left out for an empty "{vary}": {cells.null_count()}.')
+
+    _warn_of_repeats(rows, vary, keys, units)
 
     found = []
     for a, b in _level_pairs(rows[vary], levels):
@@ -170,7 +174,7 @@ def _pair(
             rivals = repeats.join(repeats.head(1), on=keys, how="semi", nulls_equal=True)
             outcomes = {*METRIC_COLUMNS, *measured} - {"backbone", "dataset", "id_dataset", *RECIPE}
             differing = [c.name for c in rivals if c.name not in outcomes and c.n_unique() > 1]
-            remedy = (
+            remedy: tuple[object, ...] = (
                 (
                     f"They differ in {', '.join(differing)}: add the ones that matter to ",
                     Flag("match"),
@@ -180,6 +184,10 @@ def _pair(
                 if differing
                 else ("Remove the repeated rows, or add a column that tells them apart to ", Flag("match"))
             )
+            if vary == "backbone" and any(
+                name in rivals and rivals[name].n_unique() > 1 for name in (*_LAYERS, "seed")
+            ):
+                remedy = ("They are layers or seeds, which are no independent pairs. ", _USE_RANK[:-1])
             raise InputError(
                 f"the pairs for {title} are ambiguous: {rivals.height} rows have "
                 f"{_key_text(rivals, [vary, *keys])}. ",
@@ -196,11 +204,35 @@ def _pair(
     both = pl.concat(paired)
     for name in recipe_of(a):
         settled = name == vary or (name == "settings" and vary in recipe_of(a))
+        settled |= name == "control" and vary in ("backbone", "random_init") and only_untrained(both)
         if vary in ("target", "task") and name in ("task", "score_name", "solver") and has_aim(a):
             settled |= follows(both, name, [vary])
         if not settled and paired[0][name].ne_missing(paired[1][name]).any():
             warn(f'{title}: paired rows also differ in "{name}". Add it to --match to rule that out.')
+    _warn_of_other_rows(paired[0], paired[1], title)
     return paired[0], paired[1]
+
+
+def _warn_of_other_rows(a: pl.DataFrame, b: pl.DataFrame, title: str) -> None:
+    """Two caches may hold different rows under one dataset's name."""
+    if not has_aim(a) or "dataset" not in a.columns:
+        return
+    alike = [a[name].eq_missing(b[name]) for name in ("dataset", *AIM) if name in a and name != "control"]
+    for name in ("n_test", "test_rows"):
+        if name in a.columns and (odd := a.filter(*alike, a[name] != b[name])).height:
+            warn(
+                f"{title}: {odd.height} pairs were tested on different rows under one name, such as "
+                f'"{odd["dataset"][0]}". Extract it with the same source, --seed and --per-class for each.'
+            )
+            return
+
+
+def _warn_of_repeats(rows: pl.DataFrame, vary: str, keys: list[str], units: list[str]) -> None:
+    """Layers and seeds give many pairs from one set of test rows."""
+    shared = [name for name in (*_LAYERS, "seed") if name in keys and rows[name].n_unique() > 1]
+    if shared and (not units or set(shared) & set(units)):
+        remedy = _USE_RANK if vary == "backbone" else "Average them first, with --unit backbone,dataset."
+        warn(f'Pairs that differ only in "{shared[0]}" share their test rows, so p is too small. {remedy}')
 
 
 def _warn_of_pooling(rows: pl.DataFrame, vary: str) -> None:

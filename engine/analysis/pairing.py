@@ -1,6 +1,5 @@
 """Which of a backbone's ID curves goes with each run, for `pearson` and `alignment`."""
 
-import re
 from collections import defaultdict
 from typing import Any
 
@@ -12,11 +11,10 @@ from tunnelprobe.scores import SCORES
 Run = dict[str, Any]
 
 _LINEAR = {"logistic", "cuml", "adamw", "ridge"}
-_OF_THE_DATA = re.compile(r" ?\b(group|folds|selected_by)=.*")  # what follows a solver's own settings
 
 
-def _solver(run: Run) -> tuple[str | None, str]:
-    return run["solver"], _OF_THE_DATA.sub("", run["settings"] or "")
+def _solver(run: Run) -> tuple[str | None, str | None]:
+    return run["solver"], run["solver_settings"]
 
 
 def _likeness(run: Run, other: Run) -> tuple[bool, ...] | None:
@@ -32,7 +30,10 @@ def _likeness(run: Run, other: Run) -> tuple[bool, ...] | None:
 
 def pair_with_id(probes: pl.DataFrame) -> pl.DataFrame:
     """For each run, `id_run`, which numbers its ID curve, and `id_note` if that was probed another way."""
-    runs = probes.group_by(RUN, maintain_order=True).agg(pl.col("is_id").any()).with_row_index("run")
+    runs = probes.group_by(RUN, maintain_order=True).agg(
+        pl.col("is_id").any(), pl.col("solver_settings").first()
+    )
+    runs = runs.with_row_index("run")
     shared, candidates = ("backbone", "shots", "seed", "control"), defaultdict(list)
     for run in runs.filter("is_id").iter_rows(named=True):
         candidates[tuple(map(run.get, shared))].append(run)
@@ -41,7 +42,7 @@ def pair_with_id(probes: pl.DataFrame) -> pl.DataFrame:
         for run in runs.iter_rows(named=True)
     ]
     pairs = pl.DataFrame(found, {"id_run": runs.schema["run"], "id_note": pl.String}, orient="row")
-    return runs.drop("is_id", "run").hstack(pairs)
+    return runs.drop("is_id", "run", "solver_settings").hstack(pairs)
 
 
 def _nearest(run: Run, candidates: list[Run]) -> tuple[int | None, str | None]:

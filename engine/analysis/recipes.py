@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from tunnelprobe.columns import UNTRAINED
 from tunnelprobe.scores import SCORES
 
 SOLVING = ["solver", "shots", "seed", "settings"]
@@ -12,6 +13,9 @@ AIM = ["target", "task", "score_name", "folds", "test_on", "control"]
 RECIPE = [*SOLVING, *AIM]  # rows that differ in these are never mixed
 RUN = ["backbone", *RECIPE]
 CURVE = [*RUN, "dataset"]
+CASE = [name for name in CURVE if name != "seed"]  # a curve's seeds are judged together
+
+IS_SHUFFLED = pl.col("control").is_not_null() & (pl.col("control") != UNTRAINED)
 
 FIRST_AIM = {"target": "label", "task": "classes", "score_name": "accuracy"}  # of tables that name none
 
@@ -32,6 +36,11 @@ def follows(table: pl.DataFrame, name: str, others: list[str]) -> bool:
     return table.n_unique([*others, name]) == (table.n_unique(others) if others else 1)
 
 
+def only_untrained(table: pl.DataFrame) -> bool:
+    """Whether its controls differ from the other rows only as backbones, which a variable may describe."""
+    return set(table["control"].unique()) <= {None, "none", UNTRAINED}
+
+
 def varying(table: pl.DataFrame) -> list[str]:
     """The columns needed to tell the runs of a table apart, and those that a reader must not miss."""
     names = {name for name in RUN if table[name].n_unique() > 1}
@@ -42,6 +51,10 @@ def varying(table: pl.DataFrame) -> list[str]:
     names |= {name for name in ("test_on", "control") if table[name].count()}
     names |= {"target"} if (table["target"] != FIRST_AIM["target"]).any() else set()
     return [name for name in RUN if name in names]
+
+
+def dataset_text(row: Mapping[str, Any]) -> str:
+    return f"{row['dataset']}" + (f", tested on {row['test_on']}" if row["test_on"] else "")
 
 
 def recipe_text(row: Mapping[str, Any], names: list[str]) -> str:

@@ -12,7 +12,7 @@ import polars as pl
 from tunnelprobe.analysis.following import Asked, follow_own, follow_plain
 from tunnelprobe.analysis.recipes import AIM, CURVE, FIRST_AIM, has_aim
 from tunnelprobe.cells import numbers
-from tunnelprobe.columns import LATER_COLUMNS, PROBE_COLUMNS, variable_column
+from tunnelprobe.columns import LATER_COLUMNS, PROBE_COLUMNS, UNTRAINED, variable_column
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.files import printable
 from tunnelprobe.probes.store import store_beside
@@ -23,9 +23,10 @@ Tables = TableSource | Sequence[TableSource]
 
 _NAMES = ["backbone", "dataset", "layer", "id_dataset", "last_layer"]
 _TEXT = [*_NAMES, "solver", "settings", "backbone_id", "probe_key", "store"]
+_LATER_TEXT = [*(name for name in AIM if name != "folds"), "solver_settings", "train_rows", "test_rows"]
+_LATER_INTEGERS = ["folds", "n_groups"]
 _INTEGERS = ["layer_index", "n_classes", "n_train", "n_test", "n_layers", "shots", "seed"]
 _SCORES = ["accuracy", "val_accuracy", "score", "val_score", "chance"]
-_AIM_TEXT = [name for name in AIM if name != "folds"]
 _LATER = [name for name in PROBE_COLUMNS if name in LATER_COLUMNS]
 _FIRST = [name for name in PROBE_COLUMNS if name not in LATER_COLUMNS]
 
@@ -95,9 +96,9 @@ def _read_columns(source: TableSource, asked: Asked) -> pl.DataFrame:
     table = read_table(source, required=["dataset"], optional=wanted, text_columns=_TEXT)
     if "score_name" not in table.columns or not has_aim(named := read_table(table, optional=_LATER)):
         return table
-    if any(named[name].dtype != pl.String and named[name].count() for name in _AIM_TEXT if name in named):
-        named = read_table(source, optional=[*wanted, *_LATER], text_columns=[*_TEXT, *_AIM_TEXT])  # "007"
-    return read_table(named, text_columns=_AIM_TEXT)
+    if any(named[name].dtype != pl.String and named[name].count() for name in _LATER_TEXT if name in named):
+        named = read_table(source, optional=[*wanted, *_LATER], text_columns=[*_TEXT, *_LATER_TEXT])  # "007"
+    return read_table(named, text_columns=_LATER_TEXT)
 
 
 def _read_one(source: TableSource, asked: Asked, renamed: dict[str, str]) -> pl.DataFrame:
@@ -119,14 +120,22 @@ def _read_one(source: TableSource, asked: Asked, renamed: dict[str, str]) -> pl.
     if table.schema.get("shots") == pl.String:
         table = table.with_columns(pl.col("shots").replace("all", None))
     table = table.with_columns(
-        *(pl.lit(None, pl.String).alias(name) for name in (*_TEXT, *_AIM_TEXT) if name not in table),
-        *(pl.lit(None, pl.Int64).alias(name) for name in (*_INTEGERS, "folds") if name not in given),
+        *(pl.lit(None, pl.String).alias(name) for name in (*_TEXT, *_LATER_TEXT) if name not in table),
+        *(pl.lit(None, pl.Int64).alias(name) for name in (*_INTEGERS, *_LATER_INTEGERS) if name not in given),
         *(pl.lit(None, pl.Float64).alias(name) for name in _SCORES if name not in given),
-        *(_integers(table, name, where) for name in (*_INTEGERS, "folds") if name in given),
+        *(_integers(table, name, where) for name in (*_INTEGERS, *_LATER_INTEGERS) if name in given),
         *(table[name].str.normalize("NFC") for name in (*_NAMES, "target", "test_on") if name in table),
         plain=pl.lit("last_layer" not in given),
         beside=pl.lit(os.fsencode(store_beside(Path(where).expanduser())) if is_file else None, pl.Binary),
-    ).with_columns(pl.col(name).fill_null(value) for name, value in FIRST_AIM.items())
+    ).with_columns(
+        *(pl.col(name).fill_null(value) for name, value in FIRST_AIM.items()),
+        pl.col("solver_settings").fill_null(pl.col("settings")),
+    )
+    if "random_init" in table.columns:  # a variable, as studies have long had it
+        untrained = (
+            pl.col("random_init").cast(pl.String, strict=False).str.to_lowercase().is_in(["true", "1"])
+        )
+        table = table.with_columns(pl.col("control").fill_null(pl.when(untrained).then(pl.lit(UNTRAINED))))
     _check_cells(table, "layer_index" if "layer_index" in given else "layer", where, ours=ours)
     if "layer_index" not in given:
         table = _number_layers(table, where)

@@ -1,5 +1,7 @@
 """How each score is compared and shown. Expressions read a row's own `score_name`."""
 
+from math import inf
+
 import polars as pl
 
 from tunnelprobe.scores import ACCURACIES as ACCURACIES
@@ -31,6 +33,12 @@ def share_of_best(score: pl.Expr, best: pl.Expr) -> pl.Expr:
     """1 at the best score and less elsewhere; null where the best is not above 0, and so is no yardstick."""
     of_error = pl.when(score == best).then(1.0).otherwise(best / score)
     return pl.when(IS_ERROR).then(of_error).when(best > 0).then(score / best)
+
+
+def score_range(name: str) -> tuple[float, float]:
+    if name in ERRORS:
+        return 0, inf
+    return {"r2": -inf, "correlation": -1}.get(name, 0), 1
 
 
 def score_words(names: pl.Series) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tunnelprobe.analysis.recipes import AIM, follows, recipe_of
+from tunnelprobe.analysis.recipes import AIM, follows, only_untrained, recipe_of
 from tunnelprobe.analysis.rows import (
     Where,
     check_one_unit,
@@ -133,10 +133,12 @@ def check_unmixed(rows: pl.DataFrame, names: list[str], source: str) -> None:
     aims = [name for name in names if name in recipe and name in AIM]
     for name in sorted(recipe, key=lambda name: name not in AIM):  # a target may bring its own solver
         explained = name in names or (name == "settings" and any(other in names for other in recipe))
+        explained |= name == "control" and "random_init" in names and only_untrained(rows)
         if not explained and not follows(rows, name, aims):
             one = f" {name}={sorted_levels(rows[name])[0]}"
             remedy = "Keep one with ", Flag("where"), one, ", or add it to ", Flag("variables"), "."
-            if name in ("solver", "shots", "target", "task", "score_name", "test_on", "control"):
+            refused = name in ("solver", "shots", "target", "task", "score_name", "test_on", "control")
+            if refused and not (name == "control" and only_untrained(rows)):
                 raise InputError(f'{source} mixes several values of "{name}". ', *remedy)
             warn(f'{source} pools several values of "{name}". {"".join(map(str, remedy))}')
 

@@ -1,17 +1,21 @@
 """Tunnel metrics for each backbone and OOD set: the paper's, and beside them what survives noise."""
 
 import logging
+from dataclasses import dataclass
 from typing import Literal
 
 import polars as pl
 
-from tunnelprobe.analysis.curves import mean_curves, tunnel_columns
+from tunnelprobe.analysis.claims import CLAIM_COLUMNS, add_claims, claims_over_datasets
+from tunnelprobe.analysis.curves import mean_curves, mean_of_seeds, tunnel_columns
 from tunnelprobe.analysis.following import Asked
+from tunnelprobe.analysis.intervals import Measured
 from tunnelprobe.analysis.noise import add_noise
 from tunnelprobe.analysis.notes import missing_layers, note
 from tunnelprobe.analysis.pairing import pair_with_id
-from tunnelprobe.analysis.recipes import AIM, CURVE, RUN, SOLVING
+from tunnelprobe.analysis.recipes import AIM, CASE, CURVE, RUN, SOLVING
 from tunnelprobe.analysis.results import Results, Tables, as_list, read_results
+from tunnelprobe.analysis.sameness import mixed_rows
 from tunnelprobe.analysis.scales import CHANCE, GAIN_UNIT, IS_ACCURACY, SIGN, share_of_best
 from tunnelprobe.analysis.summary import mean_intervals, strength
 from tunnelprobe.errors import InputError, warn
@@ -20,7 +24,10 @@ from tunnelprobe.kinds import choice
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables import check_output, write_table
 
-LATER_METRICS = ("best_score", "last_score", "chosen_score", "chosen_val_score", "fold_layers", "n_groups")
+LATER_METRICS = (
+    *("best_score", "last_score", "chosen_score", "chosen_val_score", "fold_layers", "n_groups"),
+    *("chosen_low", "chosen_high", *CLAIM_COLUMNS, "test_rows"),
+)
 METRIC_COLUMNS = (
     *("backbone", "dataset", "solver", "shots", "seed"),
     *("best_layer", "tunnel_start", "tunnel_share", "retained", "pearson", "alignment", "strength"),
@@ -33,6 +40,21 @@ METRIC_COLUMNS = (
 _logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Measures:
+    """`curves` has `METRIC_COLUMNS` and `is_id` for every curve, the ID set's included.
+
+    `cases` has those and more for each curve of `mean_probes`, the means over seeds. `chosen` has the test
+    rows' answers at each case's chosen layer, if they were kept.
+    """
+
+    results: Results
+    curves: pl.DataFrame
+    mean_probes: pl.DataFrame
+    cases: pl.DataFrame
+    chosen: list[Measured | None]
+
+
 def metrics(
     probes: Tables,
     *,
@@ -40,6 +62,7 @@ def metrics(
     score: str | None = None,
     accuracy: str = "accuracy",
     per: Literal["dataset", "backbone", "layer"] = "dataset",
+    pool_seeds: bool = False,
     bootstrap: bool = True,
     out: PathLike | None = None,
     progress: Progress | None = None,
@@ -49,52 +72,86 @@ def metrics(
     `per` gives a row for each OOD set, their mean for each backbone, or the normalised curves.
     `id` names the dataset that the backbones were trained on, in place of the one recorded.
     `score`, or by its older name `accuracy`, is the column to measure in place of each probe's own score.
+    `pool_seeds` measures the mean curve over seeds, in place of each seed's own.
     A metric that is undefined is null, and `note` says why.
     """
     choice("dataset", "backbone", "layer").check("per", per)
     check_output(out, "metrics", as_list(probes))
-    results = read_results(probes, id, Asked.of(score, accuracy))
-    if names := results.joined["layer"].unique(maintain_order=True).to_list():
-        _logger.info("Layers side by side are left out: %s. `report` lists their scores.", ", ".join(names))
+    results = read_curves(probes, id, Asked.of(score, accuracy))
     if per == "layer":
-        table = mean_curves(results.probes).drop("place", "last_index")
-    elif results.probes["is_id"].all():
+        table = layer_table(results, pool_seeds=pool_seeds)
+    else:
+        measures = measure(results, bootstrap=bootstrap, progress=progress)
+        table = metrics_table(measures, by_backbone=per == "backbone", pool_seeds=pool_seeds)
+        for text in mixed_rows(measures.cases):
+            warn(text)
+    if out is not None:
+        write_table(table, out)
+    return table
+
+
+def layer_table(results: Results, *, pool_seeds: bool) -> pl.DataFrame:
+    probes = mean_of_seeds(results.probes) if pool_seeds else results.probes
+    return with_variables(mean_curves(probes).drop("place", "last_index"), results)
+
+
+def metrics_table(measures: Measures, *, by_backbone: bool, pool_seeds: bool) -> pl.DataFrame:
+    results = measures.results
+    if results.probes["is_id"].all():
         raise InputError(
             f"the only dataset probed is the ID set, {results.probes['dataset'][0]}, and metrics are for OOD "
             "sets. Probe another dataset too, or see this one's curve with --per layer or `report`."
         )
-    else:
-        table = (
-            measure(results, bootstrap=bootstrap, progress=progress).filter(~pl.col("is_id")).drop("is_id")
-        )
-        if per == "backbone":
-            table = per_backbone(table, results.probes)
-    table = with_variables(table, results)
-    if out is not None:
-        write_table(table, out)
-    return table
+    table, probes = (
+        (measures.cases, measures.mean_probes) if pool_seeds else (measures.curves, results.probes)
+    )
+    table = table.filter(~pl.col("is_id")).select(METRIC_COLUMNS)
+    return with_variables(per_backbone(table, probes) if by_backbone else table, results)
+
+
+def read_curves(probes: Tables, id: str | None, asked: Asked) -> Results:
+    results = read_results(probes, id, asked)
+    if names := results.joined["layer"].unique(maintain_order=True).to_list():
+        _logger.info("Layers side by side are left out: %s. `report` lists their scores.", ", ".join(names))
+    return results
 
 
 def with_variables(table: pl.DataFrame, results: Results) -> pl.DataFrame:
     return table.join(results.variables, on="backbone", how="left", suffix="_variable", maintain_order="left")
 
 
-def measure(results: Results, *, bootstrap: bool, progress: Progress | None = None) -> pl.DataFrame:
-    """`METRIC_COLUMNS` and `is_id` for every curve, the ID set's included."""
-    probes = results.probes
-    table = add_noise(_per_curve(probes), probes, intervals=bootstrap, progress=progress)
-    joined = results.joined.group_by(CURVE).agg(joined=pl.col("layer").str.join(", "))
-    table = table.join(joined, on=CURVE, how="left", nulls_equal=True, maintain_order="left")
-    if (uneven := table.filter(pl.col("n_layers") < pl.col("n_layers").max().over(RUN))).height:
+def measure(results: Results, *, bootstrap: bool, progress: Progress | None = None) -> Measures:
+    probes, means = results.probes, mean_of_seeds(results.probes)
+    if means.is_empty():
+        raise InputError("the seeds of a curve have no layer in common. Fit the same layers for each.")
+    cases = _per_curve(means)
+    several = probes["seed"].n_unique() > 1
+    curves = _per_curve(probes) if several else cases.with_columns(seed=pl.lit(probes["seed"][0], pl.Int64))
+    if (uneven := curves.filter(pl.col("n_layers") < pl.col("n_layers").max().over(RUN))).height:
         warn(
             f"{uneven['dataset'][0]} ({uneven['backbone'][0]}) lacks layers that other datasets have. "
             f'Curves like that: {uneven.height}. The column "note" names the layers.'
         )
+    noise = add_noise(curves, cases, probes, intervals=bootstrap, progress=progress)
+    cases = add_claims(_derive(noise.cases, results), means)
+    curves = (
+        _derive(noise.curves, results)
+        .drop(CLAIM_COLUMNS, strict=False)
+        .join(cases[[*CASE, *CLAIM_COLUMNS]], on=CASE, how="left", nulls_equal=True, maintain_order="left")
+    )
+    return Measures(results, curves.select(*METRIC_COLUMNS, "is_id"), means, cases, noise.chosen)
+
+
+def _derive(table: pl.DataFrame, results: Results) -> pl.DataFrame:
+    joined = results.joined.group_by(CASE).agg(
+        joined=pl.col("layer").unique(maintain_order=True).str.join(", ")
+    )
+    table = table.join(joined, on=CASE, how="left", nulls_equal=True, maintain_order="left")
     last, chosen = pl.col("last_score"), pl.coalesce("pooled_score", "chosen_score")
     margin, id_margin = last - pl.col("chance"), pl.col("id_margin")
     # Two scores below chance would multiply to a good one. Only the paper's accuracy is left to do so.
     below_chance = ((margin < 0) | (id_margin < 0)) & ~(IS_ACCURACY & pl.col("id_is_accuracy"))
-    table = table.with_columns(
+    return table.with_columns(
         retained=pl.when(pl.col("n_layers") > 1, last >= 0).then(100 * share_of_best(last, pl.col("peak"))),
         pearson=pl.when(pl.col("n_shared") > 2, ~pl.col("flat"), ~pl.col("id_flat")).then("pearson"),
         alignment=pl.when(~below_chance).then(id_margin * margin),
@@ -105,6 +162,7 @@ def measure(results: Results, *, bootstrap: bool, progress: Progress | None = No
         gain_high=GAIN_UNIT * pl.col("gain_high"),
         gain_significant=pl.col("gain_low") > 0,
         last_layer_index="last_index",
+        n_groups=pl.coalesce("kept_groups", "n_groups"),
     ).with_columns(
         *(
             pl.when(IS_ACCURACY).then(f"{which}_score").alias(f"{which}_accuracy")
@@ -113,7 +171,6 @@ def measure(results: Results, *, bootstrap: bool, progress: Progress | None = No
         strength=strength(pl.col("retained")),
         note=note(),
     )
-    return table.select(*METRIC_COLUMNS, "is_id")
 
 
 def _per_curve(probes: pl.DataFrame) -> pl.DataFrame:
@@ -141,7 +198,8 @@ def _per_curve(probes: pl.DataFrame) -> pl.DataFrame:
     chosen = pl.col("choice") == pl.col("choice").max()  # a tie goes to the deepest: no tunnel without cause
     table = probes.group_by(CURVE, maintain_order=True).agg(
         pl.col("is_id", "id_dataset", "id_run", "id_note", "last_index", "depth", "validated").first(),
-        pl.col("n_test").max(),
+        pl.col("n_test", "n_train", "n_groups", "train_rows", "test_rows").max(),
+        pl.col("^(n_seeds|seed_variance)$").filter(chosen).last(),
         pl.col("chance").min(),
         indices=index,
         n_layers=pl.len().cast(pl.Int64),
@@ -180,7 +238,7 @@ def per_backbone(table: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
         note=pl.format("{}: {}", "dataset", "note").drop_nulls().str.join(". ").replace("", None),
     )
     starts = mean_curves(probes).group_by(RUN).agg(**tunnel_columns("ood_normalized"))
-    for other in (starts, counts):
+    for other in (starts, counts, claims_over_datasets(table, RUN)):
         means = means.join(other, on=RUN, how="left", nulls_equal=True, maintain_order="left")
     means = means.with_columns(strength=strength(pl.col("retained")))
     first = ["backbone", *SOLVING[:3], "n_datasets", "strength", "tunnel_start", "tunnel_share"]

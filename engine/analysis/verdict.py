@@ -1,124 +1,149 @@
-"""The metrics table in plain sentences."""
+"""The answer in plain sentences. The terminal and the report both take theirs from here."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import polars as pl
 
-from tunnelprobe.analysis.recipes import AIM, RUN, recipe_text, varying
-from tunnelprobe.analysis.scales import ACCURACIES, ERRORS, gain_text, score_text
-from tunnelprobe.analysis.summary import STRENGTHS, strength
+from tunnelprobe.analysis import claims
+from tunnelprobe.analysis.advice import Row, advise, layer_text, scored
+from tunnelprobe.analysis.caveats import caveats, method
+from tunnelprobe.analysis.intervals import ALPHA
+from tunnelprobe.analysis.ranking import rank_backbones
+from tunnelprobe.analysis.recipes import AIM, dataset_text, recipe_text, varying
+from tunnelprobe.analysis.scales import ERRORS
+from tunnelprobe.analysis.summary import STRENGTHS
+from tunnelprobe.analysis.tunnel import Measures, per_backbone
+from tunnelprobe.errors import some_of
 from tunnelprobe.scores import SCORES
 
-_FEW_IMAGES = 200
 _MOST_ROWS, _MOST_RUNS = 12, 8  # past this, sentences give way to counts
 
 
-def layer_text(index: int, name: str) -> str:
-    return f"layer {index}" if name == str(index) else f"layer {index} ({name})"
+@dataclass(frozen=True)
+class Verdict:
+    """Seeds are taken together throughout, and `seed` is null.
+
+    `layers` has a row for each backbone, recipe and dataset, the ID set too: the columns of `metrics`,
+    `is_id`, a `reading` of a few words, its `advice` in full, and `sure`, for a gain that is beyond noise.
+    `backbones` has the columns of `metrics` per backbone, and a `sentence`. `ranking` has those of `rank`.
+    The lists are sentences to show as they are. `caveats` go wherever any of the rest does.
+    """
+
+    layers: pl.DataFrame
+    backbones: pl.DataFrame
+    ranking: pl.DataFrame
+    winners: list[str]
+    tunnels: list[str]
+    caveats: list[str]
+    method: list[str]
+
+    def lines(self, *, advice: bool = True) -> list[str]:
+        """For a terminal: the layer to use on each OOD set, if they are few, the tunnels and the caveats."""
+        rows = self.layers.filter(~pl.col("is_id"))
+        names = varying(rows)
+        each = [
+            f"{row['dataset']}{f' on {_run_text(row, names)}' if names else ''}: {row['advice']}"
+            for row in rows.iter_rows(named=True)
+            if advice and rows.height <= _MOST_ROWS
+        ]
+        return [*each, *self.tunnels, *(f"Caveat: {text}" for text in self.caveats)]
 
 
-def stays_at_last(row: Mapping[str, Any]) -> bool:
-    """Whether the last layer is the choice, in every outer fold too."""
-    chosen = {str(row["chosen_layer"]), *(row["fold_layers"] or "").split()}
-    return chosen == {str(row["last_layer_index"])}
+def verdict(measures: Measures) -> Verdict:
+    cases = measures.cases
+    advice = [advise(row) for row in cases.iter_rows(named=True)]
+    layers = cases.hstack(pl.DataFrame(advice, {"reading": pl.String, "advice": pl.String}, orient="row"))
+    backbones = per_backbone(cases.filter(~pl.col("is_id")), measures.mean_probes)
+    names = varying(backbones)
+    sentences = [_tunnel_text(row, _run_text(row, names)) for row in backbones.iter_rows(named=True)]
+    ranking = rank_backbones(measures)
+    return Verdict(
+        layers.with_columns(sure=pl.col("reading") == "beyond noise"),
+        backbones.with_columns(sentence=pl.Series(sentences, dtype=pl.String)),
+        ranking,
+        list(winners(ranking)),
+        [*(sentences if len(sentences) <= _MOST_RUNS else _counts(backbones)), *_across_solvers(backbones)],
+        list(caveats(cases)),
+        list(method(cases)),
+    )
 
 
-def _scored(row: Mapping[str, Any], column: str) -> str:
-    name = row["score_name"]
-    return score_text(name, row[column]) + ("" if name == "accuracy" else f" ({SCORES[name].words})")
-
-
-def advice(row: Mapping[str, Any]) -> str:
-    """Which layer to use for one row of the metrics table, and how sure that is."""
-    layer, score = layer_text(row["chosen_layer"], row["chosen_layer_name"]), _scored(row, "chosen_score")
-    name = row["score_name"]
-    if row["gain"] is None:
-        return f"{layer} is the best of those probed, at {score}. The last layer was not probed."
-    if stays_at_last(row):
-        return f"use the last layer, {layer}. It scores {score}."
-    own_folds = set((row["fold_layers"] or "").split()) - {str(row["chosen_layer"])}
-    picked = "each fold's own choice of layer" if own_folds else layer
-    unit = " points" * (name in ACCURACIES)
-    gain = f"{'a gain of ' * (not unit)}{gain_text(name, row['gain'])}{unit} over the last layer"
-    if row["gain_low"] is None:
-        hindsight = "It was picked on test, which flatters it. " if row["chosen_on"] == "test" else ""
-        return f"{picked} scores {score}, {gain}. {hindsight}The gain was not tested against noise."
-    gain += f" (95% interval {gain_text(name, row['gain_low'])} to {gain_text(name, row['gain_high'])})"
-    if row["gain_significant"]:
-        return f"use {layer}. {picked.capitalize() if own_folds else 'It'} scores {score}, {gain}."
-    return f"no clear gain. The last layer scores {_scored(row, 'last_score')}, and {picked} gives {gain}."
-
-
-def verdict(table: pl.DataFrame) -> list[str]:
-    """What a table from `metrics` says: the layer to use, the tunnel's strength, and if solvers agree."""
-    names, lines = varying(table), []
-    if table.height <= _MOST_ROWS:
-        for row in table.iter_rows(named=True):
-            lines.append(f"{row['dataset']}{f' on {_run_text(row, names)}' if names else ''}: {advice(row)}")
-            if row["score_name"] in ACCURACIES and row["n_test"] is not None and row["n_test"] < _FEW_IMAGES:
-                margin = 100 / row["n_test"] ** 0.5
-                lines[-1] += f" With {row['n_test']} test images, an accuracy can be {margin:.0f} points off."
-    return lines + strength_lines(table) + across_solvers(run_means(table))
-
-
-def _run_text(row: Mapping[str, Any], names: list[str]) -> str:
+def _run_text(row: Row, names: list[str]) -> str:
     recipe = recipe_text(row, names)
     return f"{row['backbone']} ({recipe})" if recipe else str(row["backbone"])
 
 
-def run_means(table: pl.DataFrame) -> pl.DataFrame:
-    means = (
-        table.drop_nulls("retained")
-        .group_by(RUN, maintain_order=True)
-        .agg(
-            pl.col("retained").mean(),
-            n=pl.len(),
-            tested=pl.col("gain_significant").count(),
-            significant=pl.col("gain_significant").sum(),
-        )
-    )
-    return means.with_columns(strength=strength(pl.col("retained")))
+def _p_text(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.{3 if p_value < 0.1 else 2}f}"
 
 
-def strength_lines(table: pl.DataFrame) -> list[str]:
-    names, means = varying(table), run_means(table)
-    if means.height <= _MOST_RUNS:
-        return [f"{_run_text(row, names)} {_strength_text(row)}" for row in means.iter_rows(named=True)]
-    apart, lines = [name for name in names if name not in ("backbone", "seed")], []
-    counted = "backbone and seed" if "seed" in names else "backbone"
-    for part in means.partition_by(apart) if apart else [means]:
-        recipe = recipe_text(part.row(0, named=True), apart)
-        lines.append(
-            f"Tunnel strength by {counted}{f' ({recipe})' if recipe else ''}: {strength_counts(part)}."
-        )
-    return lines
+def _by_the_paper(row: Row) -> str:
+    if row["retained"] is None:
+        return ""
+    sets = f", on average over {row['n_datasets']} OOD sets" if row["n_datasets"] > 1 else ""
+    share, words = f"{row['retained']:.1f}%", SCORES[row["score_name"]].words
+    kept = f"Its last layer keeps {share} of the best OOD {words}"
+    if row["score_name"] in ERRORS:
+        kept = f"Its lowest OOD {words} is {share} of its last layer's"
+    return f" {kept}{sets}: {row['strength']}, by the paper's rule."
+
+
+def _tunnel_text(row: Row, run: str) -> str:
+    match row["verdict"]:
+        case claims.TUNNEL:
+            where = f"on {row['tunnel_on']}, an earlier layer beats the last beyond noise"
+            return f"{run} has a tunnel: {where} ({_p_text(row['tunnel_p'])}).{_by_the_paper(row)}"
+        case claims.NO_DROP:
+            return f"{run} has no tunnel: no earlier layer scores better than its last."
+        case claims.CONTROL:
+            why = "it is a control."
+        case claims.AT_CHANCE if row["above_chance"]:
+            why = "where an earlier layer beats the last, the probes are not clearly above chance."
+        case claims.AT_CHANCE:
+            why = "its probes are not clearly above chance."
+        case claims.ID_FALLS:
+            why = f"its last layer is worse on the ID set too, {row['id_dataset']}, as an untrained one's is."
+        case claims.NOISE:
+            tried = "layers" + f" and {row['n_datasets']} OOD sets" * (row["n_datasets"] > 1)
+            why = f"allowing for the {tried} tried, the drop could be noise ({_p_text(row['tunnel_p'])})."
+            why += _by_the_paper(row)
+        case _ if row["tunnel_significant"]:
+            why = (
+                f"an earlier layer beats the last beyond noise, but chance is not known.{_by_the_paper(row)}"
+            )
+        case _:
+            why = f"a drop could not be tested against noise.{_by_the_paper(row)}"
+    return f"No tunnel is claimed for {run}: {why}"
 
 
 def strength_counts(table: pl.DataFrame) -> str:
     return ", ".join(f"{(table['strength'] == name).sum()} {name}" for name in STRENGTHS)
 
 
-def _strength_text(row: Mapping[str, Any]) -> str:
-    sets = f", on average over {row['n']} OOD sets" if row["n"] > 1 else ""
-    kind = "no" if row["retained"] == 100 else f"a {row['strength']}"
-    share, words = f"{row['retained']:.1f}%", SCORES[row["score_name"]].words
-    kept = f"its last layer keeps {share} of the best OOD {words}"
-    if row["score_name"] in ERRORS:
-        kept = f"its lowest OOD {words} is {share} of its last layer's"
-    text = f"has {kind} tunnel: {kept}{sets}."
-    if row["tested"] and not row["significant"] and row["retained"] < 100:
-        text += " The paper's rule counts any drop, and no layer beats the last beyond noise."
-    return text
+def _counts(backbones: pl.DataFrame) -> Iterator[str]:
+    apart = [name for name in varying(backbones) if name != "backbone"]
+    for part in backbones.partition_by(apart) if apart else [backbones]:
+        recipe = recipe_text(part.row(0, named=True), apart)
+        counts = dict(part["verdict"].value_counts().sort("verdict").iter_rows())
+        claimed = counts.pop(claims.TUNNEL, 0)
+        text = f"Backbones with a tunnel{f' ({recipe})' if recipe else ''}: {claimed} of {part.height}."
+        if counts:
+            text += f" The others: {', '.join(f'{count} {name}' for name, count in counts.items())}."
+        if (measured := part.filter(~pl.col("verdict").is_in([claims.CONTROL, claims.AT_CHANCE]))).height:
+            text += f" By the paper's rule: {strength_counts(measured)}."
+        yield text
 
 
-def across_solvers(means: pl.DataFrame) -> list[str]:
-    """A tunnel holds under a solver if, in every seed, it is more than negligible and not just noise."""
-    holds = (pl.col("strength") != "negligible") & ((pl.col("significant") > 0) | (pl.col("tested") == 0))
-    case, named = ["backbone", "shots", *AIM], [name for name in varying(means) if name in AIM]
-    solvers = means.drop_nulls("solver").group_by(*case, "solver", maintain_order=True)
+def _across_solvers(backbones: pl.DataFrame) -> Iterator[str]:
+    holds = pl.col("verdict") == claims.TUNNEL
+    case, named = ["backbone", "shots", *AIM], [name for name in varying(backbones) if name in AIM]
+    tested = backbones.drop_nulls("solver").filter(
+        ~pl.col("verdict").is_in([claims.CONTROL, claims.UNTESTED])
+    )
     table = (
-        solvers.agg(holds=holds.all())
+        tested.group_by(*case, "solver", maintain_order=True)
+        .agg(holds=holds.all())
         .group_by(case, maintain_order=True)
         .agg(yes=pl.col("solver").filter("holds"), no=pl.col("solver").filter(~pl.col("holds")))
         .filter(pl.col("yes").list.len() + pl.col("no").list.len() > 1)
@@ -126,13 +151,39 @@ def across_solvers(means: pl.DataFrame) -> list[str]:
     if table.height > _MOST_RUNS:
         every, none = (int((table[side].list.len() == 0).sum()) for side in ("no", "yes"))
         some = table.height - every - none
-        return [f"The tunnel holds under every solver in {every} cases, some in {some} and none in {none}."]
-    lines = []
+        yield f"A tunnel is shown under every solver in {every} cases, some in {some} and none in {none}."
+        return
     for row in table.iter_rows(named=True):
-        shots, yes, no = row["shots"], row["yes"], row["no"]
-        subject = f"The tunnel of {_run_text(row, named)}" + ("" if shots is None else f" at {shots} shots")
+        shots, yes, no = row["shots"], ", ".join(row["yes"]), ", ".join(row["no"])
+        run = _run_text(row, named) + ("" if shots is None else f" at {shots} shots")
         if yes and no:
-            lines.append(f"{subject} holds under {', '.join(yes)}, but not under {', '.join(no)}.")
-        else:
-            lines.append(f"{subject} holds under {'every' if yes else 'no'} solver ({', '.join(yes or no)}).")
-    return lines
+            yield f"The tunnel of {run} holds under {yes}, but is not shown under {no}."
+        elif yes:
+            yield f"The tunnel of {run} holds under every solver ({yes})."
+
+
+def winners(ranking: pl.DataFrame) -> Iterator[str]:
+    """For a table from `rank`: a sentence for each dataset with two or more backbones."""
+    if ranking.is_empty():
+        return
+    leaders = ranking.unique("contest", maintain_order=True).with_columns(seed=None, control=None)
+    names = [name for name in varying(leaders.with_columns(backbone=None)) if name != "test_on"]
+    for rivals in ranking.partition_by("contest"):
+        if rivals.height > 1:
+            leader = rivals.row(0, named=True)
+            recipe = recipe_text(leader, names)
+            yield f"{dataset_text(leader)}{f' ({recipe})' if recipe else ''}: {_winner_text(rivals)}"
+
+
+def _winner_text(rivals: pl.DataFrame) -> str:
+    leader, others = rivals.row(0, named=True), rivals[1:]
+    if rivals["above_chance"].any(ignore_nulls=False) is False:
+        return "no backbone is clearly above chance."
+    layer = layer_text(leader["chosen_layer"], leader["chosen_layer_name"])
+    verb = "ties for the lead" if others["rank"][0] == 1 else "leads"
+    text = f"{_run_text(leader, ['control'])} {verb} with {scored(leader, 'score')}, at {layer}."
+    if others["p_holm"].has_nulls():
+        return f"{text} Its lead could not be tested against noise."
+    if (close := others.filter(pl.col("p_holm") >= ALPHA)).height:
+        return f"{text} It cannot be told from {some_of(close['backbone'], 4)}."
+    return f"{text} It beats {others['backbone'][0] if others.height == 1 else 'every other'} beyond noise."

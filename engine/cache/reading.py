@@ -179,6 +179,7 @@ class Cache:
         if not intact:
             raise CacheError(f"{path / METADATA} is damaged. Restore it, or make a new cache.")
         self.protocol: str | None = self.settings.get("protocol")
+        self.untrained: bool = "random_init" in attributes.get("provenance", {}).get("options", {})
         self.datasets = list_datasets(path)
         self._opened: dict[str, CachedDataset] = {}
 

@@ -35,6 +35,16 @@ def _digest(*arrays: Array | None) -> str:
     return content.hexdigest()
 
 
+def _name_rows(target: Target, span: Indices) -> str | None:
+    """A fingerprint of their ids and targets, in any order and any cache. None if they are only numbered."""
+    ids, by_id = target.rows.ids, target.rows.by_id
+    if all(ids[row] == str(place) for own in target.rows.spans.values() for place, row in enumerate(own)):
+        return None
+    rows = by_id[np.isin(by_id, span[target.known[span]], kind="table")]
+    names = "\0".join(ids[row] for row in rows.tolist()).encode(errors="surrogatepass")
+    return _digest(np.frombuffer(names, np.uint8), target.values[:, rows])[:16]
+
+
 @dataclass(frozen=True)
 class Labelled:
     source: str
@@ -98,6 +108,18 @@ class Design:
         self.sources = {"all": list(rows.splits.values())} if self._folded else self.sources
         self.sources |= {f"on {name}": [own.rows.splits["test"]] for name, (own, _) in others.items()}
         check_target(target, partition.pool[target.known[partition.pool]], folded=self._folded)
+
+    @cached_property
+    def train_rows(self) -> str | None:
+        return _name_rows(self.target, self.partition.pool)
+
+    @cached_property
+    def test_rows(self) -> dict[str | None, str | None]:
+        """By the dataset of `--test-on`, with None for this one."""
+        own = self.train_rows if self._folded else _name_rows(self.target, self.target.rows.spans["test"])
+        return {None: own} | {
+            n: _name_rows(one, one.rows.spans["test"]) for n, (_, one) in self._others.items()
+        }
 
     def _shuffled(self, seed: int) -> Target:
         """Targets change places within each split, or among all the rows of outer folds."""

@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 
 from tunnelprobe.cache.reading import Cache
+from tunnelprobe.columns import SHUFFLED, UNTRAINED
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.names import as_names, match_names
@@ -147,7 +148,12 @@ def _dataset_tasks(
                     "score_name": design.score,
                     "chance": trial.chance,
                     "test_on": test_on,
-                    "control": "shuffled labels" if options.shuffle_labels else None,
+                    "control": ", ".join([UNTRAINED] * cache.untrained + [SHUFFLED] * options.shuffle_labels)
+                    or None,
+                    "n_groups": None if trial.groups is None else len(np.unique(trial.groups)),
+                    "solver_settings": describe(solver),
+                    "train_rows": design.train_rows,
+                    "test_rows": design.test_rows[test_on],
                 }
                 key = fingerprint([solver_identity(solver), target.names, trial.fingerprint, trial.chance])
                 asked.append((solver, trial, target, key, row))

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 import polars as pl
 
-from tunnelprobe.analysis.recipes import AIM, CURVE, RUN, recipe_text, varying
-from tunnelprobe.analysis.scales import ACCURACIES, ERRORS, SIGN, capital, gain_text, score_text, score_words
-from tunnelprobe.analysis.verdict import across_solvers, run_means, stays_at_last, strength_lines
+from tunnelprobe.analysis.advice import stays_at_last
+from tunnelprobe.analysis.recipes import AIM, RUN, recipe_text, varying
+from tunnelprobe.analysis.scales import ACCURACIES, SIGN, capital, gain_text, score_text, score_words
 from tunnelprobe.report.findings import Findings
 from tunnelprobe.report.markup import MOST_OPEN, Columns, Html, Row, folded, headed, join, table, tag
 from tunnelprobe.scores import SCORES
@@ -42,17 +42,7 @@ def _layer(row: Row) -> Html:
 
 
 def _reading(row: Row) -> Html:
-    if row["gain"] is None:
-        text, kind = "last layer not probed", "plain"
-    elif stays_at_last(row):
-        text, kind = "the last layer is best", "plain"
-    elif row["gain_significant"] is None:
-        text, kind = "not tested against noise", "plain"
-    elif row["gain_significant"]:
-        text, kind = "beyond noise", "sure"
-    else:
-        text, kind = "the last layer tests better" if row["gain_high"] < 0 else "within noise", "plain"
-    return tag("span", text, class_=f"badge {kind}")
+    return tag("span", row["reading"], class_=f"badge {'sure' if row['sure'] else 'plain'}")
 
 
 def _as_good(row: Row) -> str:
@@ -65,7 +55,7 @@ def _card(row: Row, apart: list[str]) -> Html:
     name = row["score_name"]
     facts, gain = {f"Test {SCORES[name].words}": score_text(name, row["chosen_score"])}, None
     if row["gain"] is not None and not stays_at_last(row):
-        amount = tag("strong", _gain(row), class_="sure" if row["gain_significant"] else None)
+        amount = tag("strong", _gain(row), class_="sure" if row["sure"] else None)
         gain = tag("p", amount, " points" if name in ACCURACIES else " gain", " over the last", class_="gain")
         facts["Last layer"] = score_text(name, row["last_score"])
         if row["gain_low"] is not None:
@@ -74,8 +64,6 @@ def _card(row: Row, apart: list[str]) -> Html:
         facts["Folds chose"] = row["fold_layers"]
     if row["as_good_from"] != row["as_good_to"]:
         facts["As good as best"] = _as_good(row)
-    if row["seeds"] is not None:
-        facts["Seeds beyond noise"] = row["seeds"]
     return tag(
         "div",
         tag("h3", row["label"], tag("small", f" {run}") if run else None),
@@ -88,17 +76,9 @@ def _card(row: Row, apart: list[str]) -> Html:
 
 
 def answer(findings: Findings) -> Iterator[Html]:
-    curve = [name for name in CURVE if name != "seed"]
-    significant = pl.col("gain_significant")
-    rows = (
-        findings.curves.sort("is_id", "dataset", *RUN)
-        .with_columns(
-            label=pl.when("is_id").then(pl.col("dataset") + " (ID)").otherwise("dataset"),
-            seeds=pl.when(significant.count().over(curve) > 1).then(
-                pl.format("{} of {}", significant.sum().over(curve), significant.count().over(curve))
-            ),
-        )
-        .unique(curve, keep="first", maintain_order=True)
+    said = findings.verdict
+    rows = said.layers.sort("is_id", "dataset", *RUN).with_columns(
+        label=pl.when("is_id").then(pl.col("dataset") + " (ID)").otherwise("dataset")
     )
     apart = [name for name in varying(rows) if name != "seed"]
     names = rows["score_name"]
@@ -112,7 +92,6 @@ def answer(findings: Findings) -> Iterator[Html]:
         "gain": ("Gain (points)" if names.is_in(ACCURACIES).all() else "Gain", _gain),
         "gain_low": ("95% interval", _interval),
         "as_good_from": ("As good as the best", _as_good),
-        "seeds": ("Seeds beyond noise", ""),
         "chosen_on": ("Reading", _reading),
     }
     if rows.height <= _MOST_CARDS:
@@ -130,32 +109,6 @@ def answer(findings: Findings) -> Iterator[Html]:
         yield table(rows.filter(score == score.max().over(task)).unique(task, maintain_order=True), columns)
         yield folded(f"The layer to use in each of the {rows.height:,} cases", rows, columns)
 
-    lines = strength_lines(findings.ood) + across_solvers(run_means(findings.ood))
+    lines = [*said.winners, *said.tunnels, *said.caveats]
     yield tag("ul", *(tag("li", line) for line in lines), class_="verdict")
-    method = []
-    if (rows["chosen_on"] == "validation").any():
-        method.append(f"Layers are chosen on validation {words} and scored on test.")
-    if rows["fold_layers"].count():
-        method.append(
-            "Under outer folds, each fold chooses its own layer without its test rows, and the score pools "
-            "their predictions. The layer that is named is the best on validation over all folds."
-        )
-    if not names.is_in(ACCURACIES).all():
-        error = "; that of an error is how far it falls" * names.is_in(ERRORS).any()
-        method.append(f"A gain is in points for accuracy, and otherwise in the score's own unit{error}.")
-    if n_on_test := (rows["chosen_on"] == "test").sum():
-        method.append(
-            f"With no validation {words}, the layer is chosen on test for {n_on_test} of {rows.height} "
-            "curves. That flatters the gain, and any interval is widened to allow for it."
-        )
-    if rows["gain_low"].count():
-        units = (
-            "test rows, or over their groups where there are any" if rows["n_groups"].count() else "test rows"
-        )
-        method.append(
-            f"Intervals come from paired resampling over the {units}. Layers are as good as the best "
-            "where that test, corrected for the number of layers, cannot tell them from it."
-        )
-    if rows.height < findings.curves.height:
-        method.append("The first seed is shown; the metrics below list every seed.")
-    yield tag("p", " ".join(method), class_="aside")
+    yield tag("p", " ".join(said.method), class_="aside")

@@ -12,6 +12,7 @@ from tunnelprobe.analysis.following import Asked
 from tunnelprobe.analysis.recipes import AIM, RECIPE
 from tunnelprobe.analysis.results import Results, Tables, as_list, read_results
 from tunnelprobe.analysis.tunnel import measure, per_backbone
+from tunnelprobe.analysis.verdict import Verdict, verdict
 from tunnelprobe.cache.opening import Caches, open_caches
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cells import numbers
@@ -38,6 +39,7 @@ class Findings:
     """`curves` has the metrics of every curve, ID included. `remarks` qualify the tests worked out here."""
 
     results: Results
+    verdict: Verdict
     curves: pl.DataFrame
     summary: pl.DataFrame
     by: list[str]
@@ -82,7 +84,8 @@ def work_out(asked: FigureOptions) -> Findings:
     bars = [_read_back(t, _SLOPE_TEXT, _SLOPE_NUMBERS) for t in as_list(asked.slopes)]
     ranks = [_read_back(t, _RANK_TEXT, _RANK_NUMBERS) for t in as_list(asked.compression)]
 
-    curves = measure(results, bootstrap=True, progress=progress)
+    measures = measure(results, bootstrap=True, progress=progress)
+    curves = measures.curves
     ood = curves.filter(~pl.col("is_id"))
     summary = per_backbone(ood, results.probes)
     maps = {}
@@ -100,7 +103,9 @@ def work_out(asked: FigureOptions) -> Findings:
     table = None
     if ranks:
         table = pl.concat(ranks, how="diagonal_relaxed").unique(_RANK_TEXT, keep="last", maintain_order=True)
-    return Findings(results, curves, summary, overlays, opened, table, maps, tests, bars, found.remarks)
+    return Findings(
+        results, verdict(measures), curves, summary, overlays, opened, table, maps, tests, bars, found.remarks
+    )
 
 
 def _overlay_column(results: Results, name: str) -> str:

@@ -3,14 +3,13 @@ import shutil
 import numpy as np
 import polars as pl
 import pytest
-from probe_tables import curves, right_answers, save_with_predictions
+from probe_tables import curves, right_answers, said, save_with_predictions
 from scipy import stats
 from sklearn import metrics as reference
 
-from tunnelprobe.analysis.intervals import Resampler, paired_interval
+from tunnelprobe.analysis.intervals import Pair, Resampler, paired_interval
 from tunnelprobe.analysis.noise import judge_layers
 from tunnelprobe.analysis.tunnel import metrics
-from tunnelprobe.analysis.verdict import verdict
 from tunnelprobe.scores import Predictions, predict
 from tunnelprobe.tables import read_table, write_table
 
@@ -24,12 +23,12 @@ def answers(right):
 def judge(right, chosen, last, on_test):
     resampler = Resampler("accuracy", answers(right[0]), None)
     layers = [resampler.measure(answers(row)) for row in right]
-    return judge_layers(resampler, layers, layers[chosen], last, on_test=on_test)
+    return judge_layers(layers, layers[chosen], last, on_test=on_test)
 
 
 def interval(score, a, b, groups=None):
     resampler = Resampler(score, a, groups)
-    return resampler.interval(resampler.measure(a), resampler.measure(b), 0.025)
+    return Pair(resampler.measure(a), resampler.measure(b)).interval(0.025)
 
 
 def two_probes(score, rng, n, spread=1.0):
@@ -153,8 +152,8 @@ def test_metrics_use_the_predictions_beside_the_table_wherever_it_moves(tmp_path
     assert 10 < pets["gain_low"] < pets["gain"] < pets["gain_high"] < 30
     assert (pets["gain_significant"], pets["as_good_from"], pets["as_good_to"]) == (True, 2, 3)
     assert (cars["tunnel_start"], cars["gain_significant"]) == (3, False)
-    assert verdict(table)[0].startswith("cars: no clear gain")
-    assert verdict(table)[1].startswith("pets: use layer 3 (block3)")
+    assert said(tmp_path / "there" / "probes.csv")[0].startswith("cars: no clear gain")
+    assert said(tmp_path / "there" / "probes.csv")[1].startswith("pets: use layer 3 (block3)")
     assert metrics(tmp_path / "there" / "probes.csv", bootstrap=False)["gain_low"].count() == 0
 
 

@@ -7,13 +7,12 @@ import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
-from probe_tables import aimed, curves
+from probe_tables import aimed, curves, said
 from scipy import stats
 from sklearn.metrics import mean_absolute_error
 from target_problems import N_ROWS, make_layers, write_rows
 
 from tunnelprobe import InputError, TunnelprobeWarning, compare, fit, metrics, shap_slope, summarize
-from tunnelprobe.analysis.verdict import verdict
 from tunnelprobe.probes.kept import read_kept
 from tunnelprobe.tables import write_table
 
@@ -40,7 +39,7 @@ def test_a_lower_error_is_better_throughout():
     assert row["note"].startswith("an error has no fixed scale")
     np.testing.assert_allclose(metrics(table, per="layer")["ood_normalized"], 4 / np.array(ERRORS))
     assert metrics(table, per="backbone")["tunnel_start"][0] == 2
-    assert "scores 4 (mean absolute error), a gain of +4 over" in verdict(metrics(table))[0]
+    assert "scores 4 (mean absolute error), a gain of +4 over" in said(table)[0]
 
 
 @pytest.mark.parametrize(("score", "chance"), [("auroc", 0.5), ("r2", 0), ("average_precision", 0.25)])
@@ -193,8 +192,8 @@ def test_each_fold_chooses_its_layer_without_its_own_targets(tmp_path):
     probes, found = measured("changed.csv", changed)
     chosen = list(map(int, found["fold_layers"][0].split()))
     assert chosen[0] == 1 and set(chosen[1:]) != {1}
-    said = [read_kept(*row).predictions.predicted[0] for row in probes["store", "probe_key"].iter_rows()]
-    pooled = mean_absolute_error(changed, np.choose(np.array(chosen)[fold] - 1, said))
+    values = [read_kept(*row).predictions.predicted[0] for row in probes["store", "probe_key"].iter_rows()]
+    pooled = mean_absolute_error(changed, np.choose(np.array(chosen)[fold] - 1, values))
     assert (found["chosen_score"][0], found["gain"][0]) == pytest.approx((pooled, probes["mae"][2] - pooled))
     shutil.rmtree(tmp_path / "changed.csv.store")
     alone = metrics(tmp_path / "changed.csv").row(0, named=True)

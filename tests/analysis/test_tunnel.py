@@ -2,12 +2,11 @@ import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
-from probe_tables import curves, grid
+from probe_tables import curves, grid, said
 from scipy import stats
 
 from tunnelprobe import InputError, TunnelprobeWarning
 from tunnelprobe.analysis.tunnel import metrics
-from tunnelprobe.analysis.verdict import verdict
 from tunnelprobe.bench.metrics import bench_metrics
 from tunnelprobe.tables import read_table, write_table
 
@@ -101,9 +100,9 @@ def test_recipes_are_never_mixed(change):
 
 
 def test_the_verdict_says_under_which_solvers_the_tunnel_holds():
-    lines = verdict(metrics([curves({"pets": PETS}), curves({"pets": CARS}, solver="knn")]))
-    assert lines[-1] == "The tunnel of net holds under logistic, but not under knn."
-    assert any("layer 2 (block2) scores 80.0%, +20.0 points" in line for line in lines)
+    lines = said([curves({"pets": PETS}), curves({"pets": CARS}, solver="knn")])
+    assert "The tunnel of net holds under logistic, but is not shown under knn." in lines
+    assert any("use layer 2 (block2). It scores 80.0%, +20.0 points" in line for line in lines)
 
 
 @pytest.mark.parametrize("last_layer", ["block4", None])

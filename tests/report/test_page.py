@@ -82,13 +82,13 @@ def test_backbones_of_unequal_depth_are_overlaid_by_relative_depth():
     assert stars(figures(tables, by="backbone")["by-backbone"].axes[0]) == [50, 80]
 
 
-def test_seeds_are_averaged_only_in_the_figure_and_it_says_so(tmp_path):
+def test_seeds_are_averaged_and_it_says_so(tmp_path):
     tables = [curves({"pets": PETS}), curves({"pets": CARS}, seed=1)]
     line = figures(tables)["curves-net"].axes[1].lines[0]
     np.testing.assert_allclose(line.get_ydata(), 50 * (np.array(PETS) + CARS))
     page = write_report(tables, tmp_path / "r.html")
     assert "means over 2 seeds" in section(page, "curves")
-    assert "The first seed is shown" in section(page, "answer")
+    assert "Scores are means over seeds" in section(page, "answer")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,9 @@ from itertools import product
 import numpy as np
 import polars as pl
 
+from tunnelprobe.analysis.following import Asked
+from tunnelprobe.analysis.tunnel import measure, read_curves
+from tunnelprobe.analysis.verdict import verdict
 from tunnelprobe.probes.store import Store, store_beside
 from tunnelprobe.tables import write_table
 
@@ -47,6 +50,11 @@ def aimed(scores, score_name, **columns):
         aim |= {"target": "age", "task": "regression", "solver": "ridge", "n_classes": None}
     table = curves(scores, **aim | columns).with_columns(id_dataset=pl.lit("id"))
     return table.rename({"accuracy": "score", "val_accuracy": "val_score"})
+
+
+def said(tables):
+    """The sentences of the terminal."""
+    return verdict(measure(read_curves(tables, None, Asked()), bootstrap=True)).lines()
 
 
 def right_answers(accuracies, n, rng, agreement=0.7):

@@ -1,0 +1,87 @@
+"""What a reader must know before trusting an answer, and how it was reached."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from tunnelprobe.analysis.recipes import dataset_text
+from tunnelprobe.analysis.sameness import mixed_rows
+from tunnelprobe.analysis.scales import ACCURACIES, ERRORS, IS_ACCURACY, score_words
+from tunnelprobe.errors import some_of
+
+_FEW_ROWS = 200
+
+
+def _where(cases: pl.DataFrame, rows: pl.DataFrame) -> str:
+    """Names the datasets of some `rows`, and says so if they are only a part of those datasets' cases."""
+    names = dict.fromkeys(map(dataset_text, rows["dataset", "test_on"].iter_rows(named=True)))
+    total = cases.join(rows, on=["dataset", "test_on"], how="semi", nulls_equal=True).height
+    return some_of(names, 4) + (f" ({rows.height} of {total} curves)" if rows.height < total else "")
+
+
+def caveats(cases: pl.DataFrame) -> Iterator[str]:
+    yield from mixed_rows(cases)
+    if (few := cases.filter(pl.col("n_test").is_between(1, _FEW_ROWS - 1))).height:
+        n_rows, most = int(few["n_test"].to_numpy().min()), few["n_test"].to_numpy().max()
+        margin = f"an accuracy can be {100 / n_rows**0.5:.0f} points off"
+        effect = margin if few.select(IS_ACCURACY.all()).item() else "a score can be far off"
+        yield f"{_where(cases, few)}: with {'as few as ' * int(most > n_rows)}{n_rows} test rows, {effect}."
+    from_scores, shots = pl.col("tested_from") == "scores", pl.col("shots")
+    untested = (pl.col("tunnel_p").is_null() & pl.col("tunnel_share").is_not_null()) | pl.col(
+        "chance_p"
+    ).is_null()
+    for holds, text in (
+        (
+            pl.col("chosen_on") == "test",
+            "there is no validation score, so the layer is picked on test. That flatters its score and "
+            "gain; any interval of a gain is widened for it.",
+        ),
+        (
+            shots.is_not_null() & (pl.col("n_seeds") == 1),
+            "there is one draw of the shots, and another could give another answer. No interval or test "
+            "covers that: fit with --seeds 5.",
+        ),
+        (
+            from_scores & ~untested,
+            "no predictions were at hand, so there is no interval. The tests use the scores and the number "
+            "of rows alone, and can miss a small drop.",
+        ),
+        (
+            from_scores & untested,
+            "the tests against noise or chance could not be made. They need the predictions that "
+            "fit --out keeps, of five or more groups if there are any, or else accuracies with n_test and "
+            "n_classes.",
+        ),
+        (pl.col("n_unconverged") > 0, "some probes did not converge, so their scores may be too low."),
+    ):
+        if (rows := cases.filter(holds)).height:
+            yield f"{_where(cases, rows)}: {text}"
+
+
+def method(cases: pl.DataFrame) -> Iterator[str]:
+    names = cases["score_name"]
+    if (validated := cases["chosen_on"] == "validation").any():
+        unless = "" if validated.all() else ", where there is one,"
+        yield f"Layers are chosen on validation {score_words(names)}{unless} and scored on test."
+    if cases["fold_layers"].count():
+        yield (
+            "Under outer folds, each fold chooses its own layer without its test rows, and the score pools "
+            "their predictions. The layer that is named is the best on validation over all folds."
+        )
+    if (cases["n_seeds"] > 1).any():
+        yield (
+            "Scores are means over seeds. Seeds share the test rows, so they are tested together, with their "
+            "spread as further noise."
+        )
+    if not names.is_in(ACCURACIES).all():
+        error = "; that of an error is how far it falls" * names.is_in(ERRORS).any()
+        yield f"A gain is in points for accuracy, and otherwise in the score's own unit{error}."
+    if cases["gain_low"].count():
+        groups = ", or over their groups where there are any" if cases["n_groups"].count() else ""
+        yield f"Intervals come from paired resampling over the test rows{groups}."
+    if not cases["is_id"].all():
+        yield (
+            "A tunnel is claimed only if probes are above chance and an earlier layer beats the last beyond "
+            "noise, corrected for the layers and datasets tried. The paper's rule picks the best layer on "
+            "test, and counts any drop."
+        )

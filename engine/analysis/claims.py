@@ -1,0 +1,89 @@
+"""When a tunnel is claimed: the columns `tunnel_significant`, `above_chance` and `verdict`."""
+
+import polars as pl
+
+from tunnelprobe.analysis.bounds import bound_tests
+from tunnelprobe.analysis.intervals import ALPHA
+from tunnelprobe.analysis.recipes import CASE
+
+TUNNEL, NO_DROP, NOISE, AT_CHANCE = "tunnel", "no drop", "within noise", "at chance"
+CONTROL, ID_FALLS, UNTESTED = "control", "ID falls too", "untested"
+
+CLAIM_COLUMNS = (
+    *("verdict", "tunnel_significant", "tunnel_p", "above_chance", "chance_p", "chance_score"),
+    *("tested_from", "n_seeds"),
+)
+
+_VERDICT, _SIGNIFICANT, _ABOVE = map(pl.col, ("verdict", "tunnel_significant", "above_chance"))
+
+
+def _corrected(name: str, tries: pl.Expr) -> pl.Expr:
+    return (pl.col(name) * tries).clip(upper_bound=1).alias(name)
+
+
+def _first_that_holds(*cases: tuple[pl.Expr, str]) -> pl.Expr:
+    return pl.coalesce(*(pl.when(holds).then(pl.lit(name)) for holds, name in cases), pl.lit(UNTESTED))
+
+
+def add_claims(cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
+    """`cases` has the one-sided p-values that kept predictions gave, and `probes` their scores by layer."""
+    # Groups that only the kept predictions tell of also rule out a test over rows.
+    probes = probes.drop("n_groups").join(cases[[*CASE, "n_groups"]], on=CASE, nulls_equal=True)
+    bounds, tests = bound_tests(probes), ("tunnel_p", "chance_p", "chance_score")
+    cases = cases.join(bounds, on=CASE, how="left", nulls_equal=True, maintain_order="left", suffix="_bound")
+    cases = cases.with_columns(
+        *(pl.coalesce(name, f"{name}_bound") for name in tests),
+        tested_from=pl.when(pl.col("chance_p").is_not_null())
+        .then(pl.lit("predictions"))
+        .otherwise(pl.lit("scores")),
+    ).with_columns(
+        # Two-sided, like the intervals, and for every layer tried, by Bonferroni's rule.
+        _corrected("tunnel_p", 2 * pl.col("n_earlier")),
+        _corrected("chance_p", 2 * pl.col("n_layers")),
+    )
+    cases = cases.with_columns(
+        tunnel_significant=pl.col("tunnel_p") < ALPHA, above_chance=pl.col("chance_p") < ALPHA
+    )
+    lost = 100 - pl.col("retained")
+    falling = cases.filter("is_id", _SIGNIFICANT).select("id_run", id_lost=lost)
+    return cases.join(falling, on="id_run", how="left", maintain_order="left").with_columns(
+        verdict=_first_that_holds(
+            (pl.col("control").is_not_null(), CONTROL),
+            (~_ABOVE, AT_CHANCE),
+            (pl.col("tunnel_share") == 0, NO_DROP),
+            (~_SIGNIFICANT, NOISE),
+            (_SIGNIFICANT & (pl.col("id_lost") >= lost / 2), ID_FALLS),
+            (_SIGNIFICANT & _ABOVE, TUNNEL),
+        )
+    )
+
+
+def claims_over_datasets(table: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
+    """The same columns for each run, corrected for its datasets too. `tunnel_on` lists those that show it."""
+    table = table.with_columns(
+        _corrected(name, pl.col(name).count().over(keys)) for name in ("tunnel_p", "chance_p")
+    )
+    survives = pl.col("tunnel_p") < ALPHA
+    shown = survives & (_VERDICT == TUNNEL)
+
+    def any_passes(name: str) -> pl.Expr:
+        return (pl.col(name) < ALPHA).any(ignore_nulls=False)
+
+    significant, above = any_passes("tunnel_p"), any_passes("chance_p")
+    return table.group_by(keys).agg(
+        verdict=_first_that_holds(
+            ((_VERDICT == CONTROL).any(), CONTROL),
+            (~above, AT_CHANCE),
+            (shown.any() & above, TUNNEL),
+            ((survives & (_VERDICT == ID_FALLS)).any(), ID_FALLS),
+            (_VERDICT.eq(UNTESTED).any() | shown.any(), UNTESTED),
+            (significant, AT_CHANCE),
+            ((pl.col("tunnel_share") == 0).all(), NO_DROP),
+            (~significant, NOISE),
+        ),
+        tunnel_significant=significant,
+        tunnel_p=pl.col("tunnel_p").min(),
+        above_chance=above,
+        tunnel_on=pl.when(above).then(pl.col("dataset").filter(shown).str.join(", ").replace("", None)),
+        n_seeds=pl.col("n_seeds").max(),
+    )

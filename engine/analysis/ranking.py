@@ -1,0 +1,167 @@
+"""`rank`: for each dataset, the backbones at their chosen layers, each tested against the leader."""
+
+from itertools import combinations
+
+import numpy as np
+import polars as pl
+
+from tunnelprobe.analysis.bounds import COUNTED_ROWS, loosest_sign_test
+from tunnelprobe.analysis.following import Asked
+from tunnelprobe.analysis.intervals import ALPHA, Measured, Pair, seed_noise
+from tunnelprobe.analysis.paired import holm
+from tunnelprobe.analysis.recipes import AIM, IS_SHUFFLED
+from tunnelprobe.analysis.results import Tables, as_list
+from tunnelprobe.analysis.sameness import mixed_rows, other_test_rows, other_train_rows
+from tunnelprobe.analysis.scales import SIGN
+from tunnelprobe.analysis.tunnel import Measures, measure, read_curves, with_variables
+from tunnelprobe.errors import InputError, warn
+from tunnelprobe.files import PathLike
+from tunnelprobe.progress import Progress
+from tunnelprobe.scores import SCORES, Array
+from tunnelprobe.tables import check_output, write_table
+
+RANK_COLUMNS = (
+    *("dataset", "backbone", "rank", "chosen_layer", "chosen_layer_name", "score", "score_low", "score_high"),
+    *("difference", "difference_low", "difference_high", "p_value", "p_holm", "mean_rank", "n_datasets"),
+    *("above_chance", "chosen_on", "val_score", "n_test", "n_seeds", "solver", "shots", "settings", *AIM),
+    *("contest", "note"),
+)
+
+_PROBLEM = ["dataset", "target", "test_on"]
+_WAYS = ["solver", "task", "score_name", "folds", "rival_settings"]
+_TESTS = dict.fromkeys(["difference_low", "difference_high", "p_value", "p_holm"], pl.Float64) | {
+    "note": pl.String
+}
+_MERIT = SIGN * pl.col("chosen_score")
+
+
+def rank(
+    probes: Tables,
+    *,
+    score: str | None = None,
+    out: PathLike | None = None,
+    progress: Progress | None = None,
+) -> pl.DataFrame:
+    """Rank the backbones of one or more probes tables on each dataset, each at its chosen layer.
+
+    `difference` is a backbone's score minus the leader's, with a paired 95% interval. The leader is picked
+    on test, so `p_holm` is adjusted over every pair of backbones. Seeds are taken together. `score` is the
+    column to measure in place of each probe's own. Backbones that were tested on different rows are refused.
+    """
+    check_output(out, "rank", as_list(probes))
+    results = read_curves(probes, None, Asked(score))
+    measures = measure(results, bootstrap=True, progress=progress)
+    for rivals in contests(measures.cases):
+        if other_test_rows(rivals):
+            raise InputError(next(mixed_rows(rivals)))
+    if (table := rank_backbones(measures)).is_empty():
+        raise InputError(
+            "every probe is of shuffled labels, which rank no backbone. Fit the true labels too."
+        )
+    for text in mixed_rows(measures.cases):
+        warn(text)
+    table = with_variables(table, results)
+    if out is not None:
+        write_table(table, out)
+    return table
+
+
+def contests(cases: pl.DataFrame) -> list[pl.DataFrame]:
+    """The sets of cases that may be compared, each with its best first. An untrained backbone takes part."""
+    keys = [*_PROBLEM, "shots", *_WAYS]
+    # A solver's defaults may follow the backbone's family, so settings part only those of one backbone.
+    several = pl.col("backbone").is_duplicated().any().over(keys[:-1])
+    rows = cases.with_row_index("case").filter(~IS_SHUFFLED).with_columns(merit=_MERIT.round(12))
+    rows = rows.with_columns(rival_settings=pl.when(several).then("settings"))
+    return rows.sort(*keys, -pl.col("merit"), "backbone").partition_by(keys)
+
+
+def rank_backbones(measures: Measures) -> pl.DataFrame:
+    """`RANK_COLUMNS`, less the datasets on whose test rows the backbones disagree."""
+    found = [rivals for rivals in contests(measures.cases) if not other_test_rows(rivals)]
+    parts = [
+        rivals.drop("note").hstack(_against_leader(rivals, measures.chosen)).with_columns(contest=number)
+        for number, rivals in enumerate(found, start=1)
+    ]
+    if not parts:
+        return pl.DataFrame(schema=RANK_COLUMNS)
+    merit, score = pl.col("merit"), pl.col("chosen_score")
+    table = pl.concat(parts).with_columns(
+        pl.col("contest").cast(pl.Int64),
+        rank=merit.rank("min", descending=True).over("contest").cast(pl.Int64),
+        shared_rank=merit.rank("average", descending=True).over("contest"),
+        score=score,
+        score_low="chosen_low",
+        score_high="chosen_high",
+        val_score="chosen_val_score",
+        difference=score - score.first().over("contest"),
+        n_rivals=pl.len().over("contest"),
+    )
+    # A regression's own solver does not part it from the other datasets. Two solvers on one dataset do.
+    ways = [
+        "shots",
+        *(name for name in _WAYS if table.n_unique([*_PROBLEM, name]) > table.n_unique(_PROBLEM)),
+    ]
+    complete = pl.col("n_rivals") == pl.col("backbone").n_unique().over(ways)
+    table = table.with_columns(shared_rank=pl.when(complete).then("shared_rank"))
+    return table.with_columns(
+        mean_rank=pl.col("shared_rank").mean().over("backbone", *ways),
+        n_datasets=pl.col("shared_rank").count().over("backbone", *ways).cast(pl.Int64),
+    ).select(RANK_COLUMNS)
+
+
+def _against_leader(rivals: pl.DataFrame, chosen: list[Measured | None]) -> pl.DataFrame:
+    """`_TESTS`. Any backbone might have led, so every pair counts as tried."""
+    measured = [one for case in rivals["case"] if (one := chosen[case])]
+    # Groups, and the blocks of rows that follow from them, must be the same on both sides.
+    paired = len(measured) == rivals.height and all(one.degrees == measured[0].degrees for one in measured)
+    on_test = (rivals["chosen_on"] == "test").to_numpy()
+    tries = np.where(on_test, rivals["n_layers"].to_numpy(), 1)
+    better, worse = np.array(list(combinations(range(rivals.height), 2)), int).reshape(-1, 2).T
+    seeds, ends = seed_noise(measured) if paired else None, []
+    if paired:
+        pairs = [Pair(measured[a], measured[b], seeds) for a, b in zip(better, worse, strict=True)]
+        p_values, sign = np.array([pair.p_value() for pair in pairs]), SCORES[rivals["score_name"][0]].sign
+        for pair, own in zip(pairs, tries[1:], strict=False):
+            ends.append(sorted(-sign * end + 0.0 for end in pair.interval(ALPHA / 2 / max(own, tries[0]))))
+    else:
+        p_values = _bounds(rivals, better, worse)
+    p_values = (2 * tries[better] * p_values).clip(max=1)
+    others = rivals.height - 1
+    tests = np.full((rivals.height, 4), np.nan)
+    tests[1:, 2:] = np.stack([p_values[:others], holm(p_values)[:others]], axis=1)
+    tests[1 : 1 + len(ends), :2] = np.reshape(ends, (-1, 2))
+    table = pl.DataFrame(tests, list(_TESTS)[:4], orient="row").fill_nan(None)
+    return table.with_columns(rivals.select(note=_note(rivals, paired)))
+
+
+def _bounds(rivals: pl.DataFrame, better: Array, worse: Array) -> Array:
+    columns = rivals.select("chosen_score", "seed_variance", COUNTED_ROWS).cast(pl.Float64)
+    score, variance, n_rows = columns.to_numpy().T
+    n_rows = np.minimum(n_rows[better], n_rows[worse])
+    p_values = loosest_sign_test(score[better], score[worse], n_rows, variance[better] + variance[worse])
+    return np.where(np.isnan(n_rows), np.nan, p_values)
+
+
+def _note(rivals: pl.DataFrame, paired: bool) -> pl.Expr:
+    def say(holds: bool | pl.Expr, text: str) -> pl.Expr:
+        return pl.when(holds).then(pl.lit(text))
+
+    alone, noted = rivals.height == 1, rivals["noise_note"].drop_nulls()
+    why = noted[0] if len(noted) else "the backbones' test rows are not in the same groups, so no interval"
+    unnamed = rivals["test_rows"].has_nulls() and rivals["kept_labels"].has_nulls()
+    notes = pl.concat_str(
+        say(alone, "no other backbone was probed in this way"),
+        say(not (paired or alone), why),
+        say(unnamed and not alone, "the test rows could not be checked to be the same"),
+        say(
+            paired and rivals["kept_labels"].n_unique() > 1,
+            "the test rows are in another order, which widens the interval",
+        ),
+        say(bool(other_train_rows(rivals)), "the backbones were trained on different rows"),
+        say(pl.col("chosen_on") == "test", "the layer is chosen on test, which flatters the score"),
+        say(pl.col("above_chance").not_(), "not above chance"),
+        separator="; ",
+        ignore_nulls=True,
+    )
+    return notes.replace("", None)
