@@ -1,8 +1,9 @@
 """The `fit` command."""
 
+import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,10 +13,13 @@ from tunnelprobe.cli.declared import command
 from tunnelprobe.errors import InputError
 from tunnelprobe.probes.options import FitOptions
 
+if TYPE_CHECKING:
+    import polars as pl
+
 app = typer.Typer()
 
-_MOST_PRINTED = 200
-_EXTRAS = ("chance", "best_test_epoch_accuracy", "converged")
+_MOST_PRINTED = 12  # so that the warnings above it stay on the screen
+_NAMING = ("backbone", "dataset", "target", "test_on", "solver", "shots", "score_name")
 
 
 @command(app, FitOptions, out="probes.csv")
@@ -30,11 +34,38 @@ def fit(
     out = FitOptions(caches, **given).out  # a mistake shows before torch is imported
     with progress_bars() as progress:
         table = tunnelprobe.fit(caches, **given, progress=progress)
-    naming = ("backbone", "target", "test_on", "solver", "shots", "seed", "score_name")
-    varying = [name for name in naming if table[name].n_unique() > 1]
-    shown = table.select(*varying, "dataset", "layer_index", "layer", "l2", "val_score", "score", *_EXTRAS)
-    if "score_name" not in varying:
-        shown = shown.rename({"val_score": f"val_{table['score_name'][0]}", "score": table["score_name"][0]})
-    print_table(shown.select(column.name for column in shown if column.count()).head(_MOST_PRINTED))
-    more = f", of which the first {_MOST_PRINTED} are shown" if table.height > _MOST_PRINTED else ""
-    print(f"Wrote {table.height:,} probes to {out}{more}. Next: tunnelprobe metrics {out}", file=sys.stderr)
+    summary = _summary(table)
+    print_table(summary.head(_MOST_PRINTED))
+    if summary.height > _MOST_PRINTED:
+        print(f"And {summary.height - _MOST_PRINTED:,} more such rows.")
+    following = "rank" if table["backbone"].n_unique() > 1 else "metrics"
+    hint = f"Next: tunnelprobe {following} {shlex.quote(str(out))}"
+    print(f"Wrote {table.height:,} probes to {out}. {hint}", file=sys.stderr)
+
+
+def _summary(table: "pl.DataFrame") -> "pl.DataFrame":
+    """For each curve, its layer that is best on validation, and its last. Seeds are averaged."""
+    import polars as pl
+
+    from tunnelprobe.analysis.scales import SIGN
+
+    curve = [name for name in _NAMING if name == "dataset" or table[name].n_unique() > 1]
+    layers = table.group_by(*curve, "layer", maintain_order=True).agg(
+        pl.col("val_score", "score", "chance").mean(),
+        merit=(SIGN * pl.col("val_score")).mean(),
+        is_last=(pl.col("layer") == pl.col("last_layer")).any(),
+        probes=pl.len(),
+    )
+    best, name = pl.col("merit") == pl.col("merit").max(), table["score_name"][0]
+    summary = layers.group_by(curve, maintain_order=True).agg(
+        pl.col("probes").sum(),
+        best_on_val=pl.col("layer").filter(best).last(),
+        score=pl.col("score").filter(best).last(),
+        last_layer=pl.col("score").filter("is_last").first(),
+        chance=pl.col("chance").first(),
+    )
+    name = "score" if "score_name" in curve else name
+    summary = summary.rename({"score": name, "last_layer": f"last_{name}"})
+    if "shots" in curve:
+        summary = summary.with_columns(pl.col("shots").cast(pl.String).fill_null("all"))
+    return summary.select(column.name for column in summary if column.count())

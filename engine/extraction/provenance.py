@@ -10,6 +10,8 @@ from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.cache.layout import read_root
 from tunnelprobe.data.input_options import InputOptions
+from tunnelprobe.extraction.options import ExtractOptions
+from tunnelprobe.repeating import flags, versions, word
 
 
 def provenance(backbone: Backbone, options: ModelOptions) -> dict[str, Any]:
@@ -22,6 +24,16 @@ def provenance(backbone: Backbone, options: ModelOptions) -> dict[str, Any]:
             elif name not in implied and literal_eval(repr(value)) == value:
                 kept[name] = repr(value)  # JSON would make a tuple a list, and so another module
     return {"weights": backbone.weights_origin, "input": dict(backbone.encoder.origins), "options": kept}
+
+
+def dataset_provenance(name: str, options: ExtractOptions) -> dict[str, Any]:
+    """The `source` and `flags` that extract a dataset again, as they were typed."""
+    implied = ["init_seed"] * (options.init_seed == options.seed)
+    return {
+        "source": word(options.data[name]),
+        "flags": flags(options, ["data", "cache", "overwrite", *implied]),
+        "versions": versions("torch", "torchvision", "timm", "transformers", "pillow", "numpy"),
+    }
 
 
 def recorded_options(cache: Path) -> dict[str, Any] | None:

@@ -29,7 +29,7 @@ from tunnelprobe.extraction.distributing import Workers
 from tunnelprobe.extraction.listing import load_planned
 from tunnelprobe.extraction.options import ExtractOptions, RunOptions
 from tunnelprobe.extraction.pipeline import Pipeline
-from tunnelprobe.extraction.provenance import provenance
+from tunnelprobe.extraction.provenance import dataset_provenance, provenance
 from tunnelprobe.extraction.resuming import SplitState
 from tunnelprobe.files import fingerprint
 from tunnelprobe.options import takes
@@ -138,7 +138,8 @@ def _understand(
     splits = [split for split in SPLITS if split in dataset.splits]
     settings = {"store": options.store, "preprocessing": encoder.identity(), "selection": dataset.recipe}
     attributes = writing.describe_dataset(header.backbone_id, dataset.classes, splits, settings)
-    return showing.Understood(dataset, encoder, attributes | {"provenance": {"splits": dataset.origins}})
+    origins = {"splits": dataset.origins, **dataset_provenance(name, options)}
+    return showing.Understood(dataset, encoder, attributes | {"provenance": origins})
 
 
 def _states(folder: Path, one: showing.Understood, width: int, *, overwrite: bool) -> list[SplitState]:

@@ -14,6 +14,7 @@ from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.extras import require
 from tunnelprobe.options import takes
+from tunnelprobe.probes.calls import record_call
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.requests import list_tasks
 from tunnelprobe.probes.scheduling import GPU_JOBS, Resources, run_jobs
@@ -57,7 +58,8 @@ def fit(options: FitOptions) -> pl.DataFrame:
         tasks = [replace(task, store=store) for task in tasks]
         results = _solve_missing(tasks, options)
         table = tabulate(tasks, results, caches, store)
-        if out is not None:
+        if out is not None and store is not None:
+            record_call(store, options, caches, table)
             replace_table(table, out)
     warn_of_doubts(tasks, results)
     return table

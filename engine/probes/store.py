@@ -3,6 +3,7 @@
     TABLE.store/format.json
     TABLE.store/results/KEY.safetensors   the test rows' predictions; the table's values in the metadata
     TABLE.store/probes/KEY.safetensors    `weight` and `bias`, if exported
+    TABLE.store/calls/KEY.json            how a call of `fit` was made; see calls.py
 
 A key covers the features, labels and options, so an entry is never stale. Files appear whole or not at all.
 """
@@ -68,7 +69,7 @@ class Store:
     def create(self) -> None:
         if self.check_version():
             return
-        ours = re.compile(rf"\.partial-.*|\.lock|results|probes|{_MARKER}")
+        ours = re.compile(rf"\.partial-.*|\.lock|results|probes|calls|{_MARKER}")
         if self.folder.exists() and not all(ours.fullmatch(path.name) for path in self.folder.iterdir()):
             raise InputError(
                 f"{self.folder} holds other files, and fit needs that name. Choose another --out."

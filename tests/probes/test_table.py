@@ -6,11 +6,12 @@ import os
 import threading
 import warnings
 
+import numpy as np
 import polars as pl
 import pytest
 from probe_problems import write_layers
 
-from tunnelprobe import InputError, TunnelprobeWarning, fit, load_probe, metrics
+from tunnelprobe import InputError, TunnelprobeWarning, fit, import_features, load_probe, metrics
 
 
 @pytest.fixture
@@ -71,3 +72,19 @@ def test_a_folder_whose_name_is_not_utf8(cache, tmp_path):
     assert fit(moved, solver="ridge", out=folder / "p.csv", export=True)["backbone"][0] == "n\\xe9t"
     assert metrics(folder / "p.csv")["gain_low"].null_count() == 0
     assert load_probe(folder / "p.csv", layer=1).out_features == 8
+
+
+def test_the_command_prints_a_row_for_each_curve_and_not_each_probe(cli, tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(60) % 3
+    features = {f"block{n}": rng.normal(size=(60, 3)) + (n == 4) * 9 * np.eye(3)[labels] for n in range(30)}
+    import_features(
+        tmp_path / "c.zarr", "pets", **dict.fromkeys(["train", "test"], features | {"labels": labels})
+    )
+    flags = ["--all-layers", "--solver", "ridge", "--shots", "5,all", "--seeds", "2", "--out"]
+    result = cli("fit", tmp_path / "c.zarr", *flags, tmp_path / "p.csv")
+    last = pl.read_csv(tmp_path / "p.csv").filter(layer="block29", shots=5)["accuracy"].mean()
+    assert [line.split()[:6] for line in result.out.splitlines()[:2]] == [
+        ["dataset", "shots", "probes", "best_on_val", "accuracy", "last_accuracy"],
+        ["pets", "5", "60", "block4", "1", f"{last:.4g}"],
+    ]
+    assert len(result.out.splitlines()) == 3

@@ -1,0 +1,59 @@
+"""How a table's probes were made, kept in its store, so that a report needs no cache to say so.
+
+TABLE.store/calls/KEY.json holds one call of `fit`: its command, its versions, its probes' keys, and the
+attributes of its caches and their datasets. Nothing here is in any fingerprint.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from tunnelprobe.cache.layout import read_root
+from tunnelprobe.cache.reading import Cache
+from tunnelprobe.files import fingerprint, write_json
+from tunnelprobe.probes.options import FitOptions
+from tunnelprobe.probes.store import Store
+from tunnelprobe.repeating import flags, versions, word
+
+Call = dict[str, Any]
+
+
+def cache_facts(cache: Cache, datasets: Collection[str]) -> dict[str, Any]:
+    """The cache's own attributes, with its `path` and those of some of its `datasets`."""
+    found = {name: cache.dataset(name).attributes for name in cache.datasets if name in datasets}
+    facts = {
+        name: {key: one.get(key, {}) for key in ("settings", "provenance")} for name, one in found.items()
+    }
+    return read_root(cache.path) | {"name": cache.backbone, "path": word(cache.path), "datasets": facts}
+
+
+def record_call(store: Store, options: FitOptions, caches: Sequence[Cache], table: pl.DataFrame) -> None:
+    keys, datasets = sorted(set(table["probe_key"])), {*table["dataset"], *table["test_on"]}
+    words = [word(cache.path) for cache in caches] + ["--all-layers"] * (options.layers is None)
+    call = {
+        "command": ["fit", *words, *flags(options, ["caches"])],
+        "versions": versions("torch", "numpy"),
+        "caches": [cache_facts(cache, datasets) for cache in caches],
+        "probe_keys": keys,
+    }
+    write_json(store.folder / "calls" / f"{fingerprint(keys)}.json", call)
+
+
+def read_calls(folders: Iterable[Path], probe_keys: Iterable[str]) -> list[Call]:
+    """The fewest calls that account for these probes. A store may also hold those of earlier tables."""
+    calls, wanted = [], set(probe_keys)
+    for path in (path for folder in folders for path in sorted(folder.glob("calls/[0-9a-f]*.json"))):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            call = json.loads(path.read_bytes())
+            calls.append(call | {"probe_keys": set(call["probe_keys"])})
+    calls.sort(key=lambda call: (len(call["probe_keys"] - wanted), -len(call["probe_keys"])))
+    needed = []
+    for call in calls:
+        if call["probe_keys"] & wanted:
+            needed.append(call)
+            wanted -= call["probe_keys"]
+    return needed
