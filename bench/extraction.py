@@ -25,7 +25,8 @@ from tunnelprobe.backbones.layers import LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import Backbone, load_backbone
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.data.encoder import Inputs
-from tunnelprobe.data.folders import is_image_name, walk
+from tunnelprobe.data.folders import walk
+from tunnelprobe.data.modalities import IMAGE
 from tunnelprobe.data.synthetic import photo_like_jpeg
 from tunnelprobe.devices import exact_float32, has_bfloat16, resolve_device, usable_cores
 from tunnelprobe.errors import InputError
@@ -152,7 +153,9 @@ def _lay_out(images: PathLike | None, scratch: Path, n_images: int) -> None:
     else:
         folder = Path(images).expanduser().absolute()
         files = (
-            [folder / name for name in sorted(walk(folder)) if is_image_name(name)] if folder.is_dir() else []
+            [folder / name for name in sorted(walk(folder)) if IMAGE.names_file(name)]
+            if folder.is_dir()
+            else []
         )
         if not files:
             raise InputError(f"{images} is not a folder of images. Give one, or none for generated JPEGs.")

@@ -21,6 +21,8 @@ def print_splits(table: "pl.DataFrame") -> None:
     import polars as pl
 
     sizes = pl.Series("bytes", [format_size(n_bytes) for n_bytes in table["bytes"]], pl.String)
+    if "n_cut" in table.columns and not table["n_cut"].sum():
+        table = table.drop("n_cut")
     print_table(table.with_columns(sizes).rename({"bytes": "size"}))
 
 

@@ -29,8 +29,8 @@ def layers(**given: Any) -> None:
     given["random_init"] = False  # implied, where there are no weights
     table = tunnelprobe.list_layers(**given)
     size = format_size(float(table["cache_bytes"].sum()))
-    print_table(table.drop("cache_bytes"))
+    print_table(table.drop("cache_bytes", "inputs"))
     print(
         f"\n{len(table)} layers with {table['n_features'].sum():,} features in all. "
-        f"{given['images']:,} images take {size} as {given['store']}, before compression."
+        f"{given['images']:,} {table['inputs'][0]} take {size} as {given['store']}, before compression."
     )

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tunnelprobe.errors import MissingExtraError
 
-Extra = Literal["dali", "cupy", "cuml", "hf", "peft", "dask", "tiff"]
+Extra = Literal["dali", "cupy", "cuml", "hf", "peft", "dask", "tiff", "sound"]
 
 _MODULES = {
     "dali": "nvidia.dali",
@@ -17,6 +17,7 @@ _MODULES = {
     "peft": "peft",
     "dask": "distributed",
     "tiff": "tifffile",
+    "sound": "soundfile",
 }
 
 

@@ -236,6 +236,7 @@ def _read_text(path: Path, wanted: list[str]) -> tuple[pl.DataFrame, str]:
             f"{path} is a workbook, an archive or misnamed Parquet. Save it as CSV, or name Parquet .parquet."
         )
     text = decode_text(data, path)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a cell may hold a whole document
     found = _find_header(text[:_HEAD_CHARACTERS], wanted)
     if found is None:
         raise InputError(f"{path} is empty or is not a table. Give a CSV file with a header row.")

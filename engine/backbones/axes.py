@@ -12,7 +12,7 @@ TRIAL_IMAGES = 2
 LAYOUTS = ("BCHW", "BHWC", "BTC", "TBC", "BCT")
 
 _CHANNELS_FIRST = ("conv1d", "conv2d", "conv_transpose", "batch_norm", "group_norm", "instance_norm")
-_CHANNELS_LAST = ("linear", "multi_head_attention_forward")
+_CHANNELS_LAST = ("linear", "multi_head_attention_forward", "embedding")
 _MAY_MOVE_AXES = ("reshape", "flatten", "einsum", "matmul", "__matmul__", "bmm", "unfold")
 
 

@@ -34,7 +34,9 @@ class Backbone:
     weights_origin: str = ""  # a phrase for people, which is no part of any identity
 
     def __call__(self, inputs: Inputs) -> object:
-        return self.module(*inputs.arguments, **self.call_options)
+        first = len(inputs.arguments) - len(inputs.names)
+        named = dict(zip(inputs.names, inputs.arguments[first:], strict=True))
+        return self.module(*inputs.arguments[:first], **named, **self.call_options)
 
     @property
     def preprocessing(self) -> Preprocessing:

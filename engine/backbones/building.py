@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tunnelprobe.data.input_options import Size
+from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.data.preprocessing import Preprocessing
 
 
@@ -24,6 +25,7 @@ class Request:
     weights_key: str | None = None
     model_arg: dict[str, Any] = field(default_factory=dict)
     adapter: Path | None = None  # a folder, whose adapter goes on top of the model's own weights
+    modality: str | None = None  # None leaves it to the model
 
     @property
     def name(self) -> str:
@@ -52,6 +54,8 @@ class Built:
     weights_origin: str = ""  # if there is more to say than `Request.weights_origin`
     implied: dict[str, Any] = field(default_factory=dict)  # arguments that count like those of `model_arg`
     doubt: str = ""  # why its statistics may be wrong, unless the user gives them
+    modality: Modality = IMAGE
+    repositories: tuple[str, ...] = ()  # where its tokenizer or feature extractor may be
 
 
 @contextmanager

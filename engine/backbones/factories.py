@@ -14,9 +14,11 @@ from torch import nn
 
 from tunnelprobe.backbones.building import Built, Request, reinitialise, seeded
 from tunnelprobe.backbones.checkpoints import read_checkpoint
-from tunnelprobe.backbones.huggingface import image_tower, is_transformers, transformers_converter
+from tunnelprobe.backbones.huggingface import transformers_converter
 from tunnelprobe.backbones.matching import load_weights, timm_converter
 from tunnelprobe.backbones.processors import repository_preprocessing
+from tunnelprobe.backbones.towers import is_transformers, module_modality, tower
+from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.files import fingerprint
@@ -25,30 +27,34 @@ from tunnelprobe.files import fingerprint
 def adopt(module: nn.Module, request: Request) -> Built:
     """A live module as it is, or a copy of it where other weights are asked for."""
     whole = _usable(module, request.spec)
-    module = image_tower(whole)
+    modality = module_modality(whole, request.modality, request.spec)
+    module = tower(whole, modality)
     if not request.pretrained or request.adapter:
         module = copy.deepcopy(module).cpu()
     if request.random_init:
         reinitialise(module)
-    return _with_own_input(_with_file(module, request), whole, request)
+    return _with_own_input(_with_file(module, modality, request), whole, modality, request)
 
 
 def build_from_factory(request: Request) -> Built:
     whole = _call_factory(request, request.seed)
-    module = image_tower(whole)
-    built = _with_own_weights(module, request) if request.weights is None else _with_file(module, request)
-    return _with_own_input(built, whole, request)
+    modality = module_modality(whole, request.modality, request.spec)
+    weighted = _with_own_weights if request.weights is None else _with_file
+    return _with_own_input(weighted(tower(whole, modality), modality, request), whole, modality, request)
 
 
-def _with_file(module: nn.Module, request: Request) -> Built:
+def _with_file(module: nn.Module, modality: Modality, request: Request) -> Built:
     if request.weights is None:
         return Built(module)
-    convert = timm_converter(module) or transformers_converter(module)
+    convert = timm_converter(module) or transformers_converter(module, modality)
     return load_weights(module, read_checkpoint(request.weights), request, convert)
 
 
-def _with_own_input(built: Built, whole: nn.Module, request: Request) -> Built:
+def _with_own_input(built: Built, whole: nn.Module, modality: Modality, request: Request) -> Built:
     """A transformers model gets its repository's preprocessing. Around one, the user's code may do that."""
+    if modality != IMAGE:
+        names = (getattr(part, "name_or_path", "") for part in whole.modules() if is_transformers(part))
+        return replace(built, modality=modality, repositories=tuple(dict.fromkeys(filter(None, names))))
     for part in whole.modules():
         timm_config = vars(part).get("pretrained_cfg")
         if isinstance(timm_config, dict):
@@ -56,7 +62,7 @@ def _with_own_input(built: Built, whole: nn.Module, request: Request) -> Built:
             std = tuple(timm_config.get("std", IMAGENET_STD))
         elif is_transformers(part) and (name := getattr(part, "name_or_path", "")):
             try:
-                own, doubt = repository_preprocessing(name, image_tower(part))
+                own, doubt = repository_preprocessing(name, tower(part, IMAGE))
             except InputError:
                 own, doubt = None, f"The processor of {name} has no fixed size, so it is not used."
             if doubt or own is None:
@@ -76,10 +82,10 @@ def _with_own_input(built: Built, whole: nn.Module, request: Request) -> Built:
     return built
 
 
-def _with_own_weights(module: nn.Module, request: Request) -> Built:
+def _with_own_weights(module: nn.Module, modality: Modality, request: Request) -> Built:
     # Weights that the factory loads itself are the ones that do not change with the seed.
     own = dict(module.named_parameters())
-    other = dict(image_tower(_call_factory(request, request.seed + 1)).named_parameters())
+    other = dict(tower(_call_factory(request, request.seed + 1), modality).named_parameters())
     drawn = [key for key in own if not torch.equal(own[key].nan_to_num(), other[key].nan_to_num())]
     loads_weights = any(
         key.endswith("weight") and key not in drawn and value.ndim > 1 and value.min() < value.max()

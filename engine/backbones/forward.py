@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor
 from tunnelprobe.backbones.folding import folded
 from tunnelprobe.backbones.layers import Layer, LayerPlan
+from tunnelprobe.backbones.lengths import ByLength, Run
 from tunnelprobe.backbones.pooling import pool
 from tunnelprobe.data.encoder import Inputs
+from tunnelprobe.data.modalities import IMAGE
 from tunnelprobe.devices import exact_float32
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import Flag, InputError
 
-Run = Callable[[Inputs], dict[str, Tensor]]
+__all__ = ["Run", "tapped"]
+
 _Graph = Callable[..., dict[str, Tensor]]  # of the inputs' tensors
 
 
@@ -29,7 +32,7 @@ class _Taps:
     """Hooks that fill one dictionary of features for each batch."""
 
     def __init__(self, backbone: Backbone, plan: LayerPlan, precision: str, weights: list[Tensor]) -> None:
-        self._weights = weights
+        self._weights, self._nouns = weights, backbone.encoder.modality.nouns
         self._backbone, self._bfloat16 = backbone, precision == "bfloat16"
         self._layers = {(layer.module, layer.side, layer.call): layer for layer in plan.layers}
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -64,22 +67,52 @@ class _Taps:
             if layer.norm is not None:
                 tensor = self._backbone.module.get_submodule(layer.norm).forward(tensor.float())  # no hooks
             self._features[layer.name] = pool(
-                tensor, layer.layout, layer.pooling, layer.added_tokens, self._mask, layer.token_rows
+                tensor,
+                layer.layout,
+                layer.pooling,
+                layer.added_tokens,
+                self._mask_of(layer, tensor),
+                layer.token_rows,
             )
         if len(self._features) == len(self._layers):
             raise _Finished
 
     def _checked(self, layer: Layer, tensor: Tensor | None) -> Tensor:
         expected = layer.batch_shape(self._n_rows)
-        if self._mask is not None and (axis := layer.layout.find("T")) >= 0:
-            expected = (*expected[:axis], self._mask.shape[1], *expected[axis + 1 :])
+        if tensor is not None and tensor.is_nested:  # as nn.TransformerEncoder passes padded rows on
+            tensor = tensor.to_padded_tensor(0)
+        if layer.any_length and tensor is not None and tensor.ndim == 3:
+            axis = layer.layout.index("T")
+            expected = (*expected[:axis], tensor.shape[axis], *expected[axis + 1 :])
         if tensor is None or tensor.shape != expected:
             found = "no tensor" if tensor is None else f"the shape {tuple(tensor.shape)}"
             raise InputError(
-                f"The layer {layer.name} has {found} for {self._n_rows} images, where its trial pass "
+                f"The layer {layer.name} has {found} for {self._n_rows} {self._nouns}, where its trial pass "
                 f"promised {expected}. Set --layout, or choose a layer whose shape is fixed."
             )
         return tensor
+
+    def _mask_of(self, layer: Layer, tensor: Tensor) -> Tensor | None:
+        """A layer with half the positions, as after Whisper's convolutions, has every second of the mask."""
+        if self._mask is None or "T" not in layer.layout:
+            return None
+        own, given = tensor.shape[layer.layout.index("T")], self._mask.shape[1]
+        if own == given:
+            return self._mask
+        if given % own:
+            raise InputError(
+                f"The layer {layer.name} has {own} positions for an input of {given}, so it is not clear "
+                "which are padding. Choose other ", Flag("layers"), ".",
+            )  # fmt: skip
+        return self._mask[:, :: given // own]
+
+    def exact(self, inputs: Inputs) -> dict[str, Tensor]:
+        """The same pass in float32."""
+        asked, self._bfloat16 = self._bfloat16, False
+        try:
+            return self.run(inputs)
+        finally:
+            self._bfloat16 = asked
 
     def run(self, inputs: Inputs) -> dict[str, Tensor]:
         """One batch, in the fastest form that the model accepts."""
@@ -174,8 +207,16 @@ def tapped(
     device: torch.device,
     precision: str = "float32",
     compile: bool = False,
+    batch_size: int | None = None,
 ) -> Iterator[Run]:
-    """Yield a function from inputs on the device to each layer's float32 rows."""
+    """Yield a function from inputs to each layer's float32 rows, in their order.
+
+    Images must be on the device. Texts and clips are moved there, and run by length, `batch_size` at most.
+    """
+    by_length = backbone.encoder.modality != IMAGE
+    if by_length and compile:
+        nouns = backbone.encoder.modality.nouns
+        raise InputError(Flag("compile"), f" is for inputs of one size, which {nouns} are not. Leave it out.")
     with ExitStack() as stack:
         stack.enter_context(borrowed(backbone.module, device, channels_last=True))
         kernels = [stack.enter_context(folded(backbone.module, *pair)) for pair in plan.folds]
@@ -183,4 +224,7 @@ def tapped(
             backbone, plan, precision, [*backbone.module.parameters(), *backbone.module.buffers(), *kernels]
         )
         taps.attach(stack)
-        yield _Compiled(taps.run) if compile else taps.run
+        if by_length:
+            yield ByLength(taps.run, taps.exact, backbone, device, batch_size)
+        else:
+            yield _Compiled(taps.run) if compile else taps.run

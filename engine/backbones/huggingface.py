@@ -1,4 +1,4 @@
-"""`hf:` models: transformers' vision models, and the image tower of one that also reads text."""
+"""`hf:` models: those of transformers, each cut down to the part that reads one kind of input."""
 
 import copy
 import inspect
@@ -19,11 +19,13 @@ from tunnelprobe.backbones.checkpoints import Checkpoint, State, read_checkpoint
 from tunnelprobe.backbones.hubs import published, unavailable
 from tunnelprobe.backbones.matching import Convert, MismatchError, is_spare, load_weights, problems_text
 from tunnelprobe.backbones.processors import repository_preprocessing
+from tunnelprobe.backbones.towers import class_modality, is_transformers, path_of, tower
 from tunnelprobe.data.input_options import Size
+from tunnelprobe.data.modalities import IMAGE, MODALITIES, SOUND, TEXT, Modality
 from tunnelprobe.errors import Flag, InputError, TunnelprobeError, suggest
 from tunnelprobe.extras import require
 
-_TOWER = "vision_model"
+_CONFIGS = {IMAGE: "vision_config", TEXT: "text_config", SOUND: "audio_config"}
 _POSITIONS = ("embeddings.position_embeddings", "embeddings.position_embedding.weight")
 
 
@@ -31,18 +33,16 @@ def build_huggingface(request: Request) -> Built:
     transformers = require("hf", request.spec)
     checkpoint = None if request.weights is None else read_checkpoint(request.weights)
     try:
-        with _quiet(transformers):
+        with quiet(transformers):
             name, adapter = _base_and_adapter(transformers, request)
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             kind = transformers.MODEL_MAPPING[type(config)]
             kind = kind[0] if isinstance(kind, tuple) else kind
-            if "pixel_values" not in inspect.signature(kind.forward).parameters:
-                raise InputError(
-                    f"{request.spec} is a {kind.__name__}, which takes no images. Give a vision model."
-                )
+            modality = class_modality(kind, request.modality, request.spec)
+            request = replace(request, modality=modality.name)
             changed, keywords = _configured(kind, config, request)
             if request.random_init:
-                built = Built(image_tower(kind(changed, **keywords)))
+                built = Built(tower(kind(changed, **keywords), modality))
             elif checkpoint is not None:
                 built = _with_weights(kind, changed, keywords, checkpoint, request)
             else:
@@ -52,6 +52,8 @@ def build_huggingface(request: Request) -> Built:
                 if differs:
                     checkpoint = published(request, built.module, built.untrained)
                     built = _with_weights(kind, changed, keywords, checkpoint, request)
+            if modality != IMAGE:
+                return replace(built, modality=modality, repositories=(request.name, name))
             preprocessing, doubt = repository_preprocessing(request.name, built.module)
             if doubt and name != request.name:
                 preprocessing, doubt = repository_preprocessing(name, built.module)
@@ -93,17 +95,21 @@ def _adapted_class(transformers: Any, adapter: Path, config: Any, plain: Any) ->
 def _configured(kind: Any, config: Any, request: Request) -> tuple[Any, dict[str, Any]]:
     """A copy of the configuration with the request's changes, and those that are the class's own keywords."""
     config, keywords = copy.deepcopy(config), {}
-    vision = getattr(config, "vision_config", config)
-    bands = {"num_channels": request.channels} if request.channels and hasattr(vision, "num_channels") else {}
+    own = getattr(config, _CONFIGS[_modality(request)], config)
+    bands = {"num_channels": request.channels} if request.channels and hasattr(own, "num_channels") else {}
     for name, value in (bands | request.model_arg).items():
         if name in inspect.signature(kind).parameters:
             keywords[name] = value
-        elif hasattr(vision, name):
-            setattr(vision, name, value)
+        elif hasattr(own, name):
+            setattr(own, name, value)
         else:  # transformers would ignore it
-            known = suggest(name, vision.to_dict())
+            known = suggest(name, own.to_dict())
             raise InputError(Flag("model_arg"), f" {name} is not a setting of {request.spec}. {known}")
     return config, keywords
+
+
+def _modality(request: Request) -> Modality:
+    return MODALITIES[request.modality or IMAGE.name]
 
 
 def _from_pretrained(kind: Any, name: str | None, config: Any, state: State | None = None) -> tuple[Any, Any]:
@@ -120,8 +126,8 @@ def _from_pretrained(kind: Any, name: str | None, config: Any, state: State | No
 
 def _pretrained(kind: Any, name: str, config: Any, adapter: Path | None, request: Request) -> Built:
     model, report = _from_pretrained(kind, name, config)
-    tower = image_tower(model if adapter is None else model.base_model)
-    prefix = next(f"{path}.".lstrip(".") for path, part in model.named_modules() if part is tower)
+    part = tower(model if adapter is None else model.base_model, _modality(request))
+    prefix = path_of(part, model)
 
     def inside(keys: list[str]) -> list[str]:
         return sorted(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
@@ -135,11 +141,11 @@ def _pretrained(kind: Any, name: str, config: Any, adapter: Path | None, request
         raise InputError(
             f"The weights of {request.spec} do not match its config.json: the file {problems_text(problems)}."
         )
-    own = tower.state_dict()
+    own = part.state_dict()
     for key in untrained:
         own[key].zero_()  # a stable fingerprint
     if adapter is None:
-        return Built(tower, untrained=tuple(untrained))
+        return Built(part, untrained=tuple(untrained))
     adapters.merge(model, adapter)
     origin = f"those of hf:{name}, with the adapter {request.adapter or request.name}"
     return Built(model.get_submodule(prefix[:-1]), untrained=tuple(untrained), weights_origin=origin)
@@ -150,35 +156,35 @@ def _with_weights(
 ) -> Built:
     """Built for the size that the weights were trained at, from which transformers interpolates."""
     model = kind(config, **keywords)
-    tower = image_tower(model)
+    part = tower(model, _modality(request))
     try:
-        return load_weights(tower, checkpoint, request, transformers_converter(model))
+        return load_weights(part, checkpoint, request, transformers_converter(model, _modality(request)))
     except MismatchError as error:
-        own, vision = tower.state_dict(), getattr(config, "vision_config", config)
+        own, vision = part.state_dict(), getattr(config, "vision_config", config)
         more = [
             error.closest[k].shape[-2] - own[k].shape[-2]
             for k in _POSITIONS
             if k in own and k in error.closest
         ]
-        if not any(more) or "image_size" in request.model_arg or not isinstance(vision.image_size, int):
+        if (
+            not any(more)
+            or "image_size" in request.model_arg
+            or not isinstance(getattr(vision, "image_size", None), int)
+        ):
             raise
         side = isqrt(max(0, (vision.image_size // vision.patch_size) ** 2 + more[0]))
         sized = replace(request, model_arg=request.model_arg | {"image_size": side * vision.patch_size})
         return _with_weights(kind, *_configured(kind, config, sized), checkpoint, sized)
 
 
-def is_transformers(module: nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
-
-
-def transformers_converter(model: Any) -> Convert | None:
-    """From the names in files, which transformers changes as it loads, to those of the image tower."""
-    prefix = "" if image_tower(model) is model else f"{_TOWER}."
+def transformers_converter(model: Any, modality: Modality) -> Convert | None:
+    """From the names in files, which transformers changes as it loads, to those of its tower."""
+    prefix = path_of(tower(model, modality), model)
 
     def convert(state: State) -> State:
         if not any(key.startswith(prefix) for key in state):
             state = {prefix + key: value for key, value in state.items()}
-        with _quiet(require("hf", type(model).__name__)):
+        with quiet(require("hf", type(model).__name__)):
             loaded, report = _from_pretrained(type(model), None, model.config, state)
         found = {
             key: value for key, value in loaded.state_dict().items() if key not in report["missing_keys"]
@@ -195,7 +201,7 @@ def _keep_every_patch(patches: Tensor, noise: object = None) -> tuple[Tensor, No
 
 
 @contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
+def quiet(transformers: Any) -> Iterator[None]:
     """Without transformers' progress bars, and its table of the classifier weights that go unused."""
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -209,15 +215,10 @@ def _quiet(transformers: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def image_tower(module: nn.Module) -> nn.Module:
-    """The part that reads images, of a transformers model that reads text too; any other module itself."""
-    tower = getattr(module, _TOWER, None)
-    reads_text = "input_ids" in inspect.signature(module.forward).parameters
-    return tower if reads_text and isinstance(tower, nn.Module) else module
-
-
-def call_options(module: nn.Module, size: Size) -> dict[str, Any]:
-    """What a transformers model needs to be told, to run at a size other than its own."""
+def call_options(module: nn.Module, size: Size | None) -> dict[str, Any]:
+    """What a transformers model must be told: that an image is not of its own size, or to keep no keys."""
+    if size is None:
+        return {"use_cache": False} if "use_cache" in inspect.signature(module.forward).parameters else {}
     native = getattr(getattr(module, "config", None), "image_size", size)
     accepted = "interpolate_pos_encoding" in inspect.signature(module.forward).parameters
     return {"interpolate_pos_encoding": True} if accepted and native != size else {}

@@ -15,8 +15,10 @@ from tunnelprobe.backbones.options import LayerOptions
 from tunnelprobe.backbones.paper import paper_taps
 from tunnelprobe.backbones.pooling import pooled_width
 from tunnelprobe.backbones.positions import out_of_order, token_rows
+from tunnelprobe.backbones.stacks import sequence_layers
 from tunnelprobe.backbones.structure import Structure
 from tunnelprobe.backbones.tracing import Call, Port, Trace, trace
+from tunnelprobe.data.modalities import IMAGE, TEXT
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.names import as_names
 
@@ -40,6 +42,7 @@ class Layer:
     added_tokens: tuple[int, ...] = ()  # positions of class, distillation and register tokens
     norm: str | None = None  # a module that the tensor passes through before pooling
     token_rows: int = 1  # of the patches, where they are pooled on a grid
+    any_length: bool = False  # its T is that of a text or a clip, and `shape` has the trial's
 
     def batch_shape(self, n_images: int) -> tuple[int, ...]:
         axis = self.layout.index("B")
@@ -77,8 +80,11 @@ class _LayerChooser:
     ) -> None:
         self._backbone, self._trace, self._pool, self._layouts = backbone, traced, pool, layouts
         merge_adapters(traced)
+        self._modality = backbone.encoder.modality
         self._structure = Structure(traced)
-        self._sides = traced.nodes[0].shape[2:]  # an image's height and width
+        if self._modality != IMAGE:
+            self._structure.keep(sequence_layers(traced, self._structure.auto))
+        self._sides = traced.nodes[0].shape[2:] if self._modality == IMAGE else ()  # height and width
         self._paper, self._taps = paper, paper_taps(backbone.module) if paper else None
         self._calls = list(traced.root.descendants())
         self._n_calls = Counter(call.path for call in self._calls)
@@ -183,7 +189,7 @@ class _LayerChooser:
     def _layer(self, port: Port) -> Layer:
         name, shape = self._name(port), port.shape
         if shape is None or port.node is None:
-            what = "no tensor" if shape is None else "a tensor that does not depend on the image"
+            what = "no tensor" if shape is None else "a tensor that does not depend on the input"
             raise InputError(f"The layer {name} has {what}. Choose another with ", Flag("layers"), ".")
         use = self._trace.untrained_use
         lacking = [use[1]] if use is not None and port.time > use[0] else []
@@ -202,13 +208,16 @@ class _LayerChooser:
             options = [layout for layout in LAYOUTS if fits(layout, shape)]
             remedy = ("Say which with ", Flag("layout"), f" {' or '.join(options)}.")
             raise InputError(
-                f"The layer {name} has the shape {shape} for {TRIAL_IMAGES} images, and it is not clear "
-                "which axes are its batch and its channels. ",
+                f"The layer {name} has the shape {shape} for {TRIAL_IMAGES} {self._modality.nouns}, and it "
+                "is not clear which axes are its batch and its channels. ",
                 *(remedy if options else ["Choose another layer."]),
             )
         sizes = dict(zip(layout, shape, strict=True))
-        added = port.added_tokens.get(sizes.get("T", 0), ())
-        pooling = self._pooling(port, name, sizes, added)
+        if self._modality == IMAGE:
+            added = port.added_tokens.get(sizes.get("T", 0), ())
+            pooling = self._pooling(port, name, sizes, added)
+        else:
+            added, pooling = (), self._sequence_pooling(name, layout)
         rows = self._token_rows(sizes["T"] - len(added)) if "T" in sizes and "grid" in pooling else 1
         return Layer(
             name=name,
@@ -222,10 +231,27 @@ class _LayerChooser:
             added_tokens=added,
             norm=norm,
             token_rows=rows or 1,
+            any_length=self._modality != IMAGE and "T" in layout,
         )
+
+    def _sequence_pooling(self, name: str, layout: str) -> str:
+        choices = ["mean", "max", "last", *["cls"] * (self._modality == TEXT)]
+        if self._pool not in ("auto", *choices):
+            raise InputError(
+                Flag("pool"), f" {self._pool} is not for {self._modality.nouns}. Use {', '.join(choices)}."
+            )
+        if "H" in layout:
+            raise InputError(
+                f"The layer {name} is a map, and not a sequence. Choose other ", Flag("layers"), "."
+            )
+        return "none" if layout == "BC" else "mean" if self._pool == "auto" else self._pool
 
     def _pooling(self, port: Port, name: str, sizes: dict[str, int], added: tuple[int, ...]) -> str:
         pool = self._pool
+        if pool == "last":
+            raise InputError(
+                Flag("pool"), " last is for texts and clips. For images, use auto, mean, max or cls."
+            )
         if len(sizes) == 2:
             return "none"
         if pool in ("cls", "both"):

@@ -25,8 +25,12 @@ from tunnelprobe.backbones.huggingface import build_huggingface, call_options
 from tunnelprobe.backbones.matching import MismatchError, find_match, load_weights
 from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.backbones.paper import build_paper_model, check_pools, head_classes
+from tunnelprobe.backbones.preparers import sound_encoder, text_encoder
 from tunnelprobe.backbones.trained import load_trained
+from tunnelprobe.data.encoder import Encoder
 from tunnelprobe.data.image_encoder import ImageEncoder
+from tunnelprobe.data.input_options import InputOptions, SequenceOptions
+from tunnelprobe.data.modalities import IMAGE, TEXT, Modality
 from tunnelprobe.errors import Flag, InputError, warn
 
 __all__ = ["Backbone", "Model", "load_backbone"]
@@ -43,10 +47,14 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
                 f"{model.spec} is already loaded. Give its spec with ", Flag("weights"), ", ",
                 Flag("random_init"), " or ", Flag("model_arg"), ".",
             )  # fmt: skip
-        assert isinstance(model.encoder, ImageEncoder)
-        encoder = model.encoder.with_options(options)
+        _check_options(options, model.encoder.modality, model.spec)
+        if not isinstance(model.encoder, ImageEncoder):
+            if options.changed(SequenceOptions):
+                raise InputError(f"{model.spec} is already loaded, with its own settings. Give its spec.")
+            return model
+        changed = model.encoder.with_options(options)
         return replace(
-            model, encoder=encoder, call_options=call_options(model.module, encoder.preprocessing.size)
+            model, encoder=changed, call_options=call_options(model.module, changed.preprocessing.size)
         )
     spec = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
     weights = None if options.weights is None else Path(options.weights)
@@ -61,6 +69,7 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
         options.weights_key,
         dict(options.model_arg or {}),
         adapter,
+        options.modality,
     )
     with seeded(request.seed):
         built = _build(model, request)
@@ -68,13 +77,13 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
             adapters.merge(built.module, adapter)
             origin = built.weights_origin or request.weights_origin
             built = replace(built, weights_origin=f"{origin}, with the adapter {adapter}")
-    encoder = ImageEncoder.of_model(built.preprocessing)
-    if built.doubt:
-        guessed = dict.fromkeys(("crop_pct", "mean", "std"), "assumed")
-        encoder = replace(encoder, origins={**encoder.origins, **guessed})
-    encoder = encoder.with_options(options, built.crop_pct)
-    if built.doubt and encoder.origins["mean"] == "assumed" and encoder.preprocessing.channels == 3:
-        warn(f"{built.doubt} Give {Flag('mean')} and {Flag('std')} to change or confirm them.")
+    _check_options(options, built.modality, spec)
+    encoder: Encoder
+    if built.modality == IMAGE:
+        encoder = _image_encoder(built, options)
+    else:
+        make = text_encoder if built.modality == TEXT else sound_encoder
+        encoder = make(built.module, built.repositories, options, spec)
     return Backbone(
         module=built.module,
         spec=spec,
@@ -82,9 +91,38 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
         fingerprint=_fingerprint(built.module, built.implied | request.model_arg),
         variables=built.variables,
         untrained=built.untrained,
-        call_options=call_options(built.module, encoder.preprocessing.size),
+        call_options=call_options(
+            built.module, encoder.preprocessing.size if isinstance(encoder, ImageEncoder) else None
+        ),
         weights_origin=built.weights_origin or request.weights_origin,
     )
+
+
+def _check_options(options: ModelOptions, modality: Modality, spec: str) -> None:
+    """An option for another kind of input would be ignored in silence."""
+    foreign = options.changed(SequenceOptions if modality == IMAGE else InputOptions)
+    if foreign.get("modality") == modality.name:
+        del foreign["modality"]
+    if foreign:
+        raise InputError(
+            Flag(list(foreign)[-1]), f" is not for {spec}, which reads {modality.nouns}. Leave it out."
+        )
+
+
+def _image_encoder(built: Built, options: ModelOptions) -> ImageEncoder:
+    encoder = ImageEncoder.of_model(built.preprocessing)
+    if built.doubt:
+        guessed = dict.fromkeys(("crop_pct", "mean", "std"), "assumed")
+        encoder = replace(encoder, origins={**encoder.origins, **guessed})
+    encoder = encoder.with_options(options, built.crop_pct)
+    if built.doubt and encoder.origins["mean"] == "assumed" and encoder.preprocessing.channels == 3:
+        warn(f"{built.doubt} Give {Flag('mean')} and {Flag('std')} to change or confirm them.")
+    return encoder
+
+
+def reads_only_images(model: Model) -> bool:
+    """Whether that is known without loading it."""
+    return isinstance(model, str) and model.startswith(("timm:", "torchvision:", "paper:"))
 
 
 def is_built_by_name(model: Model) -> bool:

@@ -23,7 +23,7 @@ _AFTER_THE_BLOCKS = re.compile(
     r"(\w*(head|classifier|decoder|predict|project|pooler|queue)\w*|(fc_)?norm|(text|logit)_\w+|n_averaged)\b"
 )
 _NEVER_USED = re.compile(
-    r"(^|\.)(mask_token|masked_embed|h_gate\..*|total_ops|total_params|_extra_state\..*)$"
+    r"(^|\.)(mask_token|masked_(spec_)?embed|h_gate\..*|total_ops|total_params|_extra_state\..*)$"
 )
 _DERIVED = ("num_batches_tracked", "position_ids", "relative_position_index", "attn_mask")  # never learned
 _BEFORE_THE_BLOCKS = re.compile(r"token|prompt|pos_?emb|rel_pos")

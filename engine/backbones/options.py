@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from tunnelprobe.data.input_options import InputOptions
+from tunnelprobe.data.input_options import InputOptions, SequenceOptions
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import ANY, FLAG, NAMES, PATH, SEED, TEXT, Kind, pairs, require
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tunnelprobe.backbones.backbone import Model
 
 _CHOOSE_WEIGHTS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "weights", "checkpoint_path"}
-_POOLINGS = "auto|grid:N|mean|max|cls|patch-mean|both"
+_POOLINGS = "auto|grid:N|mean|max|cls|last|patch-mean|both"
 _POOLING = Kind(
     f"one of {_POOLINGS.replace('|', ', ')}, with N as in grid:2",
     _POOLINGS,
@@ -33,7 +33,7 @@ def _literal(text: str) -> Any:
 
 
 @dataclass(frozen=True)
-class ModelOptions(InputOptions):
+class ModelOptions(SequenceOptions, InputOptions):
     """All that another process needs to make the same backbone."""
 
     title = "Model"
@@ -75,6 +75,13 @@ class ModelOptions(InputOptions):
             )
         if self.weights_key is not None and self.weights is None and not self.random_init:
             raise InputError(Flag("weights_key"), " chooses within a file. Give ", Flag("weights"), " too.")
+        for name, implied in (("tokenizer", "text"), ("feature_extractor", "sound")):
+            if getattr(self, name) is not None:
+                if self.modality not in (None, implied):
+                    raise InputError(
+                        Flag(name), f" is for {implied}, and the input is {self.modality}. Leave it out."
+                    )
+                object.__setattr__(self, "modality", implied)
         for name in _CHOOSE_WEIGHTS.intersection(self.model_arg or ()):
             if str(self.model).startswith(("timm:", "torchvision:")):
                 raise InputError(
@@ -95,7 +102,8 @@ class LayerOptions(ProtocolOptions):
         ),
     ] = "auto"
     pool: Annotated[
-        str, Option(_POOLING, "auto is a 2×2 average for maps and the mean of patch tokens for transformers.")
+        str,
+        Option(_POOLING, "auto is a 2×2 average for maps and the mean of patch tokens or real positions."),
     ] = "auto"
     layout: Annotated[
         str | None, Option(TEXT.named("AXES"), "The layers' axes, such as BHWC, where they are ambiguous.")

@@ -32,13 +32,20 @@ def pool(
     is_map = "H" in layout
     tensor = tensor.permute([layout.index(letter) for letter in ("BHWC" if is_map else "BTC")])
     if pooling == "cls":
-        return tensor[:, added_tokens[0]].to(torch.float32, copy=True)
+        return tensor[:, added_tokens[0] if added_tokens else 0].to(torch.float32, copy=True)
+    if pooling == "last":
+        if mask is None:
+            return tensor[:, -1].to(torch.float32, copy=True)
+        ends = (mask.sum(1) - 1)[:, None, None].expand(-1, 1, tensor.shape[2])
+        return tensor.gather(1, ends)[:, 0].float()
     patches = tensor if is_map else _patches(tensor, added_tokens)
     real = None if mask is None or is_map else _patches(mask, added_tokens)[:, :, None]
     if pooling == "max":
         patches = patches if real is None else patches.masked_fill(~real, -torch.inf)
         return patches.amax((1, 2) if is_map else 1).float()
     side = _grid_side(pooling)
+    if pooling == "mean" and not is_map and real is None:
+        return patches.mean(1, dtype=torch.float32)
     if real is not None:  # filled and not multiplied, since padding may hold NaN
         averages = patches.masked_fill(~real, 0).sum(1, dtype=torch.float32) / real.sum(1)
     elif is_map:

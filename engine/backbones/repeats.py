@@ -1,4 +1,4 @@
-"""A warning for layers that only repeat the one before, whose flat curve would pass for a finding."""
+"""Layers that repeat the one before, or that are blind to the text: a flat curve would pass for a finding."""
 
 import inspect
 from dataclasses import replace
@@ -9,9 +9,11 @@ import torch
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan
-from tunnelprobe.errors import Flag, some_of, warn
+from tunnelprobe.data.modalities import TEXT
+from tunnelprobe.errors import Flag, InputError, some_of, warn
 
 _SAME = 1e-4  # of the largest feature: less than float16 can tell apart
+_ROUNDING = 1e-5
 _FULL_BRANCHES = {  # the arguments by which libraries start a block's branch at or near zero
     "zero_init_last": False,
     "ls_init_value": 1.0,
@@ -22,13 +24,28 @@ _FULL_BRANCHES = {  # the arguments by which libraries start a block's branch at
 }
 
 
+def check_first_token(backbone: Backbone, plan: LayerPlan) -> None:
+    """The trial's texts begin alike, so a first token that sees nothing after it is the same in each."""
+    if backbone.encoder.modality == TEXT and plan.layers[-1].pooling == "cls":
+        rows = _trial(backbone, plan, 2)[plan.layers[-1].name]
+        if (rows[0] - rows[1]).abs().max() < _ROUNDING * rows.abs().max():
+            raise InputError(
+                Flag("pool"), f" cls: at {plan.layers[-1].name} of {backbone.spec}, the first token has seen "
+                "none of the others. Use mean or last.",
+            )  # fmt: skip
+
+
+def _trial(backbone: Backbone, plan: LayerPlan, count: int) -> dict[str, torch.Tensor]:
+    device = next((parameter.device for parameter in backbone.module.parameters()), torch.device("cpu"))
+    with tapped(backbone, replace(plan, folds=()), device=device) as run:
+        return run(backbone.encoder.example(count).mapped(lambda tensor: tensor.to(device)))
+
+
 def warn_of_repeats(backbone: Backbone, plan: LayerPlan) -> None:
     pairs = [(before, layer) for before, layer in pairwise(plan.layers) if before.width == layer.width]
     if not pairs:
         return
-    device = next((parameter.device for parameter in backbone.module.parameters()), torch.device("cpu"))
-    with tapped(backbone, replace(plan, folds=()), device=device) as run:
-        rows = run(backbone.encoder.example(1).mapped(lambda tensor: tensor.to(device)))
+    rows = _trial(backbone, plan, 1)
     repeats = [
         f"{layer.name} repeats {before.name}"
         for before, layer in pairs

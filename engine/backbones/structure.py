@@ -41,7 +41,7 @@ class Structure:
         self._path.reverse()
         self._step = {node: step for step, node in enumerate(self._path)}
         self._joins: dict[Call, list[Node]] = defaultdict(list)
-        for node in filter(_is_join, trace.nodes):
+        for node in filter(is_join, trace.nodes):
             assert node.call is not None
             owner = next((call for call in node.call.lineage() if call.n_inputs == 1), trace.root)
             self._joins[owner].append(node)
@@ -70,6 +70,11 @@ class Structure:
         self.end = (
             blocks[-1].end if blocks and found[-1] is None else self.auto[-1].node if self.auto else None
         )
+
+    def keep(self, ports: list[Port]) -> None:
+        """Take these for `auto`, the first of them as the stem."""
+        self.auto, self.stem = ports, next(iter(ports), None)
+        self.end = ports[-1].node if ports else None
 
     def _around(self, blocks: list[_Block], convolutions: list[Node]) -> list[Port | None]:
         """The blocks, with the stem before them and any whole convolution unit between or after them."""
@@ -168,7 +173,7 @@ class Structure:
         return [node for node in self._trace.nodes[call.start : call.stop] if node.is_product]
 
 
-def _is_join(node: Node) -> bool:
+def is_join(node: Node) -> bool:
     return node.op in (*_SUMS, *CONCATENATIONS) and len({parent.product for parent in node.parents}) > 1
 
 

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tunnelprobe.backbones.axes import TRIAL_IMAGES, added_tokens, axis_read_by, channel_axis, layout_of
 from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor, tensors_in
+from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.errors import InputError, warn
 
 _PRODUCTS = (
@@ -233,7 +234,9 @@ def trace(backbone: Backbone) -> Trace:
         except Exception as error:
             refusal = backbone.encoder.refusal(f"{type(error).__name__}: {error}")
             raise InputError(f"{backbone.spec} ", *refusal) from error
-    if not torch.equal(torch.get_rng_state(), random_state):
+    if not torch.equal(torch.get_rng_state(), random_state) and (
+        inputs.extents is None or _varies(backbone, inputs, device)
+    ):
         warn(
             f"{backbone.spec} draws random numbers in eval mode, so its features may change from run to run. "
             "Switch its masking or functional dropout off."
@@ -241,3 +244,10 @@ def trace(backbone: Backbone) -> Trace:
     returned = [recorder.node_of[tensor] for tensor in tensors_in(result) if tensor in recorder.node_of]
     deepest = max(returned or recorder.nodes, key=lambda node: (node.depth, node.index))
     return Trace(recorder.calls[0], recorder.nodes, deepest, recorder.untrained_use)
+
+
+def _varies(backbone: Backbone, inputs: Inputs, device: torch.device) -> bool:
+    """Whether what a model draws reaches its output. wav2vec2 draws for a dropout that it then skips."""
+    with torch.no_grad(), borrowed(backbone.module, device):
+        first, *others = ([one.clone() for one in tensors_in(backbone(inputs))] for _ in range(3))
+    return not all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=False))

@@ -10,7 +10,7 @@ import polars as pl
 
 from tunnelprobe.cache.layout import METADATA, REPAIR, SPLITS, Attributes, read_attributes, read_root
 from tunnelprobe.cache.reading import Cache, CachedSplit, is_intact, open_cache
-from tunnelprobe.cache.records import array_of, find_damage, read_records
+from tunnelprobe.cache.records import array_of, count_cut, find_damage, read_records
 from tunnelprobe.data.describing import describe_input, describe_rows
 from tunnelprobe.errors import CacheError
 from tunnelprobe.files import PathLike
@@ -27,6 +27,7 @@ _COLUMNS = {
     "store": pl.String,
     "bytes": pl.Int64,
     "finished": pl.Boolean,
+    "n_cut": pl.Int64,
 }
 _PROBLEMS_SHOWN = 20
 
@@ -125,6 +126,7 @@ def describe_splits(cache: Path, datasets: Sequence[str]) -> pl.DataFrame:
                     "+".join(sorted(stores)) or None,
                     sum(length for _, entry in entries for length, _ in entry["chunks"]),
                     bool(attributes.get("finished")) and n_done == attributes.get("n_rows"),
+                    count_cut(records),
                 )
             )
     return pl.DataFrame(rows, schema=_COLUMNS, orient="row")

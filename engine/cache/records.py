@@ -1,5 +1,6 @@
 """Completion records. A shard's rows exist only once its record does, and the record is written last."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -76,3 +77,8 @@ def find_damage(split: Path, shard: int, grid: Grid, record: ShardRecord) -> lis
         except CacheError as error:
             problems.append(str(error))
     return problems
+
+
+def count_cut(records: Iterable[ShardRecord]) -> int:
+    """The rows that were too long for the model, and were read in part."""
+    return sum(record.source.get("cut", 0) for record in records)

@@ -1,4 +1,4 @@
-"""A folder of images and tables: `metadata.csv`, a table or list for each split, or one table."""
+"""A folder of files and tables: `metadata.csv`, a table or list for each split, or one table."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import polars as pl
@@ -16,7 +17,7 @@ from tunnelprobe.data.finding import Finder
 from tunnelprobe.data.folders import list_folder, split_files
 from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in, split_of_file
 from tunnelprobe.data.manifest import list_manifest
-from tunnelprobe.data.options import SourceOptions
+from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.shards import join
 from tunnelprobe.errors import Flag, InputError, TunnelprobeWarning, some_of, warn
 from tunnelprobe.progress import without_notes
@@ -30,18 +31,21 @@ _SUFFIXES = (".csv", ".tsv", ".jsonl")
 
 
 def list_annotated(
-    folder: Path, images: Sequence[str], others: Sequence[str], options: SourceOptions
+    folder: Path, images: Sequence[str], others: Sequence[str], options: SourceRequest
 ) -> Listing:
     """Sound class folders are kept, and gain the tables' columns, unless the tables know better."""
-    tables = _find_tables(images, others)
+    tables, by_folders = (
+        _find_tables(images, others),
+        partial(list_folder, folder, images, modality=options.modality),
+    )
     if not tables:
-        return list_folder(folder, images, others)
+        return by_folders(others)
     first = PurePosixPath(next(iter(tables)))
     standard = first.name in _METADATA  # it is surely about these images
     plain: Listing | InputError
     try:
         with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning), without_notes():
-            plain = list_folder(folder, images)
+            plain = by_folders(())
     except InputError as error:
         plain = error
     try:
@@ -54,7 +58,7 @@ def list_annotated(
         if len(plain.class_order or ()) < 2:
             raise
         (warn if standard else logger.info)(f"The class folders are read, and not the table: {error}")
-        return list_folder(folder, images, others)
+        return by_folders(others)
     if isinstance(plain, InputError) or len(plain.class_order or ()) < 2:
         return tabled
     if tabled.followed - {"group"}:
@@ -87,7 +91,7 @@ def list_annotated(
             f"{folder}: the class folders are read, and the labels in {some_of(tables, 3)} differ from them. "
             f"Give {Flag('label_column')} {tabled.label_column or 'NAME'} to read the table."
         )
-    return _with_columns(list_folder(folder, images, [file for file in others if file not in tables]), tabled)
+    return _with_columns(by_folders([file for file in others if file not in tables]), tabled)
 
 
 def _in_place_of(plain: Listing, tabled: Listing) -> Listing:
@@ -119,7 +123,7 @@ def _plainest(files: list[str]) -> list[str]:
 
 
 def _list_tables(
-    folder: Path, tables: Tables, images: Sequence[str], options: SourceOptions
+    folder: Path, tables: Tables, images: Sequence[str], options: SourceRequest
 ) -> tuple[Listing, dict[str, str]]:
     """The dataset by its tables, and the label of each file that they list themselves."""
     seen: dict[object, str] = {}
@@ -127,7 +131,7 @@ def _list_tables(
         path = PurePosixPath(file)
         if (other := seen.setdefault(path.parent if path.name in _METADATA else split, file)) != file:
             raise InputError(f"{folder} has both {other} and {file}. Keep one table for each split.")
-    finder = Finder(folder.absolute(), images)
+    finder = Finder(folder.absolute(), options.modality, images)
     listings = {file: list_manifest(folder / file, options, finder) for file in tables}
     tabled = join(folder, listings, tables)
     label_of = _by_file(tabled)
@@ -138,7 +142,7 @@ def _list_tables(
     rest = [image for image in images if os.path.normpath(finder.root / image) not in listed]
     if not rest or not tabled.labelled:
         raise InputError(f"{folder} has {some_of(tables, 3)}, but no table for train. Add train.csv.")
-    plain = list_folder(folder, rest)
+    plain = list_folder(folder, rest, (), options.modality)
     return replace(tabled, parts={**plain.parts, **tabled.parts}, class_order=plain.class_order), label_of
 
 

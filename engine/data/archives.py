@@ -4,15 +4,15 @@ import json
 import tarfile
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Literal
 
 from tunnelprobe.data import limits
 from tunnelprobe.data.containers import DAMAGE, Container, Member, MemberImages, damaged
 from tunnelprobe.data.dataset import ListedRows, Listing
-from tunnelprobe.data.folders import is_clutter, is_image_name, list_class_folders
+from tunnelprobe.data.folders import is_clutter, is_input, list_class_folders
 from tunnelprobe.data.labels import check_labels
+from tunnelprobe.data.modalities import Modality
 from tunnelprobe.errors import InputError
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -21,7 +21,7 @@ _MAX_LABEL_BYTES = 1_000_000
 _MAX_HEADER_BYTES = 1_000_000
 
 
-def list_zip(path: Path) -> Listing:
+def list_zip(path: Path, modality: Modality) -> Listing:
     try:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
@@ -29,26 +29,27 @@ def list_zip(path: Path) -> Listing:
         raise damaged(path, error) from error
     _check_count(path, len(entries))
     limits.check_expansion(path, path.stat().st_size, sum(entry.file_size for entry in entries))
-    images = {e.filename: Member(e.filename, 0, e.file_size) for e in entries if _is_image(e.filename)}
-    members = MemberImages(Container(path), list(images.values()), "zip")
+    images = {
+        e.filename: Member(e.filename, 0, e.file_size) for e in entries if _is_listed(e.filename, modality)
+    }
     others = [entry.filename for entry in entries if entry.filename not in images]
-    return _class_folders(members, images, others, path)
+    return _class_folders(path, "zip", list(images.values()), others, modality)
 
 
-def list_tar(path: Path) -> Listing:
+def list_tar(path: Path, modality: Modality) -> Listing:
     """A WebDataset shard if its images have label files beside them, and otherwise class folders."""
     container = Container(path)
-    images, labels, others = _scan_tar(container)
+    images, labels, others = _scan_tar(container, modality)
     members = MemberImages(container, images, "tar")
     if not any(_key(image.name) in labels for image in images):
-        return _class_folders(members, [image.name for image in images], others, path)
+        return _class_folders(path, "tar", images, others, modality)
     rows: dict[str, list[int]] = defaultdict(list)
     for row, image in enumerate(images):
         rows[_key(image.name)].append(row)
     for key, found in rows.items():
         if len(found) > 1:
             both = " and ".join(images[row].name for row in found[:2])
-            raise InputError(f"{path}: the sample {key} has several images, {both}. Keep one a sample.")
+            raise InputError(f"{path}: the sample {key} has several {modality.nouns}, {both}. Keep one.")
         if key not in labels:
             raise InputError(f"{path}: the sample {key} has no label. Add {key}.cls, or remove the sample.")
     ids, names = [f"{path.name}/{key}" for key in rows], [labels[key] for key in rows]
@@ -59,10 +60,12 @@ def list_tar(path: Path) -> Listing:
 
 
 def _class_folders(
-    members: MemberImages, images: Iterable[str], others: Iterable[str], path: Path
+    where: Path, kind: Literal["tar", "zip"], files: list[Member], others: list[str], modality: Modality
 ) -> Listing:
+    inputs = [file for file in files if is_input(_relative(file.name), modality)]
     beside = [_relative(name) for name in others if not _is_clutter(name)]
-    return list_class_folders(members, list(map(_relative, images)), beside, str(path))
+    members, paths = MemberImages(Container(where), inputs, kind), [_relative(file.name) for file in inputs]
+    return list_class_folders(members, paths, beside, str(where), modality)
 
 
 class _BoundedReads:
@@ -77,7 +80,7 @@ class _BoundedReads:
         return self._stream.read(size)
 
 
-def _scan_tar(container: Container) -> tuple[list[Member], dict[str, str], list[str]]:
+def _scan_tar(container: Container, modality: Modality) -> tuple[list[Member], dict[str, str], list[str]]:
     """The images in order, the label of each sample key that has one, and the names of the other files."""
     path = container.path
     packed = path.stat().st_size
@@ -93,7 +96,7 @@ def _scan_tar(container: Container) -> tuple[list[Member], dict[str, str], list[
                 _check_count(path, count)
                 limits.check_expansion(path, packed, entry.offset_data + entry.size)
                 name = entry.name
-                if _is_image(name) and not entry.isdir():
+                if _is_listed(name, modality) and not entry.isdir():
                     if entry.isreg() and not entry.issparse():
                         files[name] = Member(name, entry.offset_data, entry.size)
                     elif entry.islnk() and entry.linkname in files:
@@ -137,8 +140,8 @@ def _relative(name: str) -> str:
     return "/".join(part for part in PurePosixPath(name).parts if part not in ("/", ".."))
 
 
-def _is_image(name: str) -> bool:
-    return is_image_name(name) and not _is_clutter(name)
+def _is_listed(name: str, modality: Modality) -> bool:
+    return modality.names_file(name) and not _is_clutter(name)
 
 
 def _is_clutter(name: str) -> bool:

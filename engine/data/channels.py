@@ -1,5 +1,6 @@
 """From an image's stored values to the channels that a backbone takes."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from tunnelprobe.data.decoding import (
 )
 from tunnelprobe.data.limits import UnreadableImageError, check_pixels
 from tunnelprobe.data.tiff import count_bands, read_bands, samples_of
-from tunnelprobe.errors import Flag
+from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.identity import added
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # as in Pillow
@@ -43,6 +44,8 @@ class Decoding:
         """What `pixels` takes and a cache's digests cover: a file's bytes, or height × width (× bands)."""
         if isinstance(image, bytes):
             return image
+        if isinstance(image, str | Mapping):
+            raise InputError(f"{where} is a text or a clip, and the model reads images. Give a model for it.")
         if isinstance(image, Image.Image):
             if self == EIGHT_BIT_RGB:
                 return pillow_pixels(image)

@@ -16,7 +16,8 @@ from tunnelprobe.files import fingerprint
 DIGEST_BYTES = 16
 
 Pixels = NDArray[np.uint8]  # height × width, or height × width × channels
-RawImage = bytes | NDArray[Any] | Image  # a file's content, or values of any type and axis order
+# A file's content, a text, a clip's samples and rate, or an image's values of any type and axis order.
+RawImage = bytes | str | Mapping[str, Any] | NDArray[Any] | Image
 Content = Callable[[RawImage, str], bytes | NDArray[Any]]  # what a digest covers, of an image and its place
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunnelprobe.data.input_options import sides, size_text
+from tunnelprobe.data.modalities import IMAGE, stored_modality
 from tunnelprobe.data.preprocessing import Preprocessing
 from tunnelprobe.errors import Flag, some_of
 
@@ -11,13 +12,22 @@ _SOURCES = {"model": "the model's", "paper": "the paper's", "assumed": "assumed"
 
 
 def describe_input(stored: Mapping[str, Any], origins: Mapping[str, str]) -> dict[str, str]:
-    """Of an image encoder. A cache from before origins were recorded has none."""
+    """A cache from before origins were recorded has none."""
 
     def said(option: str, value: str) -> str:
         if (origin := origins.get(option)) is None:
             return value
-        return f"{value} ({_SOURCES.get(origin) or Flag(option)})"
+        return f"{value} ({Flag(option) if origin == 'flag' else _SOURCES.get(origin, origin)})"
 
+    if (modality := stored_modality(stored)) != IMAGE:
+        unit, rate = ("s", f", mono at {stored['rate']:,} Hz") if "rate" in stored else ("tokens", "")
+        return {
+            "input": modality.nouns + rate,
+            "feature extractor" if rate else "tokenizer": said(
+                "processor", f"hash {stored['processor'][:12]}"
+            ),
+            "max length": said("max_length", f"{stored['max_length']:,} {unit}"),
+        }
     own = Preprocessing.from_json(
         {name: stored[name] for name in ("size", "resize", "interpolation", "mean", "std")}
     )
@@ -42,6 +52,12 @@ def describe_input(stored: Mapping[str, Any], origins: Mapping[str, str]) -> dic
     if "background" in stored:
         facts["background"] = _numbers(stored["background"])
     return facts
+
+
+def describe_cut(n_cut: int, n_rows: int, stored: Mapping[str, Any]) -> str:
+    limit = f"{stored['max_length']:,} {'s' if 'rate' in stored else 'tokens'}"
+    rows = f"{n_cut:,} of {n_rows:,} {stored_modality(stored).nouns}"
+    return f"{rows} are longer than {limit}, and are cut to that ({Flag('max_length')})."
 
 
 def describe_rows(

@@ -1,8 +1,8 @@
 """All that the stages after `data` know of a backbone's input. A new kind of input is one more `Encoder`."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from PIL import Image
@@ -10,7 +10,16 @@ from torch import Tensor
 
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.loading import Decoded
+from tunnelprobe.data.modalities import Modality
 from tunnelprobe.protocols import Conventions
+
+
+class Extent(NamedTuple):
+    """A row's `length` in its arguments, its `positions` in a layer, and how many of those are `real`."""
+
+    length: int
+    positions: int
+    real: int
 
 
 @dataclass(frozen=True)
@@ -18,10 +27,34 @@ class Inputs:
     """The arguments of one forward pass, each with a row for each example. Layers are traced from the first.
 
     `mask` is examples × positions, and false at padding. It is None where every position is real.
+    `names` are the keywords of the arguments after the first. Rows that have `extents` differ in length.
     """
 
     arguments: tuple[Tensor, ...]
     mask: Tensor | None = None
+    names: tuple[str, ...] = ()
+    extents: tuple[Extent, ...] | None = None
+
+    @classmethod
+    def of_sequences(
+        cls, arguments: Sequence[Tensor], names: tuple[str, ...], extents: Sequence[Extent]
+    ) -> "Inputs":
+        """From arguments that are padded on the right, along their second axis."""
+        positions, reals = max(one.positions for one in extents), [one.real for one in extents]
+        mask = None if min(reals) == positions else torch.arange(positions) < torch.tensor(reals)[:, None]
+        return cls(tuple(arguments), mask, names, tuple(extents))
+
+    def take(self, rows: list[int]) -> "Inputs":
+        """Some rows of sequences, with no more padding than the longest of them needs."""
+        assert self.extents is not None
+        extents = tuple(self.extents[row] for row in rows)
+        picked = torch.tensor(rows).to(self.arguments[0].device, non_blocking=True)
+        spare = self.arguments[0].shape[1] - max(one.length for one in extents)
+        arguments = tuple(one[:, : one.shape[1] - spare][picked] for one in self.arguments)
+        positions = max(one.positions for one in extents)
+        padded = self.mask is not None and any(one.real < positions for one in extents)
+        mask = self.mask[:, :positions][picked] if self.mask is not None and padded else None
+        return Inputs(arguments, mask, self.names, extents)
 
     def __len__(self) -> int:
         return len(self.arguments[0])
@@ -33,7 +66,7 @@ class Inputs:
     def holding(self, tensors: Sequence[Tensor]) -> "Inputs":
         """Inputs of the same form, with other `tensors`."""
         count = len(self.arguments)
-        return Inputs(tuple(tensors[:count]), *tensors[count:])
+        return replace(self, arguments=tuple(tensors[:count]), mask=next(iter(tensors[count:]), None))
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         return self.holding([change(tensor) for tensor in self.tensors])
@@ -41,6 +74,9 @@ class Inputs:
 
 class Encoder(Protocol):
     """Turns the rows of a split into a backbone's inputs. It can be pickled, and compared."""
+
+    @property
+    def modality(self) -> Modality: ...
 
     @property
     def origins(self) -> Mapping[str, str]:
@@ -61,6 +97,9 @@ class Encoder(Protocol):
     def batch_size(self, device: torch.device) -> int:
         """A power of two, so that batches tile shards."""
 
+    def window(self, split: ImageSplit) -> int | None:
+        """How many rows to sort by length at once, a power of two. None if all have one size."""
+
     def digest(self, split: ImageSplit, row: int) -> bytes:
         """The hash of a row's content that `decode` would give."""
 
@@ -69,11 +108,11 @@ class Encoder(Protocol):
     ) -> Generator[Decoded, None, None]:
         """The rows in order, `batch_size` at a time, less the unreadable."""
 
-    def collate(self, parts: Sequence[Tensor]) -> Inputs:
+    def collate(self, parts: Sequence[Any]) -> Inputs:
         """The inputs of one pass, from some rows of one or more batches of decoded `values`."""
 
     def inspect(self, name: str, split: ImageSplit, sample: Iterable[Decoded]) -> None:
         """Warn if a sample of the dataset `name` cannot be what was meant."""
 
-    def picture(self, values: Tensor) -> Image.Image:
+    def picture(self, values: Any) -> Image.Image:
         """One decoded row, as the model will see it."""

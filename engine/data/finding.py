@@ -10,8 +10,9 @@ from pathlib import Path
 
 from tunnelprobe.data.columns import words_of
 from tunnelprobe.data.folder_checks import MASK_WORDS
-from tunnelprobe.data.folders import is_image_name, walk
+from tunnelprobe.data.folders import walk
 from tunnelprobe.data.given_splits import split_of_file
+from tunnelprobe.data.modalities import Modality
 from tunnelprobe.errors import Flag, InputError, some_of
 
 logger = logging.getLogger(__name__)
@@ -22,8 +23,8 @@ _SAMPLE = 1000  # of a column's cells, to tell how it names its files
 class Finder:
     """Files below `root`, which is absolute. It is searched only if the cells are not paths from it."""
 
-    def __init__(self, root: Path, files: Sequence[str] | None = None) -> None:
-        self.root, self._files = root, files
+    def __init__(self, root: Path, modality: Modality, files: Sequence[str] | None = None) -> None:
+        self.root, self.modality, self._files = root, modality, files
 
     def has_paths(self, cells: Sequence[str]) -> bool:
         return any(os.path.isfile(self.root / self._spelled(cell)) for cell in cells[:_SAMPLE])  # noqa: PTH113
@@ -75,7 +76,9 @@ class Finder:
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[str, str]]]:
         try:
-            files = list(filter(is_image_name, walk(self.root))) if self._files is None else self._files
+            files = self._files
+            if files is None:
+                files = list(filter(self.modality.names_file, walk(self.root)))
         except OSError as error:
             problem = f"A table's files are sought below {self.root}, and {error.filename} cannot be read. "
             raise InputError(problem, "Give ", Flag("root"), " the folder that holds them.") from error

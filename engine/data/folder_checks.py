@@ -63,7 +63,7 @@ def warn_of_subfolders(parts: Mapping[str, ListedRows], prefixes: Mapping[str, s
     held = set().union(*(found for split, found in folders.items() if split != "train"))
     if not held or held & deeper:  # else they are patients or videos, which the given split keeps whole
         warn(
-            f"{where}: the images lie in {len(deeper)} subfolders, such as {min(deeper)}, and the class is "
+            f"{where}: the files lie in {len(deeper)} subfolders, such as {min(deeper)}, and the class is "
             f'read from the upper folder, "{min(deeper).partition("/")[0]}". If the subfolders are the '
             "classes, or groups such as patients, give a manifest with a column for them, or the one folder "
             "that holds the classes."

@@ -1,4 +1,4 @@
-"""Class folders, on disk or inside an archive: which files are images, and what their paths say."""
+"""Class folders, on disk or inside an archive: which files are inputs, and what their paths say."""
 
 import logging
 import os
@@ -12,16 +12,11 @@ from tunnelprobe.data.dataset import Images, ListedRows, Listing
 from tunnelprobe.data.folder_checks import warn_of_masks, warn_of_subfolders
 from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in
 from tunnelprobe.data.images import FileImages
+from tunnelprobe.data.modalities import IMAGE, SOUND, TEXT, Modality, mismatch
 from tunnelprobe.errors import InputError, some_of, warn
 
 logger = logging.getLogger(__name__)
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif"),
-)
-# Listed though they cannot be decoded, so that they are named as unreadable and not silently left out.
-_FOREIGN_SUFFIXES = (".heic", ".heif", ".jxl")
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".mat", ".npy", ".xlsx")
 _LIST_FOLDERS = ("", "meta", "labels", "annotations", "lists", "splits")  # beside a folder called images
@@ -35,10 +30,6 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
 
 
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES + _FOREIGN_SUFFIXES)
-
-
 def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
     """Relative paths of all files but clutter. Links are followed, unless they lead back up."""
     real = folder.resolve()
@@ -49,10 +40,19 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
     for entry in entries:
         if entry.is_dir():
             yield from walk(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
-        elif entry.is_file() or (entry.is_symlink() and is_image_name(entry.name)):
+        elif entry.is_file() or (entry.is_symlink() and _is_media(entry.name)):
             yield prefix + entry.name
         elif entry.is_symlink():
             warn(f"{entry.path} is a link to nothing, and is left out.")
+
+
+def _is_media(name: str) -> bool:
+    return IMAGE.names_file(name) or SOUND.names_file(name)
+
+
+def is_input(path: str, modality: Modality) -> bool:
+    """Of a file among class folders. A text file beside those folders is a note or a list."""
+    return modality.names_file(path) and (modality != TEXT or "/" in path)
 
 
 def split_files(images: Sequence[str], others: Sequence[str]) -> list[str]:
@@ -64,8 +64,8 @@ def split_files(images: Sequence[str], others: Sequence[str]) -> list[str]:
     return [file for file in named if lists[file] not in stems]
 
 
-def list_folder(root: Path, paths: Sequence[str], others: Sequence[str] = ()) -> Listing:
-    listing = list_class_folders(FileImages(root.absolute(), paths), paths, others, str(root))
+def list_folder(root: Path, paths: Sequence[str], others: Sequence[str], modality: Modality) -> Listing:
+    listing = list_class_folders(FileImages(root.absolute(), paths), paths, others, str(root), modality)
     if root.name.lower() != "images":
         return listing
     above = (file for place in _LIST_FOLDERS for file in (root.absolute().parent / place).glob("*.*"))
@@ -74,13 +74,18 @@ def list_folder(root: Path, paths: Sequence[str], others: Sequence[str] = ()) ->
     return replace(listing, unread_split=listing.unread_split or unread)
 
 
-def list_class_folders(images: Images, paths: Sequence[str], others: Sequence[str], where: str) -> Listing:
+def list_class_folders(
+    images: Images, paths: Sequence[str], others: Sequence[str], where: str, modality: Modality
+) -> Listing:
     """Read splits and classes from the relative path of each image. `others` are the files beside them."""
     if not paths:
+        kind = modality.noun.upper()
         raise InputError(
-            f"{where} holds no images. Expected CLASS/IMAGE or train/CLASS/IMAGE, with images named "
-            f"{', '.join(IMAGE_SUFFIXES)}. docs/datasets.md lists the other sources."
+            f"{where} holds no {modality.nouns}. {mismatch(others, modality)}Expected CLASS/{kind} or "
+            f"train/CLASS/{kind}, with {modality.nouns} named {', '.join(modality.suffixes)}. "
+            "docs/datasets.md lists the other sources."
         )
+    noun = modality.noun
     folders = _by_folder(list(enumerate(paths)))
     unread = None
     if lists := split_files(paths, others):
@@ -90,14 +95,14 @@ def list_class_folders(images: Images, paths: Sequence[str], others: Sequence[st
         unread = f"{some_of(lists, 3)} may give its own. To follow that, {remedy}"
     while name := _wrapper(folders):
         if split_named_in(name) in ("val", "test"):
-            unread = f"all of its images are in {name}/. Add train/ beside it, or give that folder itself"
-        _warn_of_loose(folders, where)
+            unread = f"all of its {noun}s are in {name}/. Add train/ beside it, or give that folder itself"
+        _warn_of_loose(folders, where, noun)
         where, folders = f"{where}/{name}", _by_folder(folders[name])
 
     splits = _split_folders(folders, where)
     prefixes = {"train": ""}
     if not splits:
-        parts = {"train": _classes(images, folders, "", where)}
+        parts = {"train": _classes(images, folders, "", where, noun)}
     else:
         parts = {}
         for split, name in splits.items():
@@ -107,11 +112,12 @@ def list_class_folders(images: Images, paths: Sequence[str], others: Sequence[st
             known = set(parts["train"].names) if "train" in parts else set()
             if split == "train" or any(c and (c in known or c.lower() not in _NO_CLASS) for c in inside):
                 prefixes[split] = f"{name}/"
-                parts[split] = _classes(images, inside, prefixes[split], f"{where}/{name}")
-        _check_unlabelled({split: name for split, name in splits.items() if split not in parts}, parts, where)
+                parts[split] = _classes(images, inside, prefixes[split], f"{where}/{name}", noun)
+        unlabelled = {split: name for split, name in splits.items() if split not in parts}
+        _check_unlabelled(unlabelled, parts, where)
     if "train" not in parts:
         return Listing("folders", parts)
-    if not warn_of_masks([file for part in parts.values() for file in part.ids], where):
+    if modality != IMAGE or not warn_of_masks([file for part in parts.values() for file in part.ids], where):
         warn_of_subfolders(parts, prefixes, where)
     return Listing("folders", parts, sorted(set(parts["train"].names)), unread_split=unread)
 
@@ -152,21 +158,23 @@ def _split_folders(folders: dict[str, list[Entry]], where: str) -> dict[str, str
     if others and len(splits) == 1:
         raise InputError(
             f"{where}: {next(iter(named))} looks like a split and {others[0]} does not. "
-            "Name the splits train, val and test; or, if these are classes, list the images in a manifest."
+            "Name the splits train, val and test; or, if these are classes, list the files in a manifest."
         )
     if others:
         warn(f"{where}: left out {', '.join(others)}, since only train, val and test folders are read.")
     return splits
 
 
-def _classes(images: Images, folders: dict[str, list[Entry]], prefix: str, where: str) -> ListedRows:
+def _classes(
+    images: Images, folders: dict[str, list[Entry]], prefix: str, where: str, noun: str
+) -> ListedRows:
     if set(folders) == {""}:
         raise InputError(
-            f"{where} has images but no class folders. If it is one class, give the folder above it. "
-            "Else move each image into a folder named for its class, "
+            f"{where} has {noun}s but no class folders. If it is one class, give the folder above it. "
+            f"Else move each {noun} into a folder named for its class, "
             "or give a CSV manifest with the columns path and label."
         )
-    _warn_of_loose(folders, where)
+    _warn_of_loose(folders, where, noun)
     rows = sorted((name, path, index) for name, entries in folders.items() if name for index, path in entries)
     nested = [{split_named_in(p.partition("/")[0]) for _, p in folders[name] if "/" in p} for name in folders]
     if any({"train", "test"} <= splits or {"train", "val"} <= splits for splits in nested):
@@ -182,7 +190,7 @@ def _classes(images: Images, folders: dict[str, list[Entry]], prefix: str, where
 def _check_unlabelled(unlabelled: dict[str, str], parts: dict[str, ListedRows], where: str) -> None:
     if "val" in unlabelled and "test" not in parts:
         raise InputError(
-            f"{where}/{unlabelled['val']} has no class folders, so its labels are unknown. Move each image "
+            f"{where}/{unlabelled['val']} has no class folders, so its labels are unknown. Move each file "
             f"into {unlabelled['val']}/CLASS/, or give a CSV manifest with columns path, label and split. "
             f"Outside an archive, a list {unlabelled['val']}.txt of files and classes serves too. "
             "ImageNet's validation labels are in its development kit, or in LOC_val_solution.csv."
@@ -191,6 +199,6 @@ def _check_unlabelled(unlabelled: dict[str, str], parts: dict[str, ListedRows], 
         logger.info("%s/%s has no class folders, so it is unlabelled and left out.", where, name)
 
 
-def _warn_of_loose(folders: dict[str, list[Entry]], where: str) -> None:
+def _warn_of_loose(folders: dict[str, list[Entry]], where: str, noun: str) -> None:
     if loose := folders.get(""):
-        warn(f"{where}: left out {len(loose)} images that are in no class folder, such as {loose[0][1]}.")
+        warn(f"{where}: left out {len(loose)} {noun}s that are in no class folder, such as {loose[0][1]}.")

@@ -15,6 +15,7 @@ from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.input_options import InputOptions, sides, size_text
 from tunnelprobe.data.inspection import inspect_images
 from tunnelprobe.data.loading import Decoded, load_batches
+from tunnelprobe.data.modalities import IMAGE
 from tunnelprobe.data.preprocessing import (
     Preprocessing,
     dataset_preprocessing,
@@ -33,6 +34,8 @@ _SETTINGS = ("size", "crop_pct", "channels", "mean", "std")
 
 @dataclass(frozen=True)
 class ImageEncoder:
+    modality = IMAGE
+
     preprocessing: Preprocessing
     decoding: Decoding = field(default_factory=Decoding)
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -113,6 +116,9 @@ class ImageEncoder:
         pixels = height * width * max(1, self.preprocessing.channels // 16)  # bands outweigh the first maps
         images = max(1, min(_MAX_BATCH[device.type], _BATCH_PIXELS[device.type] // pixels))
         return 1 << (images.bit_length() - 1)
+
+    def window(self, split: ImageSplit) -> None:
+        return None
 
     def digest(self, split: ImageSplit, row: int) -> bytes:
         return split.row_digest(row, self.decoding.content)

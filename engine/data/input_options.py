@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tunnelprobe.kinds import POSITIVE, Kind, number, require, several, whole
-from tunnelprobe.options import Option, ProtocolOptions
+from tunnelprobe.data.modalities import MODALITIES
+from tunnelprobe.kinds import ANY, COUNT, POSITIVE, Kind, choice, number, require, several, whole
+from tunnelprobe.options import Option, Options, ProtocolOptions
 
 MAX_SIZE = 8192
 SIDE = whole(1, MAX_SIZE).named("PX")
@@ -87,4 +88,26 @@ class InputOptions(CropOptions):
     background: Annotated[
         str | Sequence[int] | None,
         Option(_COLOUR, "The colour behind transparent pixels. Default: alpha is dropped."),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceOptions(Options):
+    title = "Input"
+
+    modality: Annotated[
+        str | None,
+        Option(
+            choice(*MODALITIES), "What a model with several towers reads, as text for CLIP. Default: its own."
+        ),
+    ] = None
+    max_length: Annotated[
+        int | None, Option(COUNT, "Cut texts to N tokens, or clips to N seconds. Default: the model's limit.")
+    ] = None
+    tokenizer: Annotated[
+        Any,
+        Option(ANY.named("REPO"), "For texts: a repository, a folder or, in Python, the tokenizer itself."),
+    ] = None
+    feature_extractor: Annotated[
+        Any, Option(ANY.named("REPO"), "The same for clips. Default: the model's own.")
     ] = None

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from tunnelprobe.errors import InputError, warn
@@ -49,6 +50,15 @@ def typed_names(labels: Sequence[str], where: object) -> list[str]:
                 "Spell them alike, or rename one if they are two classes."
             )
     return [names[label] for label in labels]
+
+
+def labels_of(table: pl.DataFrame, column: str | None, where: object) -> list[str]:
+    """Each row's class, by a column that people typed."""
+    if column is None:
+        return [NO_LABEL] * table.height
+    names = typed_names(table[column].str.strip_chars().fill_null("").to_list(), where)
+    check_labels(names, where, "data row", 1)
+    return names
 
 
 def check_labels(names: Sequence[str], where: object, row_name: str = "row", first: int = 0) -> None:

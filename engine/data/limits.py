@@ -5,6 +5,8 @@ from tunnelprobe.sizes import format_size
 
 MAX_PIXELS = 250_000_000  # of one image, before and after resizing
 MAX_FILE_BYTES = 1_000_000_000  # of one image file, archive member or pickle
+MAX_CHARACTERS = 1_000_000  # of one text
+MAX_SECONDS = 3600  # of one clip
 MAX_MEMBERS = 5_000_000  # of one archive
 MAX_ROWS = 50_000_000  # of one array file
 MAX_EXPANSION = 200  # unpacked over packed size, for files that unpack to more than MAX_FILE_BYTES
@@ -24,7 +26,7 @@ def check_pixels(height: int, width: int, state: str = "it is") -> None:
 def check_file_size(n_bytes: int) -> None:
     if n_bytes > MAX_FILE_BYTES:
         raise UnreadableImageError(
-            f"it is {format_size(n_bytes)}, over the limit of {format_size(MAX_FILE_BYTES)} for one image"
+            f"it is {format_size(n_bytes)}, over the limit of {format_size(MAX_FILE_BYTES)} for one input"
         )
 
 

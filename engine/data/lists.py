@@ -8,14 +8,15 @@ from pathlib import Path
 import polars as pl
 
 from tunnelprobe.data.finding import Finder
-from tunnelprobe.data.folders import IMAGE_SUFFIXES, is_image_name
 from tunnelprobe.data.given_splits import SPLIT_WORDS
+from tunnelprobe.data.modalities import IMAGE, SOUND
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import decode_text
 from tunnelprobe.progress import without_notes
 from tunnelprobe.tables import MAX_BYTES
 
-_UP_TO_SUFFIX = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:[ :]+(.*))?", re.I)
+_SUFFIXES = "|".join(map(re.escape, IMAGE.suffixes + SOUND.suffixes))
+_UP_TO_SUFFIX = re.compile(rf"(.+?(?:{_SUFFIXES}))(?:[ :]+(.*))?", re.I)
 _NUMBERS = re.compile(r"[-+0-9.eE ]+")
 
 
@@ -38,7 +39,7 @@ def read_list(path: Path, header: Sequence[str], finder: Finder) -> pl.DataFrame
     )
 
     def names_file(cells: Sequence[str]) -> bool:
-        return any(map(is_image_name, cells)) or finder.has_ids(cells[:1])
+        return any(map(finder.modality.names_file, cells)) or finder.has_ids(cells[:1])
 
     try:
         head = [_cells(line, separator) for line in lines[: 100 if names_file(header) else 1]]
@@ -51,7 +52,7 @@ def read_list(path: Path, header: Sequence[str], finder: Finder) -> pl.DataFrame
         return None
     if not separator and all(row[-1].rpartition(" ")[2].lower() in SPLIT_WORDS for row in rows):
         first, *_ = rows = [[*row[:-1], *row[-1].rsplit(" ", 1)] for row in rows]
-    place = next((n for n, cell in enumerate(first) if is_image_name(cell)), 0)
+    place = next((n for n, cell in enumerate(first) if finder.modality.names_file(cell)), 0)
     for line, row in zip(lines, rows, strict=True):
         if len(row) != len(first):
             raise InputError(

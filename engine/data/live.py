@@ -1,9 +1,11 @@
-"""A torch Dataset, or any sequence of (image, label) pairs, handed over from Python."""
+"""A torch Dataset, or any sequence of (input, label) pairs, handed over from Python."""
 
+import os
 import threading
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,33 +14,51 @@ from PIL import Image
 
 from tunnelprobe.data.arrays import numbered_part
 from tunnelprobe.data.dataset import Listing, RawImage
+from tunnelprobe.data.images import FileImages
 from tunnelprobe.data.labels import check_labels, label_names
+from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.errors import InputError
 
 _lock = threading.Lock()  # a user's Dataset was written for one caller at a time
 
+# By modality, the types of an item's input, and the same in words.
+_ACCEPTED: dict[str, tuple[Any, str]] = {
+    "image": (
+        bytes | np.ndarray | Image.Image,
+        "a Pillow image, an array, a tensor or the bytes of an image file",
+    ),
+    "text": (str | None, "a str, since the model reads texts"),
+    "sound": (bytes | Mapping, 'a path, the bytes of a sound file, or {"array", "sampling_rate"}'),
+}
+
+
+def as_raw(given: Any, modality: Modality, where: str) -> RawImage:
+    """An input from Python, as a source would give it."""
+    if isinstance(given, torch.Tensor):
+        given = (given.float() if given.is_floating_point() else given).numpy(force=True)
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and modality.name == "sound"):
+        return FileImages(Path.cwd(), [os.fspath(given)]).read(0)
+    types, words = _ACCEPTED[modality.name]
+    if not isinstance(given, types):
+        raise InputError(f"{where} is a {type(given).__name__}. Give {words}.")
+    raw: RawImage = "" if given is None else given
+    return raw
+
 
 class LiveImages:
-    def __init__(self, dataset: Any, name: str, labels: Sequence[str]) -> None:
-        self._dataset, self._name, self._labels = dataset, name, labels
+    def __init__(self, dataset: Any, name: str, labels: Sequence[str], modality: Modality) -> None:
+        self._dataset, self._name, self._labels, self._modality = dataset, name, labels, modality
         self._stamp = uuid.uuid4().hex  # nothing short of reading an object shows that it is unchanged
 
     def read(self, index: int) -> RawImage:
         with nullcontext() if type(self._dataset).__module__.startswith("torchvision.") else _lock:
-            image, label = _pair(self._dataset[index], self.locate(index))
+            image, label = _pair(self._dataset[index], self.locate(index), self._modality)
         if label != self._labels[index]:
             raise InputError(
                 f"{self.locate(index)} has the label {label}, but was listed with {self._labels[index]}. "
                 "A Dataset must give the same item each time."
             )
-        if isinstance(image, torch.Tensor):
-            image = (image.float() if image.is_floating_point() else image).numpy(force=True)
-        if not isinstance(image, bytes | np.ndarray | Image.Image):
-            raise InputError(
-                f"{self.locate(index)} is a {type(image).__name__}. "
-                "Give a Pillow image, an array, a tensor or the bytes of an image file."
-            )
-        return image
+        return as_raw(image, self._modality, self.locate(index))
 
     def locate(self, index: int) -> str:
         return f"item {index} of the {self._name} Dataset"
@@ -50,7 +70,12 @@ class LiveImages:
         return self._stamp
 
 
-def list_live(dataset: Any, split: str) -> Listing:
+def list_live(dataset: Any, split: str, modality: Modality = IMAGE) -> Listing:
+    if isinstance(dataset, tuple) and len(dataset) == 2 and _is_column(dataset[0]):
+        if len(dataset[0]) != len(dataset[1]):
+            counts = f"{len(dataset[0])} {modality.nouns} and {len(dataset[1])} labels"
+            raise InputError(f"The {split} lists have {counts}. Give one label for each.")
+        dataset = list(zip(*dataset, strict=True))
     if isinstance(dataset, torch.utils.data.IterableDataset) or not (
         hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     ):
@@ -60,19 +85,25 @@ def list_live(dataset: Any, split: str) -> Listing:
         )
     labels = _listed_labels(dataset)
     if labels is None:
-        labels = [_pair(dataset[row], f"item {row} of the {split} Dataset")[1] for row in range(len(dataset))]
+        where = f"of the {split} Dataset"
+        labels = [_pair(dataset[row], f"item {row} {where}", modality)[1] for row in range(len(dataset))]
     classes = _class_names(dataset)
     name_of = {str(label): name for label, name in enumerate(classes)}
     if not set(labels) <= set(name_of):
         name_of = {}
     check_labels(labels, f"The {split} Dataset", "item")
     part = numbered_part(
-        LiveImages(dataset, split, labels),
+        LiveImages(dataset, split, labels, modality),
         split,
         [name_of.get(label, label) for label in labels],
         origin="the Dataset",
     )
     return Listing("dataset", {"train": part}, classes if name_of else None)
+
+
+def _is_column(first: Any) -> bool:
+    """Whether a tuple of two holds inputs and labels, and not two items."""
+    return not isinstance(first, tuple | Mapping | str) and hasattr(first, "__len__") and len(first) != 2
 
 
 def _listed_labels(dataset: Any) -> list[str] | None:
@@ -99,12 +130,11 @@ def _class_names(dataset: Any) -> list[str]:
     return names if len(set(names)) == len(names) else []
 
 
-def _pair(item: Any, where: str) -> tuple[Any, str]:
+def _pair(item: Any, where: str, modality: Modality) -> tuple[Any, str]:
     if isinstance(item, Mapping):
-        item = [item[key] for key in ("image", "img", "label") if key in item]
+        item = [item[key] for key in (*modality.keys, "label") if key in item]
     if not isinstance(item, tuple | list) or len(item) < 2:
-        raise InputError(
-            f'{where} is not an image with a label. Return (image, label) or {{"image", "label"}}.'
-        )
+        one, key = "an image" if modality == IMAGE else f"a {modality.noun}", modality.keys[0]
+        raise InputError(f'{where} is not {one} with a label. Return ({key}, label) or {{"{key}", "label"}}.')
     label = item[1].numpy(force=True) if isinstance(item[1], torch.Tensor) else item[1]
     return item[0], label_names(np.asarray([label]), where)[0]

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from tunnelprobe.data.dali import DaliDecoder, Encoded, prepare
 from tunnelprobe.data.dataset import Content, ImageSplit, Pixels, digest
 from tunnelprobe.data.decoding import resize_and_crop
 from tunnelprobe.data.input_options import sides
+from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
 from tunnelprobe.data.synthetic import photo_like_jpeg
 from tunnelprobe.devices import usable_cores
@@ -35,17 +36,22 @@ _MAX_THREADS = 32
 
 @dataclass(frozen=True)
 class Decoded:
-    """`values` for each of `rows`, which may be none. Images are NCHW, in channels-last memory."""
+    """`values` for each of `rows`, which may be none.
+
+    Images are a tensor, NCHW in channels-last memory, and texts and clips are `Examples`.
+    """
 
     rows: NDArray[np.int64]
-    values: torch.Tensor
+    values: Any
     digests: dict[int, bytes]  # of every row of the batch, skipped ones too
     skipped: dict[int, str]  # the reason for each
     remedies: dict[int, tuple[object, ...]]  # for those of them that are sound, and want other options
+    modality: Modality = IMAGE
+    cut: frozenset[int] = frozenset()  # the rows that were too long to be read whole
 
     def refusal(self, split: ImageSplit, row: int, otherwise: str = "") -> InputError:
         """For a skipped row that may not be left out. `otherwise` follows the remedy for a damaged one."""
-        remedy = self.remedies.get(row, ("Repair or remove the image", otherwise))
+        remedy = self.remedies.get(row, (f"Repair or remove the {self.modality.noun}", otherwise))
         return InputError(f"Cannot read {split.locate(row)}: {self.skipped[row]}. ", *remedy, ".")
 
 
@@ -124,8 +130,14 @@ def _ahead(
     engine: AbstractContextManager[_Begin], spans: Sequence[Sequence[int]], threads: int
 ) -> Generator[Decoded, None, None]:
     ahead = max(2, -(-2 * threads * _ROWS_A_TASK // max(map(len, spans), default=1)))
+    with engine as begin:
+        yield from read_ahead(begin, spans, ahead)
+
+
+def read_ahead(begin: _Begin, spans: Sequence[Sequence[int]], ahead: int) -> Generator[Decoded, None, None]:
+    """Each span's batch in turn, with work begun on the `ahead` spans after it."""
     waiting = iter(spans)
-    with reusing_memory(), engine as begin:
+    with reusing_memory():
         pending = deque(map(begin, islice(waiting, ahead)))
         while pending:
             batch = pending.popleft()()

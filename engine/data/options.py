@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import COUNT, NAMES, PATH, SEED, TEXT, Kind
 from tunnelprobe.options import Option, ProtocolOptions
@@ -25,7 +26,9 @@ class SourceOptions(ProtocolOptions):
 
     title = "Data"
 
-    input_column: Annotated[str | None, Option(TEXT, "A table's column of inputs. Default: path.")] = None
+    input_column: Annotated[
+        str | None, Option(TEXT, "A table's column of inputs. Default: path or text.")
+    ] = None
     label_column: Annotated[str | None, Option(TEXT, "A table's column of classes. Default: label.")] = None
     root: Annotated[
         PathLike | None, Option(PATH.named("DIR"), "Where a table's files lie. Default: beside it.")
@@ -33,8 +36,8 @@ class SourceOptions(ProtocolOptions):
     group: Annotated[
         str | None, Option(TEXT.named("COLUMN"), "Keep rows that share it on one side of a drawn test split.")
     ] = None
-    per_class: Annotated[int | None, Option(COUNT, "Keep N training images of each class.")] = None
-    test_per_class: Annotated[int | None, Option(COUNT, "Keep N test images of each class.")] = None
+    per_class: Annotated[int | None, Option(COUNT, "Keep N training rows of each class.")] = None
+    test_per_class: Annotated[int | None, Option(COUNT, "Keep N test rows of each class.")] = None
     classes: Annotated[
         int | str | Sequence[str] | None, Option(_CLASSES, "Keep N classes drawn at random, or these.")
     ] = None
@@ -43,3 +46,10 @@ class SourceOptions(ProtocolOptions):
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(SourceOptions):
     seed: Annotated[int, Option(SEED, "Seeds subsets and splits, and weights unless --init-seed does.")] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceRequest(DataOptions):
+    """The options, and what the backbone reads."""
+
+    modality: Modality = IMAGE

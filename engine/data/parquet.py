@@ -1,4 +1,4 @@
-"""Parquet files that hold the images themselves, as Hugging Face datasets do."""
+"""Parquet files that hold the inputs themselves, as Hugging Face datasets do."""
 
 import json
 import threading
@@ -19,7 +19,9 @@ from tunnelprobe.data.given_splits import split_by_columns, split_named_in
 from tunnelprobe.data.images import stamp_files
 from tunnelprobe.data.labels import NO_LABEL, check_labels, label_names
 from tunnelprobe.data.limits import UnreadableImageError
-from tunnelprobe.data.options import SourceOptions
+from tunnelprobe.data.modalities import TEXT
+from tunnelprobe.data.options import SourceRequest
+from tunnelprobe.data.texts import text_column
 from tunnelprobe.errors import Flag, InputError, some_of
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
@@ -40,7 +42,7 @@ def _scanning(path: Path) -> Iterator[pl.LazyFrame]:
 
 
 class ParquetImages:
-    """Reads a column of image files in blocks of rows."""
+    """Reads a column of files or texts in blocks of rows."""
 
     def __init__(self, path: Path, column: pl.Expr, n_rows: int) -> None:
         self._path, self._column, self._size = path.absolute(), column, path.stat().st_size
@@ -58,9 +60,9 @@ class ParquetImages:
             _blocks[key] = block
             if len(_blocks) > _BLOCKS_KEPT:
                 del _blocks[next(iter(_blocks))]
-            image: bytes | None = block[row]
+            image: RawImage | None = block[row]
         if image is None:
-            raise UnreadableImageError("the row has no image bytes")
+            raise UnreadableImageError("its cell is empty")
         return image
 
     def locate(self, index: int) -> str:
@@ -73,19 +75,23 @@ class ParquetImages:
         return stamp_files([self._path])
 
 
-def list_parquet(path: Path, options: SourceOptions) -> Listing | None:
+def list_parquet(path: Path, options: SourceRequest) -> Listing | None:
     """One file. None means that it is a table of another kind, such as a manifest."""
     with _scanning(path) as scan:
         schema = scan.collect_schema()
         named = named_columns(schema.names(), options)
-        inputs = _input_columns(schema)
-        column = named.get("input_column", "image" if "image" in inputs else next(iter(inputs), None))
+        modality, inputs = options.modality, _input_columns(schema)
+        if modality == TEXT:
+            texts = text_column(as_text(scan.head(100).collect()), path, options)
+            inputs = {texts: pl.col(texts).cast(pl.String)} if texts else {}
+        usual = next((name for name in modality.keys if name in inputs), None)
+        column = named.get("input_column", usual or next(iter(inputs), None))
         if column not in inputs:
             return None
-        if len(inputs) > 1 and column not in ("image", named.get("input_column")):
-            problem = f"{path} has several columns of images: {some_of(inputs)}. Choose one with "
+        if len(inputs) > 1 and column not in (usual, named.get("input_column")):
+            problem = f"{path} has several columns of {modality.nouns}: {some_of(inputs)}. Choose one with "
             raise InputError(problem, Flag("input_column"), ".")
-        flat = [name for name, dtype in schema.items() if _is_small(dtype)]
+        flat = [name for name, dtype in schema.items() if _is_small(dtype) and name != column]
         n_rows, typed = scan.select(pl.len()).collect().item(), scan.select(flat).collect()
         metadata = pl.read_parquet_metadata(path).get("huggingface")
     classes = {name: found for name in flat if (found := _class_names(metadata, name, typed[name].dtype))}
@@ -112,6 +118,8 @@ def _input_columns(schema: pl.Schema) -> dict[str, pl.Expr]:
     for name, dtype in schema.items():
         if isinstance(dtype, pl.Struct) and dtype.to_schema().get("bytes") == pl.Binary:
             found[name] = pl.col(name).struct.field("bytes")
+        elif isinstance(dtype, pl.Struct) and {"array", "sampling_rate"} <= dtype.to_schema().keys():
+            found[name] = pl.col(name)
     return found
 
 

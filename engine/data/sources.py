@@ -16,12 +16,13 @@ from tunnelprobe.data.archives import TAR_SUFFIXES, list_tar, list_zip
 from tunnelprobe.data.arrays import IDX_IMAGES, list_idx, list_npz
 from tunnelprobe.data.columns import COLUMN_OPTIONS
 from tunnelprobe.data.dataset import ImageDataset, ListedRows, Listing
-from tunnelprobe.data.folders import is_image_name, walk
+from tunnelprobe.data.folders import is_input, walk
 from tunnelprobe.data.given_splits import SPLIT_WORDS
 from tunnelprobe.data.images import ArrayImages
 from tunnelprobe.data.layouts import find_layout
 from tunnelprobe.data.manifest import TABLE_SUFFIXES, list_manifest
-from tunnelprobe.data.options import DataOptions
+from tunnelprobe.data.modalities import IMAGE
+from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.parquet import list_parquet
 from tunnelprobe.data.shards import list_shards
 from tunnelprobe.data.splitting import assemble
@@ -31,13 +32,13 @@ Source = Any  # a path, "digits", a torch Dataset, or a mapping from each split 
 
 
 def open_dataset(source: Source, **given: Any) -> ImageDataset:
-    """List a source's images and labels. The keywords are those of `DataOptions`."""
+    """List a source's inputs and labels. The keywords are those of `SourceRequest`."""
     return open_datasets({"The dataset": source}, **given)["The dataset"]
 
 
 def open_datasets(sources: Mapping[str, Source], **given: Any) -> dict[str, ImageDataset]:
     """An option for tables applies to each source that has a use for it. At least one must."""
-    options = DataOptions(**given)
+    options = SourceRequest(**given)
     places = {name: _place(source, name) for name, source in sources.items()}
     listings = {name: _list_source(source, places[name], options) for name, source in sources.items()}
     for option in (*COLUMN_OPTIONS, "root"):
@@ -56,7 +57,7 @@ def open_datasets(sources: Mapping[str, Source], **given: Any) -> dict[str, Imag
 
 def reopen_dataset(source: Source, **given: Any) -> ImageDataset:
     """One of the sources that `open_datasets` took, for a worker."""
-    options, where = DataOptions(**given), _place(source, "The dataset")
+    options, where = SourceRequest(**given), _place(source, "The dataset")
     return assemble(_list_source(source, where, options), where, options)
 
 
@@ -72,23 +73,25 @@ def _why_unused(option: str, value: Any, listing: Listing, where: str) -> str:
     return f"{where} has no such column. {suggest(value, listing.column_names)}"
 
 
-def _list_source(source: Source, where: str, options: DataOptions) -> Listing:
+def _list_source(source: Source, where: str, options: SourceRequest) -> Listing:
     if options.root is not None and not Path(options.root).is_dir():
         raise InputError(Flag("root"), f" {options.root} is not a folder. Give the one that holds the files.")
     try:
         listing = _list_splits(source, options) if isinstance(source, Mapping) else _list(source, options)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or where}: {error.strerror or error}.") from error
+    if listing.kind in ("digits", "npz", "idx") and options.modality != IMAGE:
+        raise InputError(f"{where} holds images, and the model reads {options.modality.nouns}. Give those.")
     if listing.kind in options.conventions.tested_on_val:
         listing = replace(listing, parts={split: listing.parts[split] for split in ("train", "val")})
     return listing
 
 
-def _list(source: Source, options: DataOptions, split: str = "train") -> Listing:
+def _list(source: Source, options: SourceRequest, split: str = "train") -> Listing:
     if not isinstance(source, str | os.PathLike):
         from tunnelprobe.data.live import list_live
 
-        return list_live(source, split)
+        return list_live(source, split, options.modality)
     if isinstance(source, str) and (match := re.fullmatch(r"digits(?::(\d)-(\d))?", source)):
         if Path(source).exists():
             raise InputError(
@@ -103,7 +106,7 @@ def _list(source: Source, options: DataOptions, split: str = "train") -> Listing
     return _list_directory(path, options) if path.is_dir() else _list_file(path, options)
 
 
-def _list_splits(sources: Mapping[str, Source], options: DataOptions) -> Listing:
+def _list_splits(sources: Mapping[str, Source], options: SourceRequest) -> Listing:
     listings: dict[str, Listing] = {}
     for name, source in sources.items():
         split = SPLIT_WORDS.get(str(name).lower())
@@ -126,12 +129,12 @@ def _list_splits(sources: Mapping[str, Source], options: DataOptions) -> Listing
     return replace(listings["train"], parts=parts, followed=followed)
 
 
-def _list_file(path: Path, options: DataOptions) -> Listing:
+def _list_file(path: Path, options: SourceRequest) -> Listing:
     name = path.name.lower()
     if name.endswith(TAR_SUFFIXES):
-        return list_tar(path)
+        return list_tar(path, options.modality)
     if name.endswith(".zip"):
-        return list_zip(path)
+        return list_zip(path, options.modality)
     if name.endswith(".npz"):
         return list_npz(path)
     if name.endswith((".parquet", ".pq")) and (listing := list_parquet(path, options)):
@@ -144,12 +147,12 @@ def _list_file(path: Path, options: DataOptions) -> Listing:
     )
 
 
-def _list_directory(folder: Path, options: DataOptions) -> Listing:
-    if (listing := find_layout(folder)) is not None:
+def _list_directory(folder: Path, options: SourceRequest) -> Listing:
+    if options.modality == IMAGE and (listing := find_layout(folder)) is not None:
         return listing
     files = sorted(walk(folder))
-    images = [file for file in files if is_image_name(file)]
-    others = [file for file in files if not is_image_name(file)]
+    images = [file for file in files if is_input(file, options.modality)]
+    others = [file for file in files if not is_input(file, options.modality)]
     # Shards may have a figure beside them.
     has_folders = len({image.rpartition("/")[0] for image in images} - {""}) > 1
     if has_folders or any(Path(file).name == "metadata.parquet" for file in others):

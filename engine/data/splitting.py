@@ -15,7 +15,7 @@ from tunnelprobe.data import drawing, groups
 from tunnelprobe.data.columns import as_text, find_column
 from tunnelprobe.data.dataset import ImageDataset, ImageSplit, ListedRows, Listing
 from tunnelprobe.data.labels import NO_LABEL, check_classes, other_task
-from tunnelprobe.data.options import DataOptions
+from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.errors import Flag, InputError, some_of, suggest, warn
 
 logger = logging.getLogger(__name__)
@@ -23,13 +23,14 @@ logger = logging.getLogger(__name__)
 Parts = dict[str, ListedRows]
 
 
-def assemble(listing: Listing, where: str, options: DataOptions) -> ImageDataset:
+def assemble(listing: Listing, where: str, options: SourceRequest) -> ImageDataset:
+    noun = options.modality.noun
     parts = {
         split: _with_clean_names(part, split) for split, part in listing.parts.items() if len(part.indices)
     }
     if "train" not in parts:
-        found = f"only {' and '.join(parts)} images" if parts else "no images"
-        raise InputError(f"{where} has {found}. Probes need labelled training images: add a train split.")
+        found = f"only {' and '.join(parts)} {noun}s" if parts else f"no {noun}s"
+        raise InputError(f"{where} has {found}. Probes need labelled training {noun}s: add a train split.")
     if listing.kind != "folders":
         parts = _with_targets(parts, listing.label_column, where)
     listing = replace(listing, parts=parts)
@@ -56,12 +57,10 @@ def assemble(listing: Listing, where: str, options: DataOptions) -> ImageDataset
     elif "test" not in parts:
         if listing.unread_split:
             warn(f"{where} gets a new test split, though {listing.unread_split}.")
-        parts = _hold_out(parts["train"], group, seed, where)
+        parts = _hold_out(parts["train"], group, seed, where, noun)
         recipe |= {"test": "held out", "test_share": drawing.TEST_SHARE, "seed": seed}
     if not parts["test"].ids:
-        raise InputError(
-            f"{where} has no test image of the classes in use. Add images, or use other classes."
-        )
+        raise InputError(f"{where} has no test {noun} of the classes in use. Add some, or use other classes.")
 
     for split, option in (("train", "per_class"), ("test", "test_per_class")):
         if (count := getattr(options, option)) is not None:
@@ -126,7 +125,7 @@ def _with_targets(parts: Parts, column: str | None, where: str) -> Parts:
     return {split: kept(part) for split, part in parts.items()}
 
 
-def _hold_out(whole: ListedRows, group: str | None, seed: int, where: str) -> Parts:
+def _hold_out(whole: ListedRows, group: str | None, seed: int, where: str, noun: str) -> Parts:
     share = f"{drawing.TEST_SHARE:.0%} of {'each class' if whole.names[0] else 'the rows'}"
     if group is None:
         held = drawing.held_rows(whole, seed)
@@ -142,8 +141,8 @@ def _hold_out(whole: ListedRows, group: str | None, seed: int, where: str) -> Pa
     train = whole.take([row for row in range(len(whole.ids)) if row not in held])
     test = whole.take(sorted(held))
     logger.info(
-        "%s has no test split, so %s is held out (seed %d): %d train and %d test images.",
-        *(where, f"{share}," if group else share, seed, len(train.ids), len(test.ids)),
+        "%s has no test split, so %s is held out (seed %d): %d train and %d test %ss.",
+        *(where, f"{share}," if group else share, seed, len(train.ids), len(test.ids), noun),
     )
     if group is None:
         groups.warn_of_unnamed(train, test, where)

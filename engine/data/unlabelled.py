@@ -1,9 +1,10 @@
-"""New inputs, which have no labels and no splits: files, folders, tables, and images in memory."""
+"""New inputs, which have no labels and no splits: files, folders, tables, and inputs in memory."""
 
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -17,33 +18,41 @@ from tunnelprobe.data.columns import as_text, named_columns
 from tunnelprobe.data.containers import chain
 from tunnelprobe.data.dataset import Images, ImageSplit, ListedRows, RawImage
 from tunnelprobe.data.finding import Finder
-from tunnelprobe.data.folders import is_image_name, walk
+from tunnelprobe.data.folders import walk
 from tunnelprobe.data.images import FileImages
 from tunnelprobe.data.labels import NO_LABEL
+from tunnelprobe.data.live import as_raw
 from tunnelprobe.data.manifest import TABLE_SUFFIXES, find_input, read_manifest
-from tunnelprobe.data.options import SourceOptions
+from tunnelprobe.data.modalities import IMAGE, MODALITIES, TEXT, Modality, mismatch
+from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.parquet import list_parquet
+from tunnelprobe.data.texts import TableTexts, text_column
 from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.files import PathLike, printable
 
-NewInputs = Any  # a path, a table, an image in memory, an array of images, or a sequence of any of those
+NewInputs = Any  # a path, a table, an input in memory, an array of images, or a sequence of any of those
 
 _LOADING = threading.Lock()  # Pillow reads a file on first use, and one image may be given twice
 
 
 def list_unlabelled(
-    given: NewInputs, *, input_column: str | None = None, root: PathLike | None = None
+    given: NewInputs,
+    modality: Modality = IMAGE,
+    *,
+    input_column: str | None = None,
+    root: PathLike | None = None,
 ) -> ImageSplit:
     """A row for each input, in the order given. Its id is its name as typed, or else its position."""
-    options, items = SourceOptions(input_column=input_column, root=root), as_items(given)
+    options, items = SourceRequest(input_column=input_column, root=root, modality=modality), as_items(given)
+    form_of = partial(_text_form, are_paths=_are_paths(items)) if modality == TEXT else _form
     if options.root is not None and not Path(options.root).is_dir():
         raise InputError(Flag("root"), f" {options.root} is not a folder. Give the one that holds the files.")
     for option, value in (("input_column", input_column), ("root", root)):
-        if value is not None and not any(_form(item) == "table" for item in items):
+        if value is not None and not any(form_of(item) == "table" for item in items):
             raise InputError(Flag(option), " is for a table of inputs, and none was given. Leave it out.")
     parts: list[ListedRows] = []
     try:
-        for form, run in groupby(items, _form):
+        for form, run in groupby(items, form_of):
             parts += _list(form, list(run), options, sum(len(part.ids) for part in parts))
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror or error}.") from error
@@ -60,15 +69,36 @@ def as_items(given: NewInputs) -> list[Any]:
     return [given] if is_one else list(given)
 
 
+def _are_paths(items: list[Any]) -> bool:
+    """For a model of texts, a str is a text, unless each one names a file or a folder."""
+    suffixes = (*TABLE_SUFFIXES, *(suffix for one in MODALITIES.values() for suffix in one.suffixes))
+    return all(
+        os.path.exists(_expanded(item)) or (item.lower().endswith(suffixes) and len(item.split()) == 1)  # noqa: PTH110
+        for item in items
+        if isinstance(item, str)
+    )
+
+
+def _text_form(item: Any, *, are_paths: bool) -> str:
+    if isinstance(item, str) and not are_paths:
+        return "text"
+    form = _form(item)
+    return (
+        "file"
+        if form == "table" and isinstance(item, str | os.PathLike) and TEXT.names_file(os.fspath(item))
+        else form
+    )
+
+
 def _form(item: Any) -> str:
     if isinstance(item, pl.DataFrame):
         return "table"
-    if isinstance(item, bytes | np.ndarray | torch.Tensor | Image.Image):
+    if isinstance(item, bytes | Mapping | np.ndarray | torch.Tensor | Image.Image):
         return "memory"
     if not isinstance(item, str | os.PathLike):
         raise InputError(
-            f"A {type(item).__name__} is not an input. Give a file, a folder, a table, a Pillow image, an "
-            "array or a tensor, or a list of them, without labels."
+            f"A {type(item).__name__} is not an input. Give a file, a folder, a table, a text, a Pillow "
+            "image, an array or a tensor, or a list of them, without labels."
         )
     if not os.fspath(item):
         raise InputError("An input's name is empty. Give a file, a folder or a table.")
@@ -81,13 +111,15 @@ def _expanded(path: PathLike) -> str:
     return os.path.expanduser(path)  # noqa: PTH111 (a Path for each of a million files takes seconds)
 
 
-def _list(form: str, items: list[Any], options: SourceOptions, first: int) -> Iterator[ListedRows]:
-    if form == "memory":
-        yield _rows(HeldImages(items, first), [str(first + row) for row in range(len(items))])
+def _list(form: str, items: list[Any], options: SourceRequest, first: int) -> Iterator[ListedRows]:
+    if form in ("memory", "text"):
+        names = items if form == "text" else [str(first + row) for row in range(len(items))]
+        yield _rows(HeldImages(items, first, options.modality), names)
     elif form == "table":
         yield from (_table(item, options) for item in items)
     else:
-        files = items if form == "file" else [file for folder in items for file in _files_below(folder)]
+        below = (file for folder in items for file in _files_below(folder, options.modality))
+        files = items if form == "file" else list(below)
         yield _rows(FileImages(Path.cwd(), list(map(_expanded, files))), list(map(printable, files)))
 
 
@@ -95,22 +127,29 @@ def _rows(images: Images, ids: Sequence[str]) -> ListedRows:
     return ListedRows(images, range(len(ids)), ids, [NO_LABEL] * len(ids))
 
 
-def _files_below(folder: PathLike) -> list[str]:
-    if not (files := sorted(filter(is_image_name, walk(Path(_expanded(folder)))))):
-        raise InputError(f"{folder} holds no images. Give a folder that does, files, or a table of them.")
+def _files_below(folder: PathLike, modality: Modality) -> list[str]:
+    every = sorted(walk(Path(_expanded(folder))))
+    if not (files := list(filter(modality.names_file, every))):
+        raise InputError(
+            f"{folder} holds no {modality.nouns}. {mismatch(every, modality)}Give a folder that does, files, "
+            "or a table of them."
+        )
     return [os.path.join(folder, file) for file in files]  # noqa: PTH118
 
 
-def _table(source: PathLike | pl.DataFrame, options: SourceOptions) -> ListedRows:
+def _table(source: PathLike | pl.DataFrame, options: SourceRequest) -> ListedRows:
     """Every row, in order and with any repeats. Its labels and splits are not looked at."""
     path = Path("the table" if isinstance(source, pl.DataFrame) else _expanded(source))
-    finders = [Finder(Path(root).absolute()) for root in (options.root, path.parent) if root is not None]
+    roots = [Path(root).absolute() for root in (options.root, path.parent) if root is not None]
+    finders = [Finder(root, options.modality) for root in roots]
     is_parquet = path.suffix.lower() in (".parquet", ".pq") and path.is_file()
-    if is_parquet and (held := list_parquet(path, options)):
+    if is_parquet and options.modality != TEXT and (held := list_parquet(path, options)):
         n_rows = pl.scan_parquet(path, glob=False).select(pl.len()).collect().item()
         ids = [f"{printable(path)}/{row}" for row in range(n_rows)]
         return _rows(next(iter(held.parts.values())).images, ids)
     table = as_text(source) if isinstance(source, pl.DataFrame) else read_manifest(path, options, finders)
+    if options.modality == TEXT and (texts := text_column(table, path, options)):
+        return _rows(TableTexts(path, table[texts]), table[texts].fill_null("").to_list())
     named = named_columns(table.columns, options).get("input_column")
     if options.input_column and not named:
         hint = suggest(options.input_column, table.columns)
@@ -124,19 +163,18 @@ def _table(source: PathLike | pl.DataFrame, options: SourceOptions) -> ListedRow
 
 @dataclass(frozen=True, eq=False)
 class HeldImages:
-    """Images in memory, of any form and size. `first` is the position of the first among all inputs."""
+    """Inputs in memory, of any form and size. `first` is the position of the first among all inputs."""
 
     items: Sequence[RawImage | torch.Tensor]
     first: int
+    modality: Modality
 
     def read(self, index: int) -> RawImage:
         image = self.items[index]
         if isinstance(image, Image.Image):
             with _LOADING:
                 image.load()
-        if isinstance(image, torch.Tensor):
-            return (image.float() if image.is_floating_point() else image).numpy(force=True)
-        return image
+        return as_raw(image, self.modality, self.locate(index))
 
     def locate(self, index: int) -> str:
         return f"input {self.first + index}"

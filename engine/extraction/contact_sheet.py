@@ -8,6 +8,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from tunnelprobe.files import replacing
+from tunnelprobe.fonts import plain_font
 
 COLUMNS = 8
 _SIDE, _GAP, _LINE = 128, 8, 18  # pixels
@@ -27,9 +28,7 @@ def thumbnail(picture: Image.Image) -> Image.Image:
 
 def save_sheet(sections: Mapping[str, Sequence[Tile]], cache: Path) -> Path:
     """Under the first name that is free, or that holds an earlier sheet."""
-    import matplotlib as mpl
-
-    font = ImageFont.truetype(Path(mpl.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", 12)
+    font = plain_font(12)
     step = _SIDE + _LINE + _GAP
     heights = {title: _LINE + step * -(-len(tiles) // COLUMNS) for title, tiles in sections.items()}
     sheet = Image.new("RGB", (_GAP + COLUMNS * (_SIDE + _GAP), _GAP + sum(heights.values())), "#dde1e6")

@@ -102,16 +102,23 @@ def _run_stretch(
             "Give every machine the same weights and library versions."
         )
     ((name, source),) = options.data.items()
-    opening = partial(reopen_dataset, source, **options.values(DataOptions))
+    opening = partial(
+        reopen_dataset, source, **options.values(DataOptions), modality=stretch.encoder.modality
+    )
     images = _keep("dataset", f"{token}/{name}", opening).splits[stretch.folder.name]
     if images.listing_fingerprint != listing:
         raise InputError(
-            f"A worker found other images for {stretch.folder} than this process did. "
+            f"A worker found other rows for {stretch.folder} than this process did. "
             "Put the source on the shared file system, and leave it unchanged during the run."
         )
     device = resolve_device(options.device)
     with tapped(
-        backbone, plan, device=device, precision=options.precision, compile=options.compile
+        backbone,
+        plan,
+        device=device,
+        precision=options.precision,
+        compile=options.compile,
+        batch_size=options.batch_size,
     ) as forward:
         pipeline = Pipeline(forward, widths, device, options)
         return pipeline.run(images, stretch, lambda _: None)

@@ -13,11 +13,13 @@ from tunnelprobe.backbones.layers import LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import Backbone, Model, is_built_by_name, load_backbone
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.data.dataset import ImageSplit
+from tunnelprobe.data.describing import describe_cut
 from tunnelprobe.data.image_encoder import ImageEncoder
 from tunnelprobe.data.loading import Decoded
+from tunnelprobe.data.modalities import IMAGE, TEXT, Modality, stored_modality
 from tunnelprobe.data.unlabelled import NewInputs, list_unlabelled
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import Flag, InputError, suggest
+from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.extraction.provenance import recorded_options
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import COUNT
@@ -31,6 +33,8 @@ def embed(
     layer: str,
     model: Model | None = None,
     weights: PathLike | None = None,
+    tokenizer: Any = None,
+    feature_extractor: Any = None,
     dataset: str | None = None,
     input_column: str | None = None,
     root: PathLike | None = None,
@@ -40,15 +44,21 @@ def embed(
 ) -> Tensor:
     """One layer's float32 features, a row for each input, ready for a probe from `load_probe`.
 
-    `images` are files, folders (in sorted order), tables, Pillow images, arrays or tensors, or a list of any.
-    `layer` may be A+B. The model, weights, preprocessing and pooling are the cache's. Give `model` if it was
-    a live module, and `model` or `weights` if they have moved. `dataset` matters only if preprocessing
-    differs by it.
+    `images` are files, folders (in sorted order), tables, texts, Pillow images, arrays or tensors, or a list
+    of any. `layer` may be A+B. The model, weights, preprocessing and pooling are the cache's. Give `model`,
+    `weights`, `tokenizer` or `feature_extractor` if it was live, or has moved. `dataset` matters only if
+    preprocessing differs by it.
     """
     opened, target = open_cache(cache), resolve_device(device)
     size = None if batch_size is None else COUNT.check("batch_size", batch_size)
-    split = list_unlabelled(images, input_column=input_column, root=root)
-    embedder = Embedder.of(opened, layer, dataset=dataset, model=model, weights=weights)
+    split = list_unlabelled(images, modality_of(opened), input_column=input_column, root=root)
+    given = {
+        "model": model,
+        "weights": weights,
+        "tokenizer": tokenizer,
+        "feature_extractor": feature_extractor,
+    }
+    embedder = Embedder.of(opened, layer, dataset=dataset, **given)
     features = torch.empty((len(split), embedder.width))
 
     def refuse(batch: Decoded, row: int) -> None:
@@ -57,6 +67,10 @@ def embed(
     for rows, values in embedder.batches(split, target, refuse, batch_size=size, progress=progress):
         features[rows] = values
     return features
+
+
+def modality_of(cache: Cache) -> Modality:
+    return stored_modality(cache.settings.get("preprocessing", {}))
 
 
 @dataclass(frozen=True)
@@ -68,9 +82,8 @@ class Embedder:
     precision: str
 
     @classmethod
-    def of(
-        cls, cache: Cache, layer: str, *, dataset: str | None, model: Model | None, weights: PathLike | None
-    ) -> "Embedder":
+    def of(cls, cache: Cache, layer: str, *, dataset: str | None, **given: Any) -> "Embedder":
+        """`given` are options of the model, which stand in for those that the cache records."""
         if cache.settings["origin"] != "extract":
             raise InputError(
                 f"{cache.path} holds imported features, so its backbone is unknown. Make the new features "
@@ -79,8 +92,19 @@ class Embedder:
         names = str(layer).split("+")
         for name in (name for name in names if name not in cache.layers):
             raise InputError(f'{cache.path} has no layer "{name}". {suggest(name, cache.layers)}')
-        encoder = _encoder(cache, dataset)
-        backbone = replace(_backbone(cache, encoder, model, weights), encoder=encoder)
+        given = {name: value for name, value in given.items() if value is not None}
+        if (modality := modality_of(cache)) == IMAGE:
+            encoder = _encoder(cache, dataset)
+            backbone = replace(_backbone(cache, encoder.options(), given), encoder=encoder)
+        else:
+            stored = cache.settings["preprocessing"]
+            backbone = _backbone(
+                cache, {"modality": modality.name, "max_length": stored["max_length"]}, given
+            )
+            if backbone.encoder.identity() != stored:
+                option = "tokenizer" if modality == TEXT else "feature_extractor"
+                problem = f"{cache.path} was made with another {option.replace('_', ' ')}. Give that one as "
+                raise InputError(problem, Flag(option), ".")
         plans = [_plan(cache, backbone, name) for name in dict.fromkeys(names)]
         layers = tuple(one for plan in plans for one in plan.layers)
         folds = tuple(pair for pair in plans[0].folds if all(pair in plan.folds for plan in plans))
@@ -100,11 +124,14 @@ class Embedder:
         progress: Progress | None = None,
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """The readable rows of each batch, and their features on the host."""
-        encoder, tally = self.backbone.encoder, Tally(progress, "embed", len(split), "inputs")
-        size = batch_size or encoder.batch_size(device)
+        encoder, n_cut = self.backbone.encoder, 0
+        tally = Tally(progress, "embed", len(split), encoder.modality.nouns)
+        size = encoder.window(split) or batch_size or encoder.batch_size(device)
         decoded = encoder.decode(split, range(len(split)), loader="torch", device=device, batch_size=size)
         with (
-            tapped(self.backbone, self.plan, device=device, precision=self.precision) as run,
+            tapped(
+                self.backbone, self.plan, device=device, precision=self.precision, batch_size=batch_size
+            ) as run,
             closing(decoded),
         ):
             for batch in decoded:
@@ -121,6 +148,9 @@ class Embedder:
                     joined = torch.cat([features[layer.name] for layer in self.plan.layers], 1)
                     yield batch.rows.tolist(), joined.cpu()
                 tally.add(len(batch.rows) + len(batch.skipped))
+                n_cut += len(batch.cut)
+        if n_cut:
+            warn(describe_cut(n_cut, len(split), encoder.identity()))
 
 
 def _plan(cache: Cache, backbone: Backbone, layer: str) -> LayerPlan:
@@ -134,12 +164,12 @@ def _plan(cache: Cache, backbone: Backbone, layer: str) -> LayerPlan:
     )
 
 
-def _backbone(cache: Cache, encoder: ImageEncoder, model: Model | None, weights: PathLike | None) -> Backbone:
+def _backbone(cache: Cache, implied: dict[str, Any], given: dict[str, Any]) -> Backbone:
     failures = []
-    for options in _ways(cache, model, weights):
+    for options in _ways(cache, given):
         try:
             with without_notes():
-                backbone = load_backbone(**options, **encoder.options(), protocol=cache.protocol)
+                backbone = load_backbone(**options | implied, protocol=cache.protocol)
         except InputError as error:
             failures.append(InputError(f"The backbone that made {cache.path} fails to load. ", *error.parts))
             continue
@@ -150,10 +180,10 @@ def _backbone(cache: Cache, encoder: ImageEncoder, model: Model | None, weights:
     raise InputError(*failures[-1].parts, *remedy) from failures[-1]
 
 
-def _ways(cache: Cache, model: Model | None, weights: PathLike | None) -> Iterator[dict[str, Any]]:
+def _ways(cache: Cache, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Keywords that may make the cache's backbone. Those that download nothing come first."""
     recorded = recorded_options(cache.path)
-    given = {name: value for name, value in (("model", model), ("weights", weights)) if value is not None}
+    model, weights = given.get("model"), given.get("weights")
     plain: dict[str, Any] = {"model": cache.settings["model"]} | given
     if recorded is not None:
         if model is None and "model" not in recorded and ":" not in plain["model"]:

@@ -28,7 +28,7 @@ class RunOptions(StoreOptions, DeviceOptions):
     loader: Annotated[str, Option(choice("auto", "dali", "torch"), "What decodes the images.")] = "auto"
     precision: Annotated[str, Option(choice("float32", "bfloat16"), "Of the forward pass.")] = "float32"
     compile: Annotated[bool, Option(FLAG, "Run the model through torch.compile.", speed=True)] = False
-    on_error: Annotated[str, Option(choice("stop", "skip"), "What to do about an unreadable image.")] = "stop"
+    on_error: Annotated[str, Option(choice("stop", "skip"), "What to do about an unreadable input.")] = "stop"
     dry_run: Annotated[
         bool,
         Option(
@@ -49,7 +49,7 @@ class BackboneOptions(LayerOptions, ModelOptions):
 class ExtractOptions(ClusterOptions, RunOptions, CacheOptions, DataOptions, BackboneOptions):
     data: Annotated[
         Mapping[str, Any],
-        Option(pairs("NAME=SOURCE", "pets=data/pets"), "A dataset and its images. Repeatable.", study=False),
+        Option(pairs("NAME=SOURCE", "pets=data/pets"), "A dataset and its source. Repeatable.", study=False),
     ]
     cache: Annotated[PathLike, CACHE]
 
@@ -63,4 +63,4 @@ class ExtractOptions(ClusterOptions, RunOptions, CacheOptions, DataOptions, Back
 
 @dataclass(frozen=True, kw_only=True)
 class ListingOptions(StoreOptions, BackboneOptions):
-    images: Annotated[int, Option(COUNT, "Estimate the cache's size for N images.")] = 10_000
+    images: Annotated[int, Option(COUNT, "Estimate the cache's size for N images, texts or clips.")] = 10_000

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import cycle
+from typing import Any
 
 import torch
 
@@ -35,12 +36,14 @@ class Pipeline:
             warn(message)
 
     def run(self, split: ImageSplit, stretch: Stretch, advance: Callable[[int], None]) -> Skipped:
-        """Write the stretch's shards, and return the images that could not be read."""
+        """Write the stretch's shards, and return the rows that could not be read."""
         skipped: Skipped = {}
+        window = stretch.encoder.window(split)  # the forward pass cuts it into batches, and halves those
         while True:
             feed = _Feed(split, stretch, self._options.on_error, self._device)
             batch_size = min(
-                self._batch_size or stretch.encoder.batch_size(self._device), stretch.grid.shard_rows
+                window or self._batch_size or stretch.encoder.batch_size(self._device),
+                stretch.grid.shard_rows,
             )
             with suppress(torch.OutOfMemoryError):  # in the backbone, or in the GPU decoder
                 self._write_shards(split, stretch, feed, batch_size, advance)
@@ -49,6 +52,7 @@ class Pipeline:
             stretch = feed.rest
             advance(-feed.unwritten)
             del feed  # it holds values on the device
+            window = None
             self._halve(batch_size)
 
     def _write_shards(
@@ -115,9 +119,10 @@ class _Feed:
         self.unwritten = 0  # rows of `rest` that were reported as done
         self._rows: list[int] = []
         self._digests: dict[int, bytes] = {}
-        self._values = torch.empty(0)
+        self._cut: frozenset[int] = frozenset()
+        self._values: Any = ()
 
-    def take(self, batches: Iterator[Decoded], count: int, shard: Shard) -> list[torch.Tensor]:
+    def take(self, batches: Iterator[Decoded], count: int, shard: Shard) -> list[Any]:
         """The values of up to `count` more rows, which are added to the shard."""
         parts = []
         while count:
@@ -131,6 +136,7 @@ class _Feed:
             self._values = self._values[len(rows) :]
             shard.rows += rows
             shard.digests += [self._digests[row] for row in rows]
+            shard.n_cut += len(self._cut.intersection(rows))
             count -= len(rows)
         return parts
 
@@ -142,11 +148,11 @@ class _Feed:
         ids, known = self._split.ids, self._stretch.skipped
         for row, reason in batch.skipped.items():
             if self._on_error == "stop" and ids[row] not in known:
-                otherwise = ", or pass --on-error skip to leave such images out. Finished work is kept"
-                raise batch.refusal(self._split, row, otherwise)
+                skip = f", or pass --on-error skip to leave such {batch.modality.nouns} out"
+                raise batch.refusal(self._split, row, f"{skip}. Finished work is kept")
             entry = {"reason": reason, "digest": batch.digests[row].hex()}
             self.skipped[ids[row]] = shard.skipped[ids[row]] = entry
         kept = [position for position, row in enumerate(batch.rows.tolist()) if ids[row] not in known]
         values = batch.values.to(self._device, non_blocking=True)
         self._values = values if len(kept) == len(values) else values[kept]
-        self._rows, self._digests = batch.rows[kept].tolist(), batch.digests
+        self._rows, self._digests, self._cut = batch.rows[kept].tolist(), batch.digests, batch.cut

@@ -19,7 +19,7 @@ def provenance(backbone: Backbone, options: ModelOptions) -> dict[str, Any]:
     kept, implied = {}, options.values(InputOptions)
     for name, value in options.changed(ModelOptions).items():
         with suppress(TypeError, ValueError, SyntaxError):  # a live module, or an argument that is an object
-            if name in ("model", "weights"):
+            if name in ("model", "weights", "tokenizer", "feature_extractor"):
                 kept[name] = repr(_absolute(value))
             elif name not in implied and literal_eval(repr(value)) == value:
                 kept[name] = repr(value)  # JSON would make a tuple a list, and so another module

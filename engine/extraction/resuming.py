@@ -36,9 +36,9 @@ _SHARDS_WANTED = 128
 _MAX_BUFFER_BYTES = 1 << 28
 
 
-def choose_grid(n_rows: int, total_width: int) -> Grid:
-    """Small shards lose little in a crash; large ones keep a large dataset's files few."""
-    rows = min(max(_MIN_SHARD_ROWS, n_rows // 4), CHUNK_ROWS)
+def choose_grid(n_rows: int, total_width: int, window: int | None = None) -> Grid:
+    """Small shards lose little in a crash; large ones keep files few, and give more rows of like length."""
+    rows = min(max(_MIN_SHARD_ROWS, n_rows // 4), max(CHUNK_ROWS, window or 0))
     rows = min(max(rows, n_rows // _SHARDS_WANTED), _MAX_SHARD_ROWS)
     rows = max(1, min(rows, _MAX_BUFFER_BYTES // (4 * total_width)))
     rows = 1 << (rows.bit_length() - 1)
@@ -53,11 +53,11 @@ class SplitState:
     ) -> None:
         self.folder, self.images, self.encoder = folder, images, encoder
         self.label = f"{folder.parent.name}/{folder.name}"
-        self.loader = "auto"
+        self.loader, self._nouns = "auto", encoder.modality.nouns
         self._settings = settings
         self.records = read_records(folder, settings)
         self._before = read_attributes(folder) or {}
-        self.grid = choose_grid(len(images), total_width)
+        self.grid = choose_grid(len(images), total_width, encoder.window(images))
         if self.records and {"chunk_rows", "shard_rows"} <= self._before.keys():
             self.grid = Grid(len(images), self._before["chunk_rows"], self._before["shard_rows"])
         step = self.grid.shard_rows
@@ -88,7 +88,7 @@ class SplitState:
                     "%s Making it again.", damage[0].removesuffix(REPAIR).strip()
                 )
             elif record.source["stamps"] != (stamps := self._stamps_of(rows)):
-                tally = tally or Tally(progress, f"check {self.label}", sum(self._done()), "images")
+                tally = tally or Tally(progress, f"check {self.label}", sum(self._done()), self._nouns)
                 if (row := self._first_replaced(shard, record)) is not None:
                     self._unsound.add(shard)
                     changes.append(f"{self.images.locate(row)} was replaced")
@@ -103,7 +103,7 @@ class SplitState:
             changes = [] if same_rows else [f"{self.images.locate(self._kept[-1])} was added"]
         if changes and not overwrite:
             raise CacheError(
-                f"The images of {self.folder} have changed since it was made: {changes[0]}. "
+                f"The {self._nouns} of {self.folder} have changed since it was made: {changes[0]}. "
                 "Pass --overwrite to redo the rows that differ, or use another dataset name."
             )
         self.widened = self._recorded_wide(self.records.values())
@@ -171,7 +171,8 @@ class SplitState:
         if not self._kept:
             reason = next(iter(self.skipped.values()))["reason"]
             raise InputError(
-                f"No image of {self.label} can be read. {self.images.locate(0)}: {reason}. Check the source."
+                f"No {self.encoder.modality.noun} of {self.label} can be read. "
+                f"{self.images.locate(0)}: {reason}. Check the source."
             )
         self.grid = replace(self.grid, n_rows=len(self._kept))
 
@@ -240,7 +241,7 @@ class SplitState:
         try:
             ids, labels = (self._stored(shard, record, name) for name in ("sample_ids", "labels"))
         except CacheError:
-            return "images were added or removed"
+            return f"{self._nouns} were added or removed"
         rows = self._rows_of(shard)
         if gone := sorted(set(ids) - set(self.images.ids)):
             return f"{gone[0]} was removed"
@@ -249,4 +250,4 @@ class SplitState:
                 return f"{self.images.locate(row)} was added or moved"
             if self.images.labels[row] != labels[position]:
                 return f"{self.images.locate(row)} has another label"
-        return "images were added or removed"
+        return f"{self._nouns} were added or removed"

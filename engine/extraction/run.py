@@ -1,9 +1,10 @@
-"""`extract`: one forward pass for each image puts every layer into the cache."""
+"""`extract`: one forward pass for each input puts every layer into the cache."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +12,20 @@ import polars as pl
 
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan
-from tunnelprobe.backbones.loading import Backbone
+from tunnelprobe.backbones.loading import Backbone, reads_only_images
 from tunnelprobe.backbones.repeats import warn_of_repeats
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import SPLITS, check_name, read_attributes, write_group
-from tunnelprobe.cache.reading import CachedDataset, is_intact, open_cache
+from tunnelprobe.cache.reading import is_intact, open_cache
 from tunnelprobe.cluster import open_cluster
-from tunnelprobe.data.dataset import DIGEST_BYTES, ImageDataset, named
+from tunnelprobe.data.dataset import ImageDataset, named
 from tunnelprobe.data.loading import choose_loader
+from tunnelprobe.data.modalities import IMAGE
 from tunnelprobe.data.options import DataOptions
 from tunnelprobe.data.sources import open_datasets
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import CacheError, warn
+from tunnelprobe.errors import CacheError, Flag, InputError
 from tunnelprobe.extraction import showing
 from tunnelprobe.extraction.distributing import Workers
 from tunnelprobe.extraction.listing import load_planned
@@ -31,6 +33,7 @@ from tunnelprobe.extraction.options import ExtractOptions, RunOptions
 from tunnelprobe.extraction.pipeline import Pipeline
 from tunnelprobe.extraction.provenance import dataset_provenance, provenance
 from tunnelprobe.extraction.resuming import SplitState
+from tunnelprobe.extraction.row_warnings import warn_about_rows
 from tunnelprobe.files import fingerprint
 from tunnelprobe.options import takes
 from tunnelprobe.progress import Progress, Tally
@@ -45,7 +48,7 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     """Store a backbone's layers for each dataset of `data`, and return one row for each split.
 
     Only rows that are missing or damaged are computed; `n_computed` counts them. Other weights, settings or
-    images than the cache was made with are a `CacheError`, unless `overwrite` is set. With `dry_run` the
+    inputs than the cache was made with are a `CacheError`, unless `overwrite` is set. With `dry_run` the
     cache is left alone, and the rows are those that it would have.
     """
     path, store, overwrite, progress = Path(options.cache), options.store, options.overwrite, options.progress
@@ -56,8 +59,14 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     in_process = options.workers is None and options.scheduler is None
     loader = options.loader
     automatic: str = choose_loader(loader, resolve_device(options.device)) if in_process else loader
-    datasets = open_datasets(options.data, **options.values(DataOptions))
+    open_for = partial(open_datasets, options.data, **options.values(DataOptions))
+    # Where the modality is plain, a mistake in the data shows before any weights are downloaded.
+    early = open_for() if reads_only_images(options.model) and options.modality is None else None
     backbone, plan = load_planned(options)
+    modality = backbone.encoder.modality
+    if loader == "dali" and modality != IMAGE:
+        raise InputError(Flag("loader"), f" dali decodes images, and no {modality.nouns}. Leave it out.")
+    datasets = early or open_for(modality=modality)
     warn_of_repeats(backbone, plan)
     header = cache_header(backbone, plan, options)
     widths = {layer.name: layer.width for layer in plan.layers}
@@ -95,7 +104,7 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
         _complete(states, run_pass, progress)
         opened = open_cache(path)
         for key in datasets:
-            _warn_about_rows(opened.dataset(key))
+            warn_about_rows(opened.dataset(key))
         table = describe_splits(path, list(datasets))
     if options.id is not None and options.id not in opened.datasets:
         _log.info("%s does not hold the ID dataset %s yet. Some metrics need it.", path, options.id)
@@ -156,7 +165,12 @@ def _local_pass(backbone: Backbone, plan: LayerPlan, options: RunOptions) -> _Pa
     def run_pass(states: Sequence[SplitState], tallies: Mapping[str, Tally]) -> None:
         device, widths = resolve_device(options.device), {layer.name: layer.width for layer in plan.layers}
         with tapped(
-            backbone, plan, device=device, precision=options.precision, compile=options.compile
+            backbone,
+            plan,
+            device=device,
+            precision=options.precision,
+            compile=options.compile,
+            batch_size=options.batch_size,
         ) as run:
             pipeline = Pipeline(run, widths, device, options)
             for state in states:
@@ -178,7 +192,7 @@ def _refresh(states: Sequence[SplitState]) -> None:
 
 
 def _complete(states: Sequence[SplitState], run_pass: _Pass, progress: Progress | None) -> None:
-    """One pass is the rule. A layer widened late, or an image that a worker skipped, takes a second."""
+    """One pass is the rule. A layer widened late, or a row that a worker skipped, takes a second."""
     seen = set()
     while unfinished := [state for state in states if state.todo()]:
         situation = repr([(state.todo(), len(state.skipped), len(state.widened)) for state in states])
@@ -210,29 +224,6 @@ class _Tallies(dict[str, Tally]):
         state = self._states[label]
         total = state.grid.n_rows
         return self.setdefault(
-            label, Tally(self._progress, label, total, "images", total - state.rows_left())
+            label,
+            Tally(self._progress, label, total, state.encoder.modality.nouns, total - state.rows_left()),
         )
-
-
-def _warn_about_rows(dataset: CachedDataset) -> None:
-    splits = {name: dataset.split(name) for name in dataset.splits}
-    digests = {
-        name: split.read("digests", 0, split.n_rows).view(f"S{DIGEST_BYTES}").ravel()
-        for name, split in splits.items()
-    }
-    for name, split in splits.items():
-        if split.skipped:
-            sample_id, entry = min(split.skipped.items())
-            warn(
-                f"{dataset.name}/{name} leaves out {len(split.skipped)} of its images as unreadable, such as "
-                f"{sample_id} ({entry['reason']}). {split.path}/zarr.json lists them."
-            )
-    for name, other in (("test", "train"), ("val", "train"), ("test", "val")):
-        if name in splits and other in splits and (same := np.isin(digests[name], digests[other])).any():
-            row = int(same.argmax())
-            twin = int((digests[other] == digests[name][row]).argmax())
-            ids = [splits[one].read("sample_ids", at, at + 1)[0] for one, at in ((name, row), (other, twin))]
-            warn(
-                f"{dataset.name}: {same.sum()} of the {name} images are also in {other}, which flatters "
-                f"accuracy. For one, {ids[0]} is the same image as {ids[1]}."
-            )

@@ -58,6 +58,7 @@ class Shard:
     rows: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
     skipped: Skipped = field(default_factory=dict)
+    n_cut: int = 0
     copied: Any = None  # a CUDA event
 
 
@@ -107,6 +108,7 @@ class ShardWriter:
             "widened": sorted(self._widened),
             "loader": stretch.loader,
             "device": torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu",
+            **({"cut": shard.n_cut} if shard.n_cut else {}),
         }
         write_record(
             stretch.folder, shard.index, ShardRecord(len(shard.rows), stretch.settings, arrays, source)

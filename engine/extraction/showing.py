@@ -108,7 +108,9 @@ def _rows_done(
         same = (read_attributes(cache / name) or {}).get("fingerprint") == one.attributes["fingerprint"]
         if rows and not (same and all(one.is_listed_in(cache / name / split) for split, _ in rows)):
             fate = "The rows that differ would be made again." if overwrite else remedy
-            warn(f"{cache / name} was made with other images, labels or settings. {fate}")
+            warn(
+                f"{cache / name} was made with other {one.encoder.modality.nouns}, labels or settings. {fate}"
+            )
         else:
             done |= {(name, split): n_done for split, n_done in rows}
     return done
@@ -126,7 +128,9 @@ def _tiles(one: Understood, split: ImageSplit, count: int, on_error: str) -> Ite
     for batch in _sample(one.encoder, split, count):
         if batch.skipped and on_error == "stop":
             raise batch.refusal(
-                split, min(batch.skipped), ", or pass --on-error skip to leave such images out"
+                split,
+                min(batch.skipped),
+                f", or pass --on-error skip to leave such {batch.modality.nouns} out",
             )
         for row, values in zip(batch.rows, batch.values, strict=True):
             label = classes[split.labels[row]] if classes else Path(split.ids[row]).name

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import torch
 
+from tunnelprobe.backbones.loading import reads_only_images
 from tunnelprobe.backbones.paper import Architecture
 from tunnelprobe.backbones.trained import RECORD, read_record
+from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.extraction.listing import load_planned
 from tunnelprobe.extraction.run import cache_header
@@ -39,6 +41,13 @@ class DataFacts:
     column_names: frozenset[str] | None = None
 
 
+@dataclass(frozen=True)
+class _Trial:
+    widths: dict[str, int]
+    backbone_id: str
+    modality: Modality
+
+
 def _content(path: Path) -> str | None:
     """A folder has none: it holds images, which their dataset's stamp covers."""
     if not path.is_file():
@@ -57,14 +66,14 @@ class StudyInputs:
     def __init__(self, study: Study, *, dry_run: bool) -> None:
         self._study, self._dry_run = study, dry_run
         self._absent: dict[Path, None] = {}
-        self._trials: dict[str, tuple[dict[str, int], str]] = {}
+        self._trials: dict[str, _Trial] = {}
         self._content = cache(_content)
-        used = {name for backbone in study.backbones for name in backbone.datasets}
-        self.data = {name: self._open(dataset) for name, dataset in study.datasets.items() if name in used}
         for backbone in study.backbones:
             for option, value in (backbone.extract | {"model": _model_file(backbone.model)}).items():
                 with backbone.at_key("extract"):
                     map_paths(value, partial(self._require, option))
+        used = {name for backbone in study.backbones for name in backbone.datasets}
+        self.data = {name: self._open(dataset) for name, dataset in study.datasets.items() if name in used}
         for fit in study.fits:
             self._check_columns(fit)
             for option, value in fit.options.items():
@@ -84,8 +93,14 @@ class StudyInputs:
         if self._dry_run and (source := Path(dataset.source)).is_absolute() and not source.exists():
             self._absent[source] = None
             return DataFacts(dataset.images)
+        readers = {
+            self._modality(one): one.name for one in self._study.backbones if dataset.name in one.datasets
+        }
+        if len(readers) > 1:
+            reads = " and ".join(f"{name} reads {modality.nouns}" for modality, name in readers.items())
+            raise InputError(f"datasets.{dataset.name}: {reads}. Give each its own datasets.")
         with at_key(f"datasets.{dataset.name}"):
-            images = open_images(dataset, self._study.protocol)
+            images = open_images(dataset, self._study.protocol, *readers)
         n_images, n_train = sum(map(len, images.splits.values())), len(images.splits["train"])
         tables = [one.columns for one in images.splits.values() if one.columns is not None]
         columns = fingerprint([table.write_json() for table in tables])
@@ -119,13 +134,18 @@ class StudyInputs:
         """What `extract` would call a backbone that the study does not train. This loads its weights."""
         if self._absent.keys() & {_model_file(backbone.model), backbone.extract.get("weights")}:
             return None
-        return self._trial(backbone, backbone.model, backbone.extract)[1]
+        return self._trial(backbone, backbone.model, backbone.extract).backbone_id
 
     def widths(self, backbone: StudyBackbone) -> dict[str, int] | None:
-        """Each layer's width, from a trial pass that also checks the model, the layers and the pooling.
+        """Each layer's width, from a trial pass that also checks the model, the layers and the pooling."""
+        return None if (trial := self._quick_trial(backbone)) is None else trial.widths
 
-        None if a dry run lacks the model. Random weights stand in wherever that saves a download.
-        """
+    def _modality(self, backbone: StudyBackbone) -> Modality:
+        trial = None if reads_only_images(backbone.model) else self._quick_trial(backbone)
+        return IMAGE if trial is None else trial.modality
+
+    def _quick_trial(self, backbone: StudyBackbone) -> _Trial | None:
+        """None if a dry run lacks the model. Random weights stand in wherever that saves a download."""
         model, given = backbone.model, backbone.extract
         if _model_file(model) in self._absent:
             return None
@@ -138,15 +158,16 @@ class StudyInputs:
         if from_hub or given.get("weights") in self._absent:
             given = {name: value for name, value in given.items() if not name.startswith("weights")}
             given |= {"random_init": True, "init_seed": 0}
-        return self._trial(backbone, model, given)[0]
+        return self._trial(backbone, model, given)
 
-    def _trial(self, backbone: StudyBackbone, model: str, given: Table) -> tuple[dict[str, int], str]:
+    def _trial(self, backbone: StudyBackbone, model: str, given: Table) -> _Trial:
         if (trial := repr((model, given))) not in self._trials:
             with backbone.at_key("extract"), without_notes("tunnelprobe"):
                 options = extract_options(model, given | {"protocol": self._study.protocol})
                 loaded, plan = load_planned(options)
             widths = {layer.name: layer.width for layer in plan.layers}
-            self._trials[trial] = widths, cache_header(loaded, plan, options).backbone_id
+            backbone_id = cache_header(loaded, plan, options).backbone_id
+            self._trials[trial] = _Trial(widths, backbone_id, loaded.encoder.modality)
         return self._trials[trial]
 
     def parameters(self, backbone: StudyBackbone) -> int:

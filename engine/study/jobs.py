@@ -15,6 +15,7 @@ from tunnelprobe.analysis.compression import compression
 from tunnelprobe.backbones.trained import read_record
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.data.dataset import ImageDataset, named
+from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import free_memory, resolve_device
 from tunnelprobe.extraction.run import extract
@@ -65,8 +66,10 @@ def _weights(context: Context) -> str:
     return str(read_record(context.folder.backbone(backbone.name))["weights_sha256"])
 
 
-def open_images(dataset: Dataset, protocol: str | None) -> ImageDataset:
-    return named(open_dataset(dataset.source, protocol=protocol, **dataset.options), dataset.name)
+def open_images(dataset: Dataset, protocol: str | None, modality: Modality = IMAGE) -> ImageDataset:
+    return named(
+        open_dataset(dataset.source, protocol=protocol, modality=modality, **dataset.options), dataset.name
+    )
 
 
 def train_backbone(context: Context, dataset: Dataset) -> Table:

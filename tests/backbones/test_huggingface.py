@@ -131,9 +131,9 @@ def test_weights_replace_the_repositorys_and_must_be_whole(tmp_path):
         load_backbone(spec, weights=tmp_path / "cut")
 
 
-def test_a_text_model_and_an_empty_folder_are_explained(tmp_path):
+def test_a_model_of_other_inputs_and_an_empty_folder_are_explained(tmp_path):
     with pytest.raises(InputError, match="could not be loaded"):
         load_backbone(f"hf:{tmp_path}")
-    hf.BertConfig().save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="BertModel, which takes no images"):
+    hf.PatchTSTConfig().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="PatchTSTModel, which takes no images"):
         load_backbone(f"hf:{tmp_path}")

@@ -1,0 +1,59 @@
+"""The layers of a model of texts or clips: its embedding and its blocks, as `hidden_states` has them.
+
+They are the blocks that `Structure` finds, joined where one item of a list holds both the attention and the
+feed-forward block. What the first takes is the embedding, and the last is read after any closing norm.
+"""
+
+from collections import Counter
+
+from torch import nn
+
+from tunnelprobe.backbones.structure import is_join
+from tunnelprobe.backbones.tracing import Call, Port, Trace
+
+_NORMING = ("norm", "sqrt", "pow")  # parts of names: layer_norm, rsqrt
+
+
+def sequence_layers(trace: Trace, found: list[Port]) -> list[Port]:
+    """`found` is what `Structure` gives."""
+    calls = list(trace.root.descendants())
+    blocks = [port.call for port in found if port.side == "output" and _has_shortcut(trace, port.call)]
+    blocks = list(dict.fromkeys(item for block in blocks if (item := _item(block, blocks)))) or blocks
+    if not blocks:
+        tables = [call.output for call in calls if isinstance(call.module, nn.Embedding) and call.output.node]
+        return list(dict.fromkeys([*tables[:1], *found]))
+    start, end = blocks[0].input, blocks[-1].output
+    # A dropout only passes on what it takes, so it would be a poor name for the embedding.
+    makers = (
+        call.output
+        for call in calls
+        if call.output.node is start.node
+        and call.input.node is not start.node
+        and not isinstance(call.module, nn.Dropout)
+    )
+    norms = (call.output for call in calls if call.input.time > end.time and _norms(trace, call, end))
+    return [next(makers, start), *(block.output for block in blocks[:-1]), next(norms, end)]
+
+
+def _has_shortcut(trace: Trace, call: Call) -> bool:
+    return any(map(is_join, trace.nodes[call.start : call.stop])) and call.input.shape is not None
+
+
+def _item(block: Call, blocks: list[Call]) -> Call | None:
+    """The outermost item of a list around a block, in which no kind of block repeats."""
+    item = None
+    for call in block.lineage():
+        kinds = Counter(type(other.module) for other in blocks if call in other.lineage())
+        if max(kinds.values()) > 1:
+            break
+        if call.path.rpartition(".")[2].isdigit():
+            item = call
+    return item
+
+
+def _norms(trace: Trace, call: Call, before: Port) -> bool:
+    """Whether a call does nothing but normalise that tensor."""
+    nodes = trace.nodes[call.start : call.stop]
+    same = call.input.node is before.node and call.output.shape == before.shape
+    normalises = any(word in node.op for node in nodes for word in _NORMING)
+    return same and normalises and not any(node.is_product for node in nodes)

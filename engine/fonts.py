@@ -1,0 +1,12 @@
+"""The font of labels that are drawn into pictures."""
+
+from pathlib import Path
+
+from PIL import ImageFont
+
+
+def plain_font(size: int) -> ImageFont.FreeTypeFont:
+    """Matplotlib's, which has far more letters than Pillow's own."""
+    import matplotlib as mpl
+
+    return ImageFont.truetype(Path(mpl.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", size)
