@@ -19,7 +19,7 @@ from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.requests import list_tasks
 from tunnelprobe.probes.scheduling import GPU_JOBS, Resources, run_jobs
 from tunnelprobe.probes.store import Record
-from tunnelprobe.probes.table import only_fit, replace_table, tabulate, warn_of_doubts
+from tunnelprobe.probes.table import only_fit, replace_table, tabulate, warn_of_doubts, warn_of_other_rows
 from tunnelprobe.probes.tasks import Task, group_jobs
 from tunnelprobe.progress import Tally
 
@@ -54,6 +54,7 @@ def fit(options: FitOptions) -> pl.DataFrame:
         if not cache.datasets:
             raise InputError(f"{cache.path} has no datasets yet. Add one with extract or import.")
     tasks, out = list_tasks(caches, options), None if options.out is None else Path(options.out)
+    warn_of_other_rows(tasks)
     with nullcontext() if out is None else only_fit(out, caches, [options.targets]) as store:
         tasks = [replace(task, store=store) for task in tasks]
         results = _solve_missing(tasks, options)

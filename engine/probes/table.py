@@ -82,6 +82,19 @@ def replace_table(table: pl.DataFrame, out: Path) -> None:
         )
 
 
+def warn_of_other_rows(tasks: Sequence[Task]) -> None:
+    """Caches that hold different test rows under one name would pass for rivals on one dataset."""
+    seen: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for row in (task.row for task in tasks if task.row["test_rows"] and not task.row["test_on"]):
+        seen[row["dataset"], row["target"]].setdefault(row["test_rows"], row["backbone"])
+    sides = {name: list(own.values()) for (name, _), own in seen.items() if len(own) > 1}
+    for name, backbones in sides.items():
+        warn(
+            f'"{name}" has different test rows for {" against ".join(backbones[:3])}, so `rank` will refuse '
+            "them. Extract it with the same source, --seed and --per-class for each."
+        )
+
+
 def _doubts(options: SolverOptions, record: Record) -> Iterator[str]:
     if record["score"] is None:
         yield "have no score ({}), since their test rows all have one class or value. Test on more rows."

@@ -4,19 +4,29 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
 import polars as pl
 
+from tunnelprobe.analysis.following import Asked
 from tunnelprobe.analysis.paired import compare
+from tunnelprobe.analysis.ranking import rank_backbones
 from tunnelprobe.analysis.rows import select_rows
+from tunnelprobe.analysis.sameness import mixed_rows
 from tunnelprobe.analysis.slopes import shap_slope
-from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, metrics
+from tunnelprobe.analysis.tunnel import (
+    METRIC_COLUMNS,
+    Measures,
+    measure,
+    metrics_table,
+    read_curves,
+    with_variables,
+)
 from tunnelprobe.cluster import Job
 from tunnelprobe.columns import REFUSED_VARIABLES
-from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.errors import InputError, suggest, warn
 from tunnelprobe.names import as_names
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.report.page import write_report
@@ -116,7 +126,7 @@ def analysis_jobs(
     study: Study, folder: StudyFolder, fitted: set[tuple[str, str]], ranked: set[str]
 ) -> list[Job]:
     """The jobs that write the outputs, from the pairs of backbone and dataset that are fitted."""
-    probes, table = folder.root / "probes.parquet", folder.root / "metrics.csv"
+    probes = folder.root / "probes.parquet"
     found: dict[str, list[pl.DataFrame]] = {}
 
     def gather() -> None:
@@ -130,8 +140,22 @@ def analysis_jobs(
         ]
         write_table(_stack(parts), probes)
 
-    def measure() -> None:
-        found["metrics"] = [metrics(probes, out=table)]
+    @cache
+    def measures() -> Measures:
+        return measure(read_curves(probes, None, Asked()), bootstrap=True)
+
+    def tabulate() -> None:
+        keep("metrics", [metrics_table(measures(), by_backbone=False, pool_seeds=False)])
+        for text in mixed_rows(measures().cases):
+            warn(text)
+
+    def summarise() -> None:
+        keep("backbones", [metrics_table(measures(), by_backbone=True, pool_seeds=False)])
+
+    def rank() -> None:
+        """A grid may vary the rows on purpose, so such a dataset is left out and fails nothing."""
+        if (ranking := rank_backbones(measures())).height:
+            keep("ranking", [with_variables(ranking, measures().results)])
 
     def test(key: str, options: Table) -> None:
         with at_key(key):
@@ -160,11 +184,11 @@ def analysis_jobs(
             **study.report,
         )
 
-    summarise = partial(metrics, probes, per="backbone", out=folder.root / "backbones.csv")
     return [
         Job("probes.parquet", gather),
-        Job("metrics.csv", measure, after=("probes.parquet",)),
+        Job("metrics.csv", tabulate, after=("probes.parquet",)),
         Job("backbones.csv", summarise, after=("metrics.csv",)),
+        *[Job("ranking.csv", rank, after=("probes.parquet",))] * (len(study.backbones) > 1),
         *(
             Job(k, partial(test, k, o), after=("metrics.csv",))
             for k, o in numbered("compare", study.comparisons)

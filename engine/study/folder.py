@@ -10,7 +10,15 @@ from tunnelprobe.errors import InputError
 from tunnelprobe.files import fingerprint, write_json
 
 FORMAT_VERSION = 1
-OUTPUTS = ("probes.parquet", "metrics.csv", "backbones.csv", "compare.csv", "shap.csv", "report.html")
+OUTPUTS = (
+    "probes.parquet",
+    "metrics.csv",
+    "backbones.csv",
+    "ranking.csv",
+    "compare.csv",
+    "shap.csv",
+    "report.html",
+)
 _FOLDERS = ("backbones", "caches", "probes", "compression", "replaced", "jobs")
 _MARKER = "study.json"
 

@@ -8,6 +8,8 @@ import polars as pl
 from tunnelprobe.analysis.following import Asked
 from tunnelprobe.analysis.tunnel import measure, read_curves
 from tunnelprobe.analysis.verdict import verdict
+from tunnelprobe.probes.kept import Kept
+from tunnelprobe.scores import Predictions
 from tunnelprobe.probes.store import Store, store_beside
 from tunnelprobe.tables import write_table
 
@@ -81,6 +83,26 @@ def save_with_predictions(table, path, n_test=400):
         store.write("results", key, {"predicted": predicted, "labels": labels}, {})
     write_table(table, path)
     return path
+
+
+def with_answers(kept, predictions, score="accuracy", groups=None, **columns):
+    """One curve from each layer's `Predictions`. `kept` gains them by key, and stands for the store."""
+    rows = []
+    for index, found in enumerate(predictions, start=1):
+        kept[key := f"{len(kept):x}"] = Kept(found, groups)
+        value = found.score(score)
+        row = {"backbone": "net", "dataset": "pets", "layer": f"block{index}", "layer_index": index}
+        row |= {"solver": "logistic", "seed": 0, "n_test": found.labels.shape[1], "probe_key": key}
+        row |= {"task": found.task, "score_name": score, "score": value, "val_score": value, "store": "."}
+        own = {name: one[index - 1] if isinstance(one, list) else one for name, one in columns.items()}
+        rows.append(row | {"last_layer": f"block{len(predictions)}"} | own)
+    return rows
+
+
+def answering(right):
+    """Predictions of ten classes, for layers × rows that are right or wrong."""
+    labels = np.arange(right.shape[1])[None] % 10
+    return [Predictions("classes", labels, np.where(own, labels, (labels + 1) % 10)) for own in right]
 
 
 def tunnel_curve(depth, start, drop, top, rng):

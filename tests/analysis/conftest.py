@@ -1,0 +1,11 @@
+import pytest
+
+from tunnelprobe.analysis import noise
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    """A store in memory, since a simulation keeps thousands of probes."""
+    entries = {}
+    monkeypatch.setattr(noise, "read_kept", lambda folder, key: entries.get(key))
+    return entries
