@@ -84,17 +84,26 @@ def metrics(
 @app.command()
 def rank(probes: Probes, score: Score = None, out: Out = None) -> None:
     """Rank the backbones on each dataset, at their chosen layers, and test each against the leader."""
-    from tunnelprobe.analysis import ranking
+    from tunnelprobe.analysis.following import Asked
+    from tunnelprobe.analysis.ranking import rank_table
     from tunnelprobe.analysis.recipes import varying
-    from tunnelprobe.analysis.verdict import winners
+    from tunnelprobe.analysis.tunnel import measure, read_curves
+    from tunnelprobe.analysis.verdict import verdict
+    from tunnelprobe.tables import check_output, write_table
 
+    check_output(out, "rank", probes)
     with progress_bars() as progress:
-        table = ranking.rank(probes, score=score, out=out, progress=progress)
+        measures = measure(read_curves(probes, None, Asked(score)), bootstrap=True, progress=progress)
+    said = verdict(measures)
+    table = rank_table(measures, said.ranking)
+    if out is not None:
+        write_table(table, out)
     apart = [name for name in varying(table.with_columns(seed=None)) if name != "backbone"]
+    apart += ["score_name"] * ("score_name" not in apart and bool((table["score_name"] != "accuracy").any()))
     tests = ["difference", "difference_low", "difference_high", "p_holm"]
     means = ["mean_rank"] * bool((table["n_datasets"] > 1).any())
     print_table(
         table.select("dataset", "rank", "backbone", *apart, "chosen_layer_name", "score", *tests, *means)
     )
-    print("", *winners(table), sep="\n")
+    print("", *said.winners, *said.caveat_lines(), sep="\n")
     print_notes(table)

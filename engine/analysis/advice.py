@@ -47,7 +47,7 @@ def advise(row: Row) -> tuple[str, str]:
     if row["control"] is not None:
         return (
             "control",
-            f"a control ({row['control']}), so no layer is advised. The score is {score}.{chance}",
+            f"a control, so no layer is advised. The score is {score}.{chance}",
         )
     if row["above_chance"] is False:
         return (

@@ -52,7 +52,7 @@ def binomial_p(score: Array | float, chance: Array | float, n_rows: Array | int)
 def chance_p(best: Measured, chance: Measured) -> float:
     """One-sided. Features that say nothing are no better under any seed, so seeds add no noise here."""
     paired = Pair(best, chance).p_value()
-    if not best.counted or best.left_out or best.right is None:
+    if not best.counted or best.left_out:
         return paired
     # The paired test is the keener where one class is common, and the binomial where none is.
-    return min(2 * paired, 2 * float(binomial_p(best.value, chance.value, len(best.right))), 1)
+    return min(2 * paired, 2 * float(binomial_p(best.value, chance.value, best.n_rows)), 1)

@@ -7,7 +7,7 @@ from tunnelprobe.analysis.intervals import ALPHA
 from tunnelprobe.analysis.recipes import CASE
 
 TUNNEL, NO_DROP, NOISE, AT_CHANCE = "tunnel", "no drop", "within noise", "at chance"
-CONTROL, ID_FALLS, UNTESTED = "control", "ID falls too", "untested"
+CONTROL, ID_FALLS, ONE_DRAW, UNTESTED = "control", "ID falls too", "one draw", "untested"
 
 CLAIM_COLUMNS = (
     *("verdict", "tunnel_significant", "tunnel_p", "above_chance", "chance_p", "chance_score"),
@@ -53,6 +53,8 @@ def add_claims(cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
             (pl.col("tunnel_share") == 0, NO_DROP),
             (~_SIGNIFICANT, NOISE),
             (_SIGNIFICANT & (pl.col("id_lost") >= lost / 2), ID_FALLS),
+            # With few shots, their draw moves a score more than that of the test rows does.
+            (_SIGNIFICANT & pl.col("shots").is_not_null() & (pl.col("n_seeds") == 1), ONE_DRAW),
             (_SIGNIFICANT & _ABOVE, TUNNEL),
         )
     )
@@ -75,10 +77,10 @@ def claims_over_datasets(table: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
             ((_VERDICT == CONTROL).any(), CONTROL),
             (~above, AT_CHANCE),
             (shown.any() & above, TUNNEL),
-            ((survives & (_VERDICT == ID_FALLS)).any(), ID_FALLS),
+            *(((survives & _VERDICT.eq(name)).any(), name) for name in (ID_FALLS, ONE_DRAW)),
             (_VERDICT.eq(UNTESTED).any() | shown.any(), UNTESTED),
             (significant, AT_CHANCE),
-            ((pl.col("tunnel_share") == 0).all(), NO_DROP),
+            (_VERDICT.eq(NO_DROP).all(), NO_DROP),
             (~significant, NOISE),
         ),
         tunnel_significant=significant,

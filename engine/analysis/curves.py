@@ -17,6 +17,7 @@ def mean_of_seeds(probes: pl.DataFrame) -> pl.DataFrame:
     probes = probes.filter(pl.len().over(keys) == n_seeds).with_columns(
         no_seed,
         pl.col("score", "chance").mean().over(keys).round(12),  # so that equal counts still tie
+        pl.col("n_test").min().over(keys),
         pl.col("^converged$").cast(pl.String).min().over(keys),
         val_score=pl.when(validation.count() == pl.len()).then(validation.mean()).over(keys).round(12),
         seed_variance=pl.col("score").var().over(keys).fill_null(0) / n_seeds,

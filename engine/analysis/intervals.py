@@ -56,10 +56,15 @@ class Measured:
     degrees: list[float]  # of freedom, likewise
     right: Array | None  # each row's right answers, if the score rests on those alone
     counted: bool  # whether it is their mean
+    n_rows: int
 
     @property
     def value(self) -> float:
         return float(self.seeds.mean())
+
+    def resembles(self, other: "Measured") -> bool:
+        """Whether the two have as many rows, in blocks of the same sizes."""
+        return (self.n_rows, self.degrees) == (other.n_rows, other.degrees)
 
 
 def over_seeds(seeds: Sequence[Measured]) -> Measured:
@@ -120,7 +125,7 @@ class Pair:
         a, b, seeds = self.a, self.b, (0.0, 1.0)
         spreads = [_jackknife(x - y, n) for x, y, n in zip(a.left_out, b.left_out, a.degrees, strict=True)]
         if a.counted and not self._exact and a.right is not None and b.right is not None:
-            spreads.append((float(np.var(1.0 * a.right - b.right)) / (n := max(len(a.right) - 1, 1)), n))
+            spreads.append((float(np.var(1.0 * a.right - b.right)) / (n := max(a.n_rows - 1, 1)), n))
         if self.seeds:
             seeds = max(self.seeds[0], _own_seed_noise(a.seeds - b.seeds)[0]), self.seeds[1]
         elif len(a.seeds) != len(b.seeds):
@@ -167,7 +172,7 @@ def score_interval(probe: Measured, score: str) -> Interval:
     value, tail, ends = probe.value, ALPHA / 2, []
     spreads = [_jackknife(*own) for own in zip(probe.left_out, probe.degrees, strict=True)]
     if probe.counted and probe.right is not None:
-        right, wrong = value * (n := len(probe.right)), (1 - value) * n
+        right, wrong = value * (n := probe.n_rows), (1 - value) * n
         ends.append(betaincinv(right, wrong + 1, tail) if right else 0.0)
         ends.append(betaincinv(right + 1, wrong, 1 - tail) if wrong else 1.0)
         spreads += [(float(np.var(probe.right)) / n, n)] * (len(probe.seeds) > 1)
@@ -186,12 +191,12 @@ class Resampler:
     """Every probe of a curve loses the same blocks. A block is a unit, or a seeded share of many."""
 
     def __init__(self, score: str, like: Predictions, groups: Array | None) -> None:
-        self._score = score
-        size, n_rows = getattr(like, SCORES[score].needs).size, like.labels.shape[1]
+        self._score, self._n_rows = score, like.labels.shape[1]
+        size = getattr(like, SCORES[score].needs).size
         most = int(np.clip(_WORK // size, _FEWEST_BLOCKS, _MOST_BLOCKS))
         units = [] if groups is None else [np.unique(groups, return_inverse=True)[1]]
         if score not in COUNTED and (groups is None or effective_count(units[0]) < _FEW_GROUPS):
-            units.append(np.arange(n_rows))
+            units.append(np.arange(self._n_rows))
         self._blocks = [np.random.default_rng(0).permutation(one.max() + 1)[one] % most for one in units]
         self._degrees = [effective_count(blocks) - 1 for blocks in self._blocks]
 
@@ -203,12 +208,12 @@ class Resampler:
             right = (found.labels == found.predicted).sum(0, dtype=np.int32)
         value = kind.sign * found.resampled(self._score, None)
         left_out = [kind.sign * self._left_out(found, blocks) for blocks in self._blocks]
-        return Measured(value, left_out, self._degrees, right, self._score in COUNTED)
+        return Measured(value, left_out, self._degrees, right, self._score in COUNTED, self._n_rows)
 
     def fixed(self, value: float) -> Measured:
         """A score that no resample changes."""
         left_out = [np.full(blocks.max() + 1, value) for blocks in self._blocks]
-        return Measured(np.array([value]), left_out, self._degrees, None, False)
+        return Measured(np.array([value]), left_out, self._degrees, None, False, self._n_rows)
 
     def _left_out(self, found: Predictions, blocks: Array) -> Array:
         count = int(blocks.max()) + 1

@@ -203,6 +203,8 @@ def _together(seeds: list[_Reading]) -> _Reading:
     chances = [seed.chance for seed in seeds if seed.chance]
     if len(chances) < len(seeds):
         return _Reading(row, {})
+    if not all(one.resembles(chances[0]) for one in chances):
+        return _Reading(row | {"noise_note": "the seeds were tested on different rows, so no interval"}, {})
     shared = [index for index in seeds[0].layers if all(index in seed.layers for seed in seeds)]
     layers = {index: over_seeds([seed.layers[index] for seed in seeds]) for index in shared}
     by_folds = [seed.by_folds for seed in seeds if seed.by_folds]

@@ -49,24 +49,28 @@ def rank(
     column to measure in place of each probe's own. Backbones that were tested on different rows are refused.
     """
     check_output(out, "rank", as_list(probes))
-    results = read_curves(probes, None, Asked(score))
-    measures = measure(results, bootstrap=True, progress=progress)
-    for rivals in contests(measures.cases):
-        if other_test_rows(rivals):
-            raise InputError(next(mixed_rows(rivals)))
-    if (table := rank_backbones(measures)).is_empty():
-        raise InputError(
-            "every probe is of shuffled labels, which rank no backbone. Fit the true labels too."
-        )
+    measures = measure(read_curves(probes, None, Asked(score)), bootstrap=True, progress=progress)
+    table = rank_table(measures, rank_backbones(measures))
     for text in mixed_rows(measures.cases):
         warn(text)
-    table = with_variables(table, results)
     if out is not None:
         write_table(table, out)
     return table
 
 
-def contests(cases: pl.DataFrame) -> list[pl.DataFrame]:
+def rank_table(measures: Measures, ranking: pl.DataFrame) -> pl.DataFrame:
+    """The ranking with the backbones' variables, unless it had to leave a dataset out."""
+    for rivals in _contests(measures.cases):
+        if other_test_rows(rivals):
+            raise InputError(next(mixed_rows(rivals)))
+    if ranking.is_empty():
+        raise InputError(
+            "every probe is of shuffled labels, which rank no backbone. Fit the true labels too."
+        )
+    return with_variables(ranking, measures.results)
+
+
+def _contests(cases: pl.DataFrame) -> list[pl.DataFrame]:
     """The sets of cases that may be compared, each with its best first. An untrained backbone takes part."""
     keys = [*_PROBLEM, "shots", *_WAYS]
     # A solver's defaults may follow the backbone's family, so settings part only those of one backbone.
@@ -78,7 +82,7 @@ def contests(cases: pl.DataFrame) -> list[pl.DataFrame]:
 
 def rank_backbones(measures: Measures) -> pl.DataFrame:
     """`RANK_COLUMNS`, less the datasets on whose test rows the backbones disagree."""
-    found = [rivals for rivals in contests(measures.cases) if not other_test_rows(rivals)]
+    found = [rivals for rivals in _contests(measures.cases) if not other_test_rows(rivals)]
     parts = [
         rivals.drop("note").hstack(_against_leader(rivals, measures.chosen)).with_columns(contest=number)
         for number, rivals in enumerate(found, start=1)
@@ -114,7 +118,7 @@ def _against_leader(rivals: pl.DataFrame, chosen: list[Measured | None]) -> pl.D
     """`_TESTS`. Any backbone might have led, so every pair counts as tried."""
     measured = [one for case in rivals["case"] if (one := chosen[case])]
     # Groups, and the blocks of rows that follow from them, must be the same on both sides.
-    paired = len(measured) == rivals.height and all(one.degrees == measured[0].degrees for one in measured)
+    paired = len(measured) == rivals.height and all(one.resembles(measured[0]) for one in measured)
     on_test = (rivals["chosen_on"] == "test").to_numpy()
     tries = np.where(on_test, rivals["n_layers"].to_numpy(), 1)
     better, worse = np.array(list(combinations(range(rivals.height), 2)), int).reshape(-1, 2).T
@@ -158,7 +162,8 @@ def _note(rivals: pl.DataFrame, paired: bool) -> pl.Expr:
             paired and rivals["kept_labels"].n_unique() > 1,
             "the test rows are in another order, which widens the interval",
         ),
-        say(bool(other_train_rows(rivals)), "the backbones were trained on different rows"),
+        say(bool(other_train_rows(rivals)), "the probes were trained on different rows"),
+        say(rivals["settings"].n_unique() > 1, "the probes' settings differ"),
         say(pl.col("chosen_on") == "test", "the layer is chosen on test, which flatters the score"),
         say(pl.col("above_chance").not_(), "not above chance"),
         separator="; ",

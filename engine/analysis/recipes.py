@@ -53,6 +53,10 @@ def varying(table: pl.DataFrame) -> list[str]:
     return [name for name in RUN if name in names]
 
 
+def shots_text(count: int) -> str:
+    return f"{count} shot{'s' * (count != 1)}"
+
+
 def dataset_text(row: Mapping[str, Any]) -> str:
     return f"{row['dataset']}" + (f", tested on {row['test_on']}" if row["test_on"] else "")
 
@@ -64,7 +68,7 @@ def recipe_text(row: Mapping[str, Any], names: list[str]) -> str:
         "task": row.get("task"),
         "score_name": row.get("score_name") and SCORES[row["score_name"]].words,
         "solver": row.get("solver"),
-        "shots": "all rows" if row.get("shots") is None else f"{row['shots']} shots",
+        "shots": "all rows" if row.get("shots") is None else shots_text(row["shots"]),
         "seed": None if row.get("seed") is None else f"seed {row['seed']}",
         "folds": row.get("folds") and f"{row['folds']} folds",
         "settings": row.get("settings"),

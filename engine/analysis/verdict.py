@@ -10,7 +10,7 @@ from tunnelprobe.analysis.advice import Row, advise, layer_text, scored
 from tunnelprobe.analysis.caveats import caveats, method
 from tunnelprobe.analysis.intervals import ALPHA
 from tunnelprobe.analysis.ranking import rank_backbones
-from tunnelprobe.analysis.recipes import AIM, dataset_text, recipe_text, varying
+from tunnelprobe.analysis.recipes import AIM, RUN, dataset_text, recipe_text, shots_text, varying
 from tunnelprobe.analysis.scales import ERRORS
 from tunnelprobe.analysis.summary import STRENGTHS
 from tunnelprobe.analysis.tunnel import Measures, per_backbone
@@ -47,22 +47,27 @@ class Verdict:
             for row in rows.iter_rows(named=True)
             if advice and rows.height <= _MOST_ROWS
         ]
-        return [*each, *self.tunnels, *(f"Caveat: {text}" for text in self.caveats)]
+        return [*each, *self.tunnels, *self.caveat_lines()]
+
+    def caveat_lines(self) -> list[str]:
+        return [f"Caveat: {text}" for text in self.caveats]
 
 
 def verdict(measures: Measures) -> Verdict:
     cases = measures.cases
     advice = [advise(row) for row in cases.iter_rows(named=True)]
     layers = cases.hstack(pl.DataFrame(advice, {"reading": pl.String, "advice": pl.String}, orient="row"))
-    backbones = per_backbone(cases.filter(~pl.col("is_id")), measures.mean_probes)
+    backbones = per_backbone(ood := cases.filter(~pl.col("is_id")), measures.mean_probes)
     names = varying(backbones)
-    sentences = [_tunnel_text(row, _run_text(row, names)) for row in backbones.iter_rows(named=True)]
+    counts = ood.group_by(RUN, maintain_order=True).agg(n_retained=pl.col("retained").count())
+    rows = backbones.hstack(counts[["n_retained"]]).iter_rows(named=True)
+    sentences = [_tunnel_text(row, _run_text(row, names)) for row in rows]
     ranking = rank_backbones(measures)
     return Verdict(
         layers.with_columns(sure=pl.col("reading") == "beyond noise"),
         backbones.with_columns(sentence=pl.Series(sentences, dtype=pl.String)),
         ranking,
-        list(winners(ranking)),
+        list(_winners(ranking)),
         [*(sentences if len(sentences) <= _MOST_RUNS else _counts(backbones)), *_across_solvers(backbones)],
         list(caveats(cases)),
         list(method(cases)),
@@ -70,7 +75,8 @@ def verdict(measures: Measures) -> Verdict:
 
 
 def _run_text(row: Row, names: list[str]) -> str:
-    recipe = recipe_text(row, names)
+    named_so = row["control"] is not None and row["control"] in row["backbone"]
+    recipe = recipe_text(row, [name for name in names if not (name == "control" and named_so)])
     return f"{row['backbone']} ({recipe})" if recipe else str(row["backbone"])
 
 
@@ -81,7 +87,7 @@ def _p_text(p_value: float) -> str:
 def _by_the_paper(row: Row) -> str:
     if row["retained"] is None:
         return ""
-    sets = f", on average over {row['n_datasets']} OOD sets" if row["n_datasets"] > 1 else ""
+    sets = f", on average over {row['n_retained']} OOD sets" if row["n_retained"] > 1 else ""
     share, words = f"{row['retained']:.1f}%", SCORES[row["score_name"]].words
     kept = f"Its last layer keeps {share} of the best OOD {words}"
     if row["score_name"] in ERRORS:
@@ -92,7 +98,7 @@ def _by_the_paper(row: Row) -> str:
 def _tunnel_text(row: Row, run: str) -> str:
     match row["verdict"]:
         case claims.TUNNEL:
-            where = f"on {row['tunnel_on']}, an earlier layer beats the last beyond noise"
+            where = f"an earlier layer beats the last beyond noise on {row['tunnel_on']}"
             return f"{run} has a tunnel: {where} ({_p_text(row['tunnel_p'])}).{_by_the_paper(row)}"
         case claims.NO_DROP:
             return f"{run} has no tunnel: no earlier layer scores better than its last."
@@ -104,6 +110,8 @@ def _tunnel_text(row: Row, run: str) -> str:
             why = "its probes are not clearly above chance."
         case claims.ID_FALLS:
             why = f"its last layer is worse on the ID set too, {row['id_dataset']}, as an untrained one's is."
+        case claims.ONE_DRAW:
+            why = f"an earlier layer beats the last, but for one draw of the shots only.{_by_the_paper(row)}"
         case claims.NOISE:
             tried = "layers" + f" and {row['n_datasets']} OOD sets" * (row["n_datasets"] > 1)
             why = f"allowing for the {tried} tried, the drop could be noise ({_p_text(row['tunnel_p'])})."
@@ -112,6 +120,8 @@ def _tunnel_text(row: Row, run: str) -> str:
             why = (
                 f"an earlier layer beats the last beyond noise, but chance is not known.{_by_the_paper(row)}"
             )
+        case _ if row["tunnel_share"] is None:
+            why = "it takes probes of the last layer and of an earlier one."
         case _:
             why = f"a drop could not be tested against noise.{_by_the_paper(row)}"
     return f"No tunnel is claimed for {run}: {why}"
@@ -139,7 +149,7 @@ def _across_solvers(backbones: pl.DataFrame) -> Iterator[str]:
     holds = pl.col("verdict") == claims.TUNNEL
     case, named = ["backbone", "shots", *AIM], [name for name in varying(backbones) if name in AIM]
     tested = backbones.drop_nulls("solver").filter(
-        ~pl.col("verdict").is_in([claims.CONTROL, claims.UNTESTED])
+        ~pl.col("verdict").is_in([claims.CONTROL, claims.ONE_DRAW, claims.UNTESTED])
     )
     table = (
         tested.group_by(*case, "solver", maintain_order=True)
@@ -155,15 +165,15 @@ def _across_solvers(backbones: pl.DataFrame) -> Iterator[str]:
         return
     for row in table.iter_rows(named=True):
         shots, yes, no = row["shots"], ", ".join(row["yes"]), ", ".join(row["no"])
-        run = _run_text(row, named) + ("" if shots is None else f" at {shots} shots")
+        run = _run_text(row, named) + ("" if shots is None else f" at {shots_text(shots)}")
         if yes and no:
             yield f"The tunnel of {run} holds under {yes}, but is not shown under {no}."
         elif yes:
             yield f"The tunnel of {run} holds under every solver ({yes})."
 
 
-def winners(ranking: pl.DataFrame) -> Iterator[str]:
-    """For a table from `rank`: a sentence for each dataset with two or more backbones."""
+def _winners(ranking: pl.DataFrame) -> Iterator[str]:
+    """A sentence for each dataset with two or more backbones."""
     if ranking.is_empty():
         return
     leaders = ranking.unique("contest", maintain_order=True).with_columns(seed=None, control=None)

@@ -9,8 +9,8 @@ from tunnelprobe.analysis.following import Asked
 from tunnelprobe.analysis.tunnel import measure, read_curves
 from tunnelprobe.analysis.verdict import verdict
 from tunnelprobe.probes.kept import Kept
-from tunnelprobe.scores import Predictions
 from tunnelprobe.probes.store import Store, store_beside
+from tunnelprobe.scores import Predictions
 from tunnelprobe.tables import write_table
 
 
