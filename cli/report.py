@@ -42,16 +42,22 @@ def report(
         list[Path] | None,
         Option("--compression", metavar="TABLE", help="Plot a table from `compression`. Repeatable."),
     ] = None,
+    similarity: Annotated[
+        list[Path] | None, Option(metavar="TABLE", help="Plot a table from `similarity`. Repeatable.")
+    ] = None,
     effects: Annotated[
-        bool, Option(help="Without --compare or --shap, work them out from the variables.")
-    ] = True,
+        bool | None,
+        Option(help="Work out SHAP Slope too, which is slow; or not even the paired tests."),
+    ] = None,
     title: Annotated[str | None, Option(metavar="TEXT", help="The page's heading.")] = None,
     figures: Annotated[
         Path | None, Option(metavar="DIR", help="Save each figure in this folder too.")
     ] = None,
-    formats: Annotated[str, Option(metavar="pdf,svg,png", help="The formats for --figures.")] = "pdf",
+    formats: Annotated[
+        str, Option(metavar="pdf,svg,png,tex,md", help="For --figures; tex and md add the table of scores.")
+    ] = "pdf",
 ) -> None:
-    """Write one HTML page: the layer to use, the curves, the metrics and the tests."""
+    """Write one HTML page: the backbone and layer to use, the curves, the metrics and the tests."""
     from tunnelprobe.report.page import write_report
 
     with progress_bars() as progress:
@@ -63,8 +69,10 @@ def report(
             by=by,
             caches=cache or (),
             tsne=tsne,
-            comparisons=comparisons or (None if effects else ()),
-            slopes=slopes or (None if effects else ()),
+            comparisons=comparisons or None,
+            slopes=slopes or None,
+            effects=effects,
+            similarity=similarity or (),
             compression=ranks or (),
             title=title,
             figures=figures,

@@ -77,17 +77,12 @@ RECIPE_COLUMNS = (
 MAIN_COLUMNS = {
     "metrics": (
         *("layer", "id_normalized", "ood_normalized", "n_datasets"),
-        *("chosen_layer_name", "chosen_score", "last_score", "gain", "retained", "tunnel_significant"),
+        *("chosen_layer_name", "chosen_score", "last_score", "gain", "retained", "verdict"),
     ),
+    "rank": ("rank", "chosen_layer_name", "score", "difference", "p_holm"),
     "compare": (
-        "variable",
-        "level_a",
-        "level_b",
-        "metric",
-        "n_pairs",
-        "difference",
-        "cliffs_delta",
-        "p_holm",
+        *("variable", "level_a", "level_b", "metric", "n_pairs"),
+        *("difference", "cliffs_delta", "p_holm"),
     ),
     "shap": ("variable", "level", "baseline", "slope"),
     "compression": ("layer", "n_features", "numerical_rank", "effective_rank", "within_between", "nc1"),

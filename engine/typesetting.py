@@ -7,7 +7,6 @@ from pathlib import Path
 
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[*"},  # or a row's start would belong to the \\ above
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
     "~": r"\textasciitilde{}",
@@ -64,13 +63,14 @@ def _latex(sheet: Sheet) -> list[str]:
     def cell(text: str) -> str:
         apart = re.sub(r"([-,])(?=\1)", "\\1\0", one_line(text))  # doubled, these are ligatures
         escaped = apart.translate(str.maketrans(_LATEX | {"\0": "{}"}))
+        escaped = "{}" * escaped.lstrip().startswith(("[", "*")) + escaped  # or the \\ above would take it
         return rf"\textbf{{{escaped}}}" if isinstance(text, Bold) else escaped
 
     head, *body = (" & ".join(map(cell, row)) + r" \\" for row in (sheet.headings, *sheet.rows))
     sides = "".join("r" if right else "l" for right in sheet.numeric)
     remarks = [f"% {cell(text)}" for text in (sheet.note, "It needs the package booktabs.") if text]
     rules = [r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-    return [*remarks, rf"\begin{{tabular}}{{{sides}}}", *rules, r"\end{tabular}"]
+    return [*remarks, rf"\begin{{tabular}}{{@{{}}{sides}@{{}}}}", *rules, r"\end{tabular}"]
 
 
 def _markdown(sheet: Sheet) -> list[str]:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from tunnelprobe.analysis.recipes import CASE, CURVE, RUN
+from tunnelprobe.analysis.recipes import CASE, CURVE, RUN, in_order
 from tunnelprobe.analysis.scales import SIGN, share_of_best
 from tunnelprobe.analysis.summary import mean_intervals
 
@@ -22,7 +22,7 @@ def mean_of_seeds(probes: pl.DataFrame) -> pl.DataFrame:
         val_score=pl.when(validation.count() == pl.len()).then(validation.mean()).over(keys).round(12),
         seed_variance=pl.col("score").var().over(keys).fill_null(0) / n_seeds,
     )
-    return probes.unique(keys, maintain_order=True).sort(keys)
+    return probes.unique(keys, maintain_order=True).sort(in_order(*keys))
 
 
 def normalize(probes: pl.DataFrame) -> pl.DataFrame:
@@ -43,7 +43,7 @@ def mean_curves(probes: pl.DataFrame) -> pl.DataFrame:
         id_normalized=pl.col("normalized").filter("is_id").first(),
     )
     curves = layers.join(bands, on=keys, how="left", nulls_equal=True).rename({"ood": "ood_normalized"})
-    return curves.sort(keys)
+    return curves.sort(in_order(*keys))
 
 
 def tunnel_columns(value: str) -> dict[str, pl.Expr]:

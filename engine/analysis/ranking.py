@@ -9,7 +9,7 @@ from tunnelprobe.analysis.bounds import COUNTED_ROWS, loosest_sign_test
 from tunnelprobe.analysis.following import Asked
 from tunnelprobe.analysis.intervals import ALPHA, Measured, Pair, seed_noise
 from tunnelprobe.analysis.paired import holm
-from tunnelprobe.analysis.recipes import AIM, IS_SHUFFLED
+from tunnelprobe.analysis.recipes import AIM, IS_SHUFFLED, in_order
 from tunnelprobe.analysis.results import Tables, as_list
 from tunnelprobe.analysis.sameness import mixed_rows, other_test_rows, other_train_rows
 from tunnelprobe.analysis.scales import SIGN
@@ -77,7 +77,7 @@ def _contests(cases: pl.DataFrame) -> list[pl.DataFrame]:
     several = pl.col("backbone").is_duplicated().any().over(keys[:-1])
     rows = cases.with_row_index("case").filter(~IS_SHUFFLED).with_columns(merit=_MERIT.round(12))
     rows = rows.with_columns(rival_settings=pl.when(several).then("settings"))
-    return rows.sort(*keys, -pl.col("merit"), "backbone").partition_by(keys)
+    return rows.sort(*in_order(*keys), -pl.col("merit"), *in_order("backbone")).partition_by(keys)
 
 
 def rank_backbones(measures: Measures) -> pl.DataFrame:

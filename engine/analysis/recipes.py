@@ -20,6 +20,19 @@ IS_SHUFFLED = pl.col("control").is_not_null() & (pl.col("control") != UNTRAINED)
 FIRST_AIM = {"target": "label", "task": "classes", "score_name": "accuracy"}  # of tables that name none
 
 
+def natural(name: str) -> pl.Expr:
+    """A sort key that puts epoch 2 before epoch 10."""
+    padded = pl.col(name).cast(pl.String).str.replace_all("[0-9]+", "0" * 12 + "${0}")
+    return padded.str.replace_all("0*([0-9]{12})", "${1}")
+
+
+def in_order(*names: str) -> list[pl.Expr]:
+    """Sort keys for columns of a curve. Each name follows its own key, which "01" and "1" share."""
+    return [
+        key for name in names for key in [natural(name)] * (name in ("backbone", "dataset")) + [pl.col(name)]
+    ]
+
+
 def has_aim(table: pl.DataFrame) -> bool:
     """Whether a table has our `AIM`. In any other, columns of those names are the user's own."""
     if not {"score_name", "task"} <= set(table.columns) or table.schema["score_name"].is_nested():

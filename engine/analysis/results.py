@@ -10,7 +10,7 @@ from pathlib import Path
 import polars as pl
 
 from tunnelprobe.analysis.following import Asked, follow_own, follow_plain
-from tunnelprobe.analysis.recipes import AIM, CURVE, FIRST_AIM, has_aim
+from tunnelprobe.analysis.recipes import AIM, CURVE, FIRST_AIM, has_aim, in_order
 from tunnelprobe.cells import numbers
 from tunnelprobe.columns import LATER_COLUMNS, PROBE_COLUMNS, UNTRAINED, variable_column
 from tunnelprobe.errors import Flag, InputError, suggest, warn
@@ -84,7 +84,9 @@ def read_results(sources: Tables, id: str | None, asked: Asked) -> Results:
     by_backbone = composed(probes[["backbone", *flat]]).group_by("backbone")
     n_values = by_backbone.agg(pl.all().drop_nulls().n_unique()).drop("backbone")
     constant = [column.name for column in n_values if column.max() == 1]
-    variables = by_backbone.agg(pl.all().drop_nulls().first())[["backbone", *constant]].sort("backbone")
+    variables = by_backbone.agg(pl.all().drop_nulls().first())[["backbone", *constant]].sort(
+        in_order("backbone")
+    )
     for name in (name for name in constant if name in renamed):
         _logger.info('"%s" is a column of the results, so that variable is "%s".', renamed[name], name)
     return Results(_locate_layers(probes.drop(extra)), joined.drop(extra), variables)
@@ -257,4 +259,4 @@ def _locate_layers(probes: pl.DataFrame) -> pl.DataFrame:
         is_id=(pl.col("dataset") == pl.col("id_dataset")).fill_null(False) & pl.col("test_on").is_null(),
         depth=pl.max_horizontal(pl.col("n_layers").max(), pl.col("place").max()).over("backbone"),
     )
-    return probes.drop_nulls("score").sort([*CURVE, "layer_index"])
+    return probes.drop_nulls("score").sort(in_order(*CURVE, "layer_index"))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from tunnelprobe.analysis.recipes import FIRST_AIM, SOLVING, has_aim
+from tunnelprobe.analysis.recipes import FIRST_AIM, SOLVING, has_aim, natural
 from tunnelprobe.analysis.results import composed
 from tunnelprobe.cells import numbers
 from tunnelprobe.errors import Flag, InputError, suggest
@@ -32,7 +32,9 @@ def levels_of(column: pl.Series) -> pl.Series:
 
 
 def sorted_levels(column: pl.Series) -> list[str]:
-    return levels_of(column.unique().sort(nulls_last=True)).drop_nulls().unique(maintain_order=True).to_list()
+    order = natural("level") if column.dtype == pl.String else pl.col("level")
+    levels = column.unique().to_frame("level").sort(order.alias("order"), "level", nulls_last=True)["level"]
+    return levels_of(levels.alias(column.name)).drop_nulls().unique(maintain_order=True).to_list()
 
 
 def find_level(column: pl.Series, typed: object, *flag: object) -> str:

@@ -26,7 +26,7 @@ Matrix = NDArray[np.float64]
 MEMORY = 1 << 28  # bytes of one block of features; at most three such are held
 _TILE = 512  # rows
 _FEWEST_ROWS = 4  # that the unbiased estimate needs
-_INFLATED = 0.1
+INFLATED = 0.1  # over the debiased value
 SIMILARITY_TEXT = ["dataset", "split", "backbone_a", "layer_a", "backbone_b", "layer_b"]
 SIMILARITY_NUMBERS = ["layer_index_a", "layer_index_b", "n_rows", "cka", "cka_debiased"]
 PANEL = ["dataset", "split", "backbone_a", "backbone_b"]  # the rows that make one matrix
@@ -217,7 +217,7 @@ def _warn_of_doubts(table: pl.DataFrame) -> None:
     if (undefined := table.filter(pl.col("cka").is_null())).height:
         warn(f"CKA is empty for {undefined.height} pairs in {undefined['dataset'][0]}: a layer is constant.")
     excess = pl.col("cka") - pl.col("cka_debiased")
-    if (inflated := table.filter(excess > _INFLATED).sort(excess, descending=True)).height:
+    if (inflated := table.filter(excess > INFLATED).sort(excess, descending=True)).height:
         row = inflated.row(0, named=True)
         warn(
             f"{row['n_rows']:,} rows of {row['dataset']} are few for layers this wide, which inflates CKA: "

@@ -1,17 +1,29 @@
-"""The page's first section: the layer to use for each dataset, and how sure that is."""
+"""The layer to use for each dataset, and how sure that is."""
 
 from collections.abc import Callable, Iterator
 
 import polars as pl
 
 from tunnelprobe.analysis.advice import stays_at_last
-from tunnelprobe.analysis.recipes import AIM, RUN, recipe_text, varying
-from tunnelprobe.analysis.scales import ACCURACIES, SIGN, capital, gain_text, score_text, score_words
-from tunnelprobe.report.findings import Findings
-from tunnelprobe.report.markup import MOST_OPEN, Columns, Html, Row, folded, headed, join, table, tag
+from tunnelprobe.analysis.recipes import RUN, in_order, recipe_text, varying
+from tunnelprobe.analysis.scales import ACCURACIES, capital, gain_text, score_text, score_words
+from tunnelprobe.analysis.verdict import Verdict
+from tunnelprobe.report.markup import (
+    MOST_LISTED,
+    MOST_OPEN,
+    Columns,
+    Html,
+    Row,
+    folded,
+    headed,
+    join,
+    listed,
+    table,
+    tag,
+)
 from tunnelprobe.scores import SCORES
 
-_MOST_CARDS = 4
+MOST_CARDS = 4
 
 
 def score_cell(column: str, rows: pl.DataFrame) -> Callable[[Row], object]:
@@ -35,7 +47,7 @@ def _interval(row: Row) -> str:
     return " to ".join(gain_text(row["score_name"], row[end]) for end in ("gain_low", "gain_high"))
 
 
-def _layer(row: Row) -> Html:
+def layer_cell(row: Row) -> Html:
     name = row["chosen_layer_name"]
     index = None if name == str(row["chosen_layer"]) else tag("small", f" layer {row['chosen_layer']}")
     return join([tag("b", name if index else f"layer {name}"), index])
@@ -67,17 +79,22 @@ def _card(row: Row, apart: list[str]) -> Html:
     return tag(
         "div",
         tag("h3", row["label"], tag("small", f" {run}") if run else None),
-        tag("p", _layer(row), class_="layer"),
+        tag("p", layer_cell(row), class_="layer"),
         gain,
-        tag("dl", *(join([tag("dt", name), tag("dd", value)]) for name, value in facts.items())),
+        listed(facts),
         _reading(row),
         class_="card",
     )
 
 
-def answer(findings: Findings) -> Iterator[Html]:
-    said = findings.verdict
-    rows = said.layers.sort("is_id", "dataset", *RUN).with_columns(
+def caveats(said: Verdict) -> Iterator[Html]:
+    if said.caveats:
+        yield tag("ul", *(tag("li", line) for line in said.caveats), class_="caveats")
+
+
+def answer(said: Verdict, *, first: bool) -> Iterator[Html]:
+    """The page's `first` section holds the caveats."""
+    rows = said.layers.sort("is_id", *in_order("dataset", *RUN)).with_columns(
         label=pl.when("is_id").then(pl.col("dataset") + " (ID)").otherwise("dataset")
     )
     apart = [name for name in varying(rows) if name != "seed"]
@@ -86,7 +103,7 @@ def answer(findings: Findings) -> Iterator[Html]:
     columns: Columns = {
         "label": ("Dataset", ""),
         **headed([name for name in apart if name != "score_name"]),
-        "chosen_layer": ("Layer", _layer),
+        "chosen_layer": ("Layer", layer_cell),
         "chosen_score": (capital(words), score_cell("chosen_score", rows)),
         "last_score": ("Last layer", score_cell("last_score", rows)),
         "gain": ("Gain (points)" if names.is_in(ACCURACIES).all() else "Gain", _gain),
@@ -94,21 +111,13 @@ def answer(findings: Findings) -> Iterator[Html]:
         "as_good_from": ("As good as the best", _as_good),
         "chosen_on": ("Reading", _reading),
     }
-    if rows.height <= _MOST_CARDS:
+    if rows.height <= MOST_CARDS:
         yield tag("div", *(_card(row, apart) for row in rows.iter_rows(named=True)), class_="cards")
-    elif rows.height <= MOST_OPEN or not apart:
-        yield table(rows, columns)
+    elif rows.height <= MOST_OPEN or first:
+        yield table(rows.head(MOST_LISTED), columns)
     else:
-        on_validation = not rows["chosen_val_score"].has_nulls()
-        score = SIGN * pl.col("chosen_val_score" if on_validation else "chosen_score")
-        task = ["label", "shots", *AIM]
-        yield tag(
-            "p",
-            f"For each dataset, the best choice by {'validation' if on_validation else 'test'} {words}.",
-        )
-        yield table(rows.filter(score == score.max().over(task)).unique(task, maintain_order=True), columns)
         yield folded(f"The layer to use in each of the {rows.height:,} cases", rows, columns)
-
-    lines = [*said.winners, *said.tunnels, *said.caveats]
-    yield tag("ul", *(tag("li", line) for line in lines), class_="verdict")
+    yield tag("ul", *(tag("li", line) for line in said.tunnels), class_="verdict")
+    if first:
+        yield from caveats(said)
     yield tag("p", " ".join(said.method), class_="aside")

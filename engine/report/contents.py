@@ -8,13 +8,15 @@ from dataclasses import replace
 import polars as pl
 from matplotlib.figure import Figure
 
+from tunnelprobe.analysis.claims import TUNNEL
 from tunnelprobe.analysis.curves import normalize
-from tunnelprobe.analysis.recipes import CURVE, RUN, recipe_text, varying
-from tunnelprobe.analysis.rows import naming_none
+from tunnelprobe.analysis.recipes import RUN, in_order, recipe_text, varying
 from tunnelprobe.analysis.scales import ERRORS, score_words
+from tunnelprobe.analysis.similarity import INFLATED, PANEL
 from tunnelprobe.options import takes
-from tunnelprobe.report import curves, effects, features, style
+from tunnelprobe.report import comparing, curves, effects, features, style
 from tunnelprobe.report.findings import FigureOptions, Findings, work_out
+from tunnelprobe.report.heat_maps import heat_map_figure
 from tunnelprobe.report.style import Chart
 
 _MOST_IN_FULL = 4  # runs; more go into grids
@@ -32,9 +34,12 @@ def draw(findings: Findings) -> dict[str, list[Chart]]:
     """The charts of each section of the page."""
     with style.styled():
         sections = {
-            "overlays": list(_overlays(findings)),
+            "scores": list(comparing.scores(findings)),
+            "shots": list(comparing.shots(findings)),
+            "overlays": list(comparing.overlays(findings)),
             "curves": list(_curves(findings)),
             "compression": list(_compression(findings)),
+            "similarity": list(_similarity(findings)),
             "tests": list(_tests(findings)),
             "slopes": list(_slopes(findings)),
         }
@@ -48,24 +53,6 @@ def draw(findings: Findings) -> dict[str, list[Chart]]:
     return {key: [replace(c, name=file_name(c.name)) for c in charts] for key, charts in sections.items()}
 
 
-def _over_seeds(probes: pl.DataFrame) -> tuple[pl.DataFrame, str]:
-    """Scores averaged over seeds, at the layers that every seed has, and a sentence that says so."""
-    curve = [name for name in CURVE if name != "seed"]
-    probes = probes.with_columns(n_seeds=pl.col("seed").n_unique().over(curve))
-    if (probes["n_seeds"] == 1).all():
-        return probes.with_columns(seed=pl.lit(None, pl.Int64)), ""
-    keys = [*curve, "layer_index"]
-    complete = probes.filter(pl.len().over(keys) == pl.col("n_seeds"))
-    means = complete.with_columns(pl.col("score").mean().over(keys), seed=pl.lit(None, pl.Int64))
-    counts = " or ".join(map(str, probes["n_seeds"].unique().sort()))
-    return means.unique(keys, maintain_order=True), f" Scores are means over {counts} seeds."
-
-
-def _natural(text: str) -> str:
-    """A sort key that puts 32 before 128."""
-    return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), text)
-
-
 def _curves_caption(probes: pl.DataFrame) -> str:
     words, errors = score_words(probes["score_name"]), probes["score_name"].is_in(ERRORS)
     how = f"Each dataset's test {words} is divided by its best."
@@ -75,19 +62,16 @@ def _curves_caption(probes: pl.DataFrame) -> str:
         how += " For an error, the lowest is divided by each layer's."
     if words != "accuracy" and normalize(probes)["normalized"].has_nulls():
         how += " A curve that never rises above 0 cannot be normalised."
-    return (
-        f"{how} Where the mean OOD curve ends below its peak, a star marks the peak and the tunnel is shaded."
-    )
+    return f"{how} A star marks the peak of the mean OOD curve, if that ends lower. Only a tunnel is shaded."
 
 
 def _curves(findings: Findings) -> Iterator[Chart]:
-    probes, seeds = _over_seeds(findings.results.probes)
+    probes, seeds = findings.mean_probes, comparing.over_seeds(findings.mean_probes)
     apart = varying(probes)
     runs = [
         (rows["backbone"][0], recipe_text(rows.row(0, named=True), apart), rows)
-        for rows in probes.partition_by(RUN)
+        for rows in probes.sort(in_order(*RUN), nulls_last=True, maintain_order=True).partition_by(RUN)
     ]
-    runs.sort(key=lambda run: _natural(f"{run[0]} {run[1]}"))
     if len(runs) <= _MOST_IN_FULL:
         for backbone, recipe, rows in runs:
             title = f"{backbone} ({recipe})" if recipe else backbone
@@ -104,33 +88,6 @@ def _curves(findings: Findings) -> Iterator[Chart]:
         yield Chart(f"curves {start // _PER_GRID + 1}", count + caption, curves.grid_figure(page, floor))
 
 
-def _overlays(findings: Findings) -> Iterator[Chart]:
-    for by in findings.by:
-        probes, seeds = (
-            (findings.results.probes, "") if by == "seed" else _over_seeds(findings.results.probes)
-        )
-        if by in findings.results.variables.columns[1:]:
-            variable = findings.results.variables.select("backbone", pl.col(by).alias("level"))
-            probes = probes.join(variable, on="backbone", maintain_order="left")
-        else:
-            probes = probes.with_columns(level=naming_none(probes)[by])
-        if by == "dataset":
-            probes = probes.with_columns(is_id=False)
-        apart = [name for name in varying(probes) if name not in ("backbone", by)]
-        for part in probes.partition_by(apart) if apart else [probes]:
-            if part["level"].count() or by == "shots":
-                recipe = recipe_text(part.row(0, named=True), apart)
-                caption = (
-                    f"Normalised {score_words(part['score_name'])} by {by}"
-                    f"{f' ({recipe})' if recipe else ''}. A solid line is the "
-                    "mean over its level's backbones and OOD sets; with two levels, a band shows one "
-                    f"standard deviation. A star further right means a shorter tunnel.{seeds}"
-                )
-                yield Chart(
-                    f"by {by} {recipe}", caption, curves.overlay_figure(part, part["level"].alias(by))
-                )
-
-
 def _compression(findings: Findings) -> Iterator[Chart]:
     if (table := findings.compression) is not None:
         variables = findings.results.variables
@@ -144,28 +101,39 @@ def _compression(findings: Findings) -> Iterator[Chart]:
         tunnel, caption = None, "Falling rank and falling within-class variance both show compression."
         if not table["within_between"].count():
             caption = "Falling rank shows compression."
-        runs = findings.summary.filter(pl.col("backbone") == table["backbone"][0])
-        if table["backbone"].n_unique() == 1 and runs.height == runs["tunnel_start"].count() == 1:
+        runs = findings.verdict.backbones.filter(pl.col("control").is_null(), backbone=table["backbone"][0])
+        claimed = runs.filter(verdict=TUNNEL)["tunnel_start"].count()
+        if table["backbone"].n_unique() == 1 and runs.height == claimed == 1:
             probed = findings.results.probes.filter(pl.col("backbone") == runs["backbone"][0])
             tunnel, caption = (
                 (runs["tunnel_start"][0], probed["last_index"][0]),
                 caption + " The tunnel is shaded.",
             )
-        rows = f" Measured on up to {table['n_rows'].to_numpy().max():,.0f} rows."
+        rows = f" Measured on up to {table['n_rows'].to_numpy().max():,.0f} {findings.noun}."
         yield Chart("rank", caption + rows, features.rank_figure(table, levels, tunnel))
     for (backbone, dataset), maps in findings.maps.items():
         classes = f"from {maps['class'].n_unique()} classes " if maps["class"].count() else ""
         caption = (
-            f"t-SNE of {backbone} on test rows {classes}of {dataset}. "
+            f"t-SNE of {backbone} on test {findings.noun} {classes}of {dataset}. "
             "Distances between clusters carry no meaning."
         )
         yield Chart(f"tsne {backbone}", caption, features.tsne_figure(maps))
 
 
+def _similarity(findings: Findings) -> Iterator[Chart]:
+    for part in [] if findings.similarity is None else findings.similarity.partition_by(PANEL[2:]):
+        names = " and ".join(dict.fromkeys(part.select(PANEL[2:]).row(0)))
+        caption = f"Linear CKA between the layers of {names}: 1 is the same up to rotation and scale."
+        column = "cka"
+        if (part["cka"] - part["cka_debiased"] > INFLATED).any():
+            column, caption = "cka_debiased", caption + " It is debiased, since the rows are few."
+        yield Chart(f"similarity {names}", caption, heat_map_figure(part, column))
+
+
 def _tests(findings: Findings) -> Iterator[Chart]:
-    if not findings.comparisons:
+    if not findings.effects.comparisons:
         return
-    tests = pl.concat(findings.comparisons, how="diagonal_relaxed").drop_nulls("cliffs_delta")
+    tests = pl.concat(findings.effects.comparisons, how="diagonal_relaxed").drop_nulls("cliffs_delta")
     for part in tests.partition_by("metric", "unit", "where"):
         unit, where = part["unit"][0], f", where {part['where'][0]}" if part["where"][0] else ""
         caption = (
@@ -178,7 +146,7 @@ def _tests(findings: Findings) -> Iterator[Chart]:
 
 
 def _slopes(findings: Findings) -> Iterator[Chart]:
-    for table in findings.slopes:
+    for table in findings.effects.slopes:
         for part in table.drop_nulls("slope").partition_by("target"):
             row = part.row(0, named=True)
             caption = f"SHAP Slope for {row['target']}. R² is {row['model_r2']:.2f} in sample"

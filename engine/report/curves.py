@@ -1,5 +1,6 @@
 """Figures of scores against depth: one backbone in full, many in a grid, and overlaid by a variable."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,8 @@ _STAR: dict[str, Any] = {
     "zorder": 5,
     "clip_on": False,
 }
-_GOLD = "#F0E442"
+_START, _PEAK = "Tunnel start", "Peak; no tunnel is claimed"
+_STARS = {_START: "#F0E442", _PEAK: "white"}
 _MOST_MARKED = 25  # layers; past this, markers hide the line
 LOWEST_SHOWN = -1.0  # of a normalised curve; R² has no floor
 
@@ -41,34 +43,39 @@ def _clip_below(axes: Axes) -> None:
         axes.set_ylim(LOWEST_SHOWN, 1.1)
 
 
-def _draw_tunnel(axes: Axes, curve: pl.DataFrame, *, small: bool) -> int | None:
-    """One run's normalised curves, with the star and the shade. Returns the tunnel's start."""
-    marked = curve.height <= _MOST_MARKED and not small
+def _draw_tunnel(axes: Axes, probes: pl.DataFrame, curve: pl.DataFrame, *, small: bool) -> str | None:
+    """One run's normalised curves. Returns what its star is: a tunnel's start, or only a peak."""
+    marked, control = curve.height <= _MOST_MARKED and not small, probes["control"][0] is not None
     ood, id_curve = curve.drop_nulls("ood_normalized"), curve.drop_nulls("id_normalized")
     axes.plot(*id_curve["layer_index", "id_normalized"], "--", color=BLUE, marker="s" if marked else "")
     x, mean, spread = (column.to_numpy() for column in ood["layer_index", "ood_normalized", "ood_std"])
-    axes.plot(x, mean, color=VERMILION, marker="o" if marked or len(x) == 1 else "")
-    axes.fill_between(x, mean - spread, mean + spread, color=VERMILION, alpha=0.18, linewidth=0)
-    start: int | None = curve.select(tunnel_columns("ood_normalized")["tunnel_start"]).item()
-    if start is not None:
-        axes.axvspan(start, curve["last_index"][0], color=SHADE, zorder=0, linewidth=0)
-        axes.plot(start, mean[x == start][0], color=_GOLD, markersize=11 if small else 17, **_STAR)
+    look = {"color": style.MUTED, **style.CONTROL} if control else {"color": VERMILION}
+    axes.plot(x, mean, marker="o" if marked or len(x) == 1 else "", **look)
+    axes.fill_between(x, mean - spread, mean + spread, color=look["color"], alpha=0.18, linewidth=0)
     style.layer_axis(axes, 5 if small else 12)
-    return start
+    start: int | None = curve.select(tunnel_columns("ood_normalized")["tunnel_start"]).item()
+    if start is None or control:
+        return None
+    if (star := _START if probes["claimed"][0] else _PEAK) == _START:
+        axes.axvspan(start, curve["last_index"][0], color=SHADE, zorder=0, linewidth=0)
+    axes.plot(start, mean[x == start][0], color=_STARS[star], markersize=11 if small else 17, **_STAR)
+    return star
 
 
-def _tunnel_key(curves: pl.DataFrame, *, tunnel: bool) -> list[tuple[Any, str]]:
+def _tunnel_key(curves: pl.DataFrame, stars: Container[str | None]) -> list[tuple[Any, str]]:
     key: list[tuple[Any, str]] = []
     if curves["id_normalized"].count():
         key.append((Line2D([], [], color=BLUE, linestyle="--"), "ID"))
-    if curves["ood_normalized"].count():
+    ood = curves.drop_nulls("ood_normalized")
+    if ood["control"].has_nulls():
         line = Line2D([], [], color=VERMILION)
         banded = (Patch(color=VERMILION, alpha=0.18, linewidth=0), line), "OOD mean ± 1 s.d."
         key.append(banded if (curves["n_datasets"] > 1).any() else (line, "OOD"))
-    if tunnel:
-        key.append((Line2D([], [], color=_GOLD, markersize=12, **_STAR), "Tunnel start"))
-        key.append((Patch(color=SHADE), "Tunnel"))
-    return key
+    if ood["control"].count():
+        key.append((Line2D([], [], color=style.MUTED, **style.CONTROL), "Control"))
+    for name in (name for name in _STARS if name in stars):
+        key.append((Line2D([], [], color=_STARS[name], markersize=12, **_STAR), name))
+    return key + [(Patch(color=SHADE), "Tunnel")] * (_START in stars)
 
 
 def run_figure(probes: pl.DataFrame, title: str) -> Figure:
@@ -76,12 +83,12 @@ def run_figure(probes: pl.DataFrame, title: str) -> Figure:
     figure, (left, right) = style.panels(2, 2, 3.5)
     figure.suptitle(style.shorten(title, 100), x=0.005, ha="left", fontweight="bold", fontsize=11)
     curve = mean_curves(probes)
-    start = _draw_tunnel(left, curve, small=False)
+    star = _draw_tunnel(left, probes, curve, small=False)
     names = probes["score_name"]
     words, scale = score_words(names), 100 if names[0] in ACCURACIES else 1
     left.set(xlabel="Layer", ylabel=_normalized_label(names), title=f"Normalised {words}")
     _clip_below(left)
-    key = _tunnel_key(curve, tunnel=start is not None)
+    key = _tunnel_key(curve, [star])
 
     datasets = probes.sort("is_id", descending=True, maintain_order=True).partition_by("dataset")
     has_id = bool(probes["is_id"].any())
@@ -116,16 +123,16 @@ def run_figure(probes: pl.DataFrame, title: str) -> Figure:
 def grid_figure(runs: list[tuple[str, pl.DataFrame]], floor: float) -> Figure:
     """A small panel of normalised curves for each (title, probes), on a scale from `floor`."""
     figure, axes = style.panels(len(runs), 4 if len(runs) > 6 else 3, 1.85, sharey=True)
-    curves, tunnel = [mean_curves(probes) for _, probes in runs], False
-    for panel, (title, _), curve in zip(axes, runs, curves, strict=True):
-        tunnel |= _draw_tunnel(panel, curve, small=True) is not None
+    curves, stars = [mean_curves(probes) for _, probes in runs], set()
+    for panel, (title, probes), curve in zip(axes, runs, curves, strict=True):
+        stars.add(_draw_tunnel(panel, probes, curve, small=True))
         panel.set_title("\n".join(style.shorten(line, 32) for line in title.split("\n")), fontsize=8.5)
         panel.tick_params(labelsize=8)
         panel.set_ylim(floor - 0.03, 1.06)
     for panel in axes[-(4 if len(runs) > 6 else 3) :]:
         panel.set_xlabel("Layer")
     figure.supylabel(_normalized_label(pl.concat(curves)["score_name"]), fontsize=9.5)
-    if key := _tunnel_key(pl.concat(curves), tunnel=tunnel):
+    if key := _tunnel_key(pl.concat(curves), stars):
         style.legend(figure, key)
     return figure
 
@@ -146,7 +153,7 @@ def overlay_figure(probes: pl.DataFrame, levels: pl.Series) -> Figure:
         len(parts), 2 if len(parts) in (2, 4) else 3, 3.6 if len(parts) < 3 else 2.6, sharey=True
     )
     for panel, part in zip(axes, parts, strict=True):
-        for (level,), rows in part.partition_by("level", as_dict=True).items():
+        for (level, _), rows in part.partition_by("level", "control", as_dict=True).items():
             _draw_level(
                 panel,
                 rows,
@@ -167,27 +174,35 @@ def overlay_figure(probes: pl.DataFrame, levels: pl.Series) -> Figure:
     ]
     if probes["is_id"].any():
         key.append((Line2D([], [], color=style.MUTED, linestyle="--", linewidth=1), "ID"))
-    style.legend(figure, [*key, (Line2D([], [], color="white", markersize=12, **_STAR), "Tunnel start")])
+    if probes["control"].count():
+        key.append((Line2D([], [], color=style.MUTED, **style.CONTROL), "Control"))
+    style.legend(figure, [*key, (Line2D([], [], color="white", markersize=12, **_STAR), "Peak")])
     return figure
 
 
 def _draw_level(
     axes: Axes, probes: pl.DataFrame, color: str, number: int, *, relative: bool, band: bool
 ) -> None:
-    x = np.linspace(0, 100, 101) if relative else probes["layer_index"].unique().sort().to_numpy()
+    """The mean bends only where some curve was measured, and has markers only if all of them were."""
+    probes = probes.with_columns(at=pl.col("layer_index") * (100 / pl.col("last_index") if relative else 1))
+    x, control = probes["at"].round(9).unique().sort().to_numpy(), probes["control"][0] is not None
+    measured = probes.height == len(x) * probes.n_unique(CURVE)
     curves: dict[bool, list[Any]] = {True: [], False: []}
     for rows in normalize(probes).drop_nulls("normalized").partition_by(CURVE):
-        index = rows["layer_index"].to_numpy()
-        at = 100 * index / rows["last_index"][0] if relative else index
+        at = rows["at"].round(9).to_numpy()
         curves[rows["is_id"][0]].append(np.interp(x, at, rows["normalized"].to_numpy(), np.nan, np.nan))
-    if curves[True]:
+    if curves[True] and not control:
         axes.plot(x, np.mean(curves[True], axis=0), "--", color=color, linewidth=1, alpha=0.8)
     if not curves[False]:
         return
     mean, spread = np.mean(curves[False], axis=0), np.std(curves[False], axis=0)
-    axes.plot(
-        x, mean, color=color, marker=MARKERS[number % len(MARKERS)], markevery=-(-len(x) // _MOST_MARKED)
-    )
+    marks: dict[str, Any] = {
+        "marker": MARKERS[number % len(MARKERS)] * measured,
+        "markevery": -(-len(x) // _MOST_MARKED),
+    }
+    axes.plot(x, mean, color=color, **marks | (style.CONTROL if control else {}))
+    if control:
+        return
     if band:
         axes.fill_between(x, mean - spread, mean + spread, color=color, alpha=0.13, linewidth=0)
     if not np.isnan(mean[-1]) and mean[peak := int(np.nanargmax(mean))] > mean[-1]:

@@ -18,14 +18,6 @@ def _estimate(axes: Axes, row: Mapping[str, Any], name: str, y: float, color: st
     axes.plot(row[name], y, marker, color=color, markersize=6)
 
 
-def _label_rows(axes: Axes, labels: list[str]) -> None:
-    axes.set_yticks(range(len(labels)), [style.shorten(label, 48) for label in labels], color=INK)
-    axes.set_ylim(len(labels) - 0.4, -0.6)
-    axes.tick_params(axis="y", length=0)
-    axes.grid(axis="x", color="#dfe3e8", linewidth=0.6)
-    axes.set_axisbelow(True)
-
-
 def paired_figure(tests: pl.DataFrame) -> Figure:
     """Rows of `compare` for one metric: both means, and their paired difference."""
     figure, (means, differences) = style.panels(2, 2, 0.7 + 0.4 * tests.height, sharey=True)
@@ -44,7 +36,7 @@ def paired_figure(tests: pl.DataFrame) -> Figure:
         )
     differences.axvline(0, color=MUTED, linewidth=0.8)
     for axes in (means, differences):
-        _label_rows(axes, labels)
+        style.label_rows(axes, labels)
     means.set_xlabel(f"Mean {style.shorten(tests['metric'][0], 40)}")
     differences.set_xlabel("Paired difference, second − first")
     first, second = Line2D([], [], color=BLUE, marker="o"), Line2D([], [], color=VERMILION, marker="s")
@@ -66,7 +58,7 @@ def slope_figure(slopes: pl.DataFrame) -> Figure:
             )
         axes.annotate(f"{row['slope']:+.3g}", (1.01, y), xycoords=("axes fraction", "data"), va="center")
     axes.axvline(0, color=MUTED, linewidth=0.8)
-    _label_rows(axes, labels)
+    style.label_rows(axes, labels)
     axes.set_xlabel(
         f"Change in {style.shorten(slopes['target'][0], 40)}, from a variable's lowest to highest"
     )

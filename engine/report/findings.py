@@ -1,17 +1,21 @@
 """Everything that a report shows, worked out once as tables."""
 
+import os
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import polars as pl
 
+from tunnelprobe.analysis.claims import TUNNEL
 from tunnelprobe.analysis.compression import MEASURES, default_datasets, tsne_maps
 from tunnelprobe.analysis.compression import compression as measure_compression
-from tunnelprobe.analysis.effects import find_effects
+from tunnelprobe.analysis.effects import Effects, find_effects
 from tunnelprobe.analysis.following import Asked
-from tunnelprobe.analysis.recipes import AIM, RECIPE
+from tunnelprobe.analysis.recipes import AIM, RECIPE, RUN
 from tunnelprobe.analysis.results import Results, Tables, as_list, read_results
-from tunnelprobe.analysis.tunnel import measure, per_backbone
+from tunnelprobe.analysis.similarity import SIMILARITY_NUMBERS, SIMILARITY_TEXT
+from tunnelprobe.analysis.tunnel import measure
 from tunnelprobe.analysis.verdict import Verdict, verdict
 from tunnelprobe.cache.opening import Caches, open_caches
 from tunnelprobe.cache.reading import Cache
@@ -21,6 +25,7 @@ from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.kinds import ANY
 from tunnelprobe.names import Names, as_names, match_names
 from tunnelprobe.options import Option
+from tunnelprobe.probes.calls import Call, cache_facts, read_calls
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables import TableSource, column_key, describe, read_table
 
@@ -30,29 +35,37 @@ _TEST_NUMBERS = ["n_pairs", "p_value", "p_holm", "cliffs_delta"] + [
 ]
 _RANK_TEXT = ["backbone", "dataset", "split", "layer"]
 _RANK_NUMBERS = ["layer_index", "n_features", "n_rows", *MEASURES]
+_NOUNS = {None: "images", "text": "texts", "sound": "clips"}
 _SLOPE_TEXT = ["target", "variable", "level", "baseline", "group"]
 _SLOPE_NUMBERS = ["slope", "slope_low", "slope_high", "model_r2", "held_out_r2"]
 
 
 @dataclass(frozen=True)
 class Findings:
-    """`curves` has the metrics of every curve, ID included. `remarks` qualify the tests worked out here."""
+    """`mean_probes` are the means over seeds, and `claimed` there marks the runs that have a tunnel.
+
+    `calls` are those of `fit`, and `made` has the facts of their caches. `effects` has every test to plot.
+    """
 
     results: Results
     verdict: Verdict
     curves: pl.DataFrame
-    summary: pl.DataFrame
+    mean_probes: pl.DataFrame
     by: list[str]
-    caches: list[Cache]
+    calls: list[Call]
+    made: list[dict[str, Any]]
     compression: pl.DataFrame | None
+    similarity: pl.DataFrame | None
     maps: dict[tuple[str, str], pl.DataFrame]
-    comparisons: list[pl.DataFrame]
-    slopes: list[pl.DataFrame]
-    remarks: list[str]
+    effects: Effects
 
     @property
-    def ood(self) -> pl.DataFrame:
-        return self.curves.filter(~pl.col("is_id"))
+    def noun(self) -> str:
+        """What the rows are, if that is known of every backbone."""
+        inputs = {cache["name"]: cache["settings"].get("preprocessing") for cache in self.made}
+        known = [inputs.get(name) for name in self.results.variables["backbone"]]
+        nouns = {_NOUNS.get(one.get("input"), "rows") if one else "rows" for one in known}
+        return nouns.pop() if len(nouns) == 1 else "rows"
 
 
 @dataclass(frozen=True)
@@ -66,8 +79,13 @@ class FigureOptions:
     caches: Annotated[Caches, Option(ANY, "Add rank by layer from these.")] = ()
     tsne: Annotated[Names, Option(ANY, 'Layers of the caches to map, or "auto".')] = ()
     comparisons: Annotated[Tables | None, Option(ANY, "From `compare`. None works them out.")] = None
-    slopes: Annotated[Tables | None, Option(ANY, "From `shap_slope`. None works them out.")] = None
+    slopes: Annotated[Tables | None, Option(ANY, "From `shap_slope`. None leaves it to `effects`.")] = None
+    effects: Annotated[
+        bool | None,
+        Option(ANY, "Work out SHAP Slope too, which is slow; False leaves the tests out as well."),
+    ] = None
     compression: Annotated[Tables, Option(ANY, "From `compression`, in place of caches.")] = ()
+    similarity: Annotated[Tables, Option(ANY, "From `similarity`, to draw as heat maps.")] = ()
     progress: Progress | None = None
 
 
@@ -84,28 +102,53 @@ def work_out(asked: FigureOptions) -> Findings:
     bars = [_read_back(t, _SLOPE_TEXT, _SLOPE_NUMBERS) for t in as_list(asked.slopes)]
     ranks = [_read_back(t, _RANK_TEXT, _RANK_NUMBERS) for t in as_list(asked.compression)]
 
+    alike = [_read_back(t, SIMILARITY_TEXT, SIMILARITY_NUMBERS) for t in as_list(asked.similarity)]
+
     measures = measure(results, bootstrap=True, progress=progress)
-    curves = measures.curves
-    ood = curves.filter(~pl.col("is_id"))
-    summary = per_backbone(ood, results.probes)
+    said = verdict(measures)
+    claims = said.backbones.select(*RUN, claimed=pl.col("verdict") == TUNNEL)
+    means = measures.mean_probes.join(claims, on=RUN, how="left", nulls_equal=True, maintain_order="left")
     maps = {}
     for cache in opened:
         datasets = default_datasets(cache, id)
         ranks.append(measure_compression(cache.path, datasets=datasets, progress=progress))
-        layers = mapped[cache.path] + (_telling_layers(cache, summary) if "auto" in as_names(tsne) else [])
-        if layers:
-            in_order = [layer for layer in cache.layers if layer in layers]
-            maps[cache.backbone, datasets[0]] = tsne_maps(cache, datasets[0], in_order, progress)
+        telling = _telling_layers(cache, said.backbones) if "auto" in as_names(tsne) else []
+        if layers := [layer for layer in cache.layers if layer in mapped[cache.path] + telling]:
+            maps[cache.backbone, datasets[0]] = tsne_maps(cache, datasets[0], layers, progress)
 
-    paired, shap = asked.comparisons is None, asked.slopes is None
-    found = find_effects(ood, results, paired=paired, shap=shap, progress=progress)
-    tests, bars = tests + found.comparisons, bars + found.slopes
-    table = None
-    if ranks:
-        table = pl.concat(ranks, how="diagonal_relaxed").unique(_RANK_TEXT, keep="last", maintain_order=True)
-    return Findings(
-        results, verdict(measures), curves, summary, overlays, opened, table, maps, tests, bars, found.remarks
+    found = find_effects(
+        measures.curves.filter(~pl.col("is_id")),
+        results,
+        paired=asked.comparisons is None and asked.effects is not False,
+        shap=asked.effects if asked.slopes is None else False,
+        progress=progress,
     )
+    effects = Effects(tests + found.comparisons, bars + found.slopes, found.remarks)
+    tables = _stacked(ranks, _RANK_TEXT), _stacked(alike, SIMILARITY_TEXT)
+    return Findings(
+        results, said, measures.curves, means, overlays, *_origins(results, opened), *tables, maps, effects
+    )
+
+
+def _stacked(tables: list[pl.DataFrame], keys: list[str]) -> pl.DataFrame | None:
+    if not tables:
+        return None
+    return pl.concat(tables, how="diagonal_relaxed").unique(keys, keep="last", maintain_order=True)
+
+
+def _origins(results: Results, opened: list[Cache]) -> tuple[list[Call], list[dict[str, Any]]]:
+    """The calls of `fit` that the stores tell of, and each cache's facts under its name in the table."""
+    probes = pl.concat([results.probes, results.joined], how="diagonal_relaxed")
+    folders = {Path(os.fsdecode(one)) for name in ("beside", "store") for one in probes[name].unique() if one}
+    calls = read_calls(sorted(folders), probes["probe_key"].drop_nulls())
+    caches = [cache for call in calls for cache in call["caches"]]
+    caches += [cache_facts(cache, set(probes["dataset"])) for cache in opened]
+    names = dict(probes.group_by("backbone").agg(pl.col("backbone_id").max()).iter_rows())
+    made = []
+    for cache in caches:
+        same = [name for name, identity in names.items() if identity == cache["backbone_id"]]
+        made += [cache | {"name": name} for name in ([cache["name"]] if cache["name"] in same else same)]
+    return calls, made
 
 
 def _overlay_column(results: Results, name: str) -> str:

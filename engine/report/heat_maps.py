@@ -49,17 +49,18 @@ def heat_map_figure(table: pl.DataFrame, column: str) -> Figure:
     across = 2 if len(parts) == 4 else min(len(parts), 3)
     figure, axes = style.panels(len(parts), across, {1: 4.6, 2: 3.9, 3: 2.9}[across])
     if across == 1:
-        figure.set_figwidth(6.4)
+        figure.set_figwidth(style.NARROW)
     for panel, part in zip(axes, parts, strict=True):
         part = part.sort("layer_index_a", "layer_index_b")
         values = part.pivot("layer_b", index="layer_index_a", values=column).drop("layer_index_a").to_numpy()
         cells = panel.pcolormesh(values.astype(float), vmin=0, vmax=1, cmap="viridis", edgecolor="face")
         for axis, side in ((panel.yaxis, "a"), (panel.xaxis, "b")):
-            names = part[f"layer_{side}"].unique(maintain_order=True)
-            places = range(len(names) - 1, -1, -len(names) // (_MOST_NAMED - 3 * (across - 1)))
-            labels = [style.shorten(names[place], 34 - 6 * across) for place in places]
+            layers = part.select(f"layer_{side}", f"layer_index_{side}").unique(maintain_order=True).rows()
+            named = all(len(name) <= 34 - 6 * across for name, _ in layers)
+            places = range(len(layers) - 1, -1, -len(layers) // (_MOST_NAMED - 3 * (across - 1)))
+            labels = [style.shorten(layers[n][0], 40) if named else f"{layers[n][1]:.0f}" for n in places]
             axis.set_ticks([place + 0.5 for place in places], labels, fontsize=8)
-            axis.set_label_text(style.shorten(part[f"backbone_{side}"][0], 30))
+            axis.set_label_text(style.shorten(part[f"backbone_{side}"][0], 26) + ", layer" * (not named))
         panel.tick_params(length=0)
         panel.tick_params(axis="x", rotation=90)
         panel.spines[:].set_visible(False)

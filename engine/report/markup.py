@@ -84,15 +84,33 @@ def details(summary: str, *children: object) -> Html:
     return tag("details", tag("summary", summary), *children)
 
 
-def folded(title: str, rows: pl.DataFrame, columns: Columns) -> Html:
+def folded(title: str, rows: pl.DataFrame, columns: Columns, command: str = "metrics") -> Html:
     more = tag(
-        "p", f"The first {MOST_LISTED:,} rows. `tunnelprobe metrics --out` writes them all.", class_="aside"
+        "p", f"The first {MOST_LISTED:,} rows. `tunnelprobe {command} --out` writes them all.", class_="aside"
     )
     return details(title, more if rows.height > MOST_LISTED else None, table(rows.head(MOST_LISTED), columns))
 
 
+def listed(facts: Mapping[str, object]) -> Html:
+    pairs = ((tag("dt", name), tag("dd", value)) for name, value in facts.items() if value is not None)
+    return tag("dl", *map(join, pairs))
+
+
+def with_recipe(name: str, row: Row, names: list[str]) -> str:
+    recipe = recipe_text(row, names)
+    return f"{name} ({recipe})" if recipe and not name.endswith(recipe) else name
+
+
 def headed(names: Sequence[str]) -> Columns:
-    """Columns under their own names. Those that say what was predicted share one, to keep a table narrow."""
-    aims = [name for name in names if name in AIM]
-    target = "Target", lambda row: recipe_text(row, aims) or "–"
-    return dict(("target", target) if name in aims else (name, (name.capitalize(), "")) for name in names)
+    """Columns under their own names. To keep a table narrow, what was predicted takes only one."""
+    beside = ["control"] if {"backbone", "control"} <= set(names) else []
+    aims = [name for name in names if name in AIM and name not in beside]
+    columns: Columns = {}
+    for name in names:
+        if name in aims:
+            columns["target"] = "Target", lambda row: recipe_text(row, aims) or "–"
+        elif name == "backbone" and beside:
+            columns[name] = "Backbone", lambda row: with_recipe(row["backbone"], row, beside)
+        elif name not in beside:
+            columns[name] = name.capitalize(), ""
+    return columns

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from tunnelprobe.analysis.results import as_list
 from tunnelprobe.analysis.scales import capital, score_words
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import PathLike, replacing, spare_inputs
 from tunnelprobe.kinds import ANY, choice, several
 from tunnelprobe.names import Names, as_names
@@ -18,7 +18,11 @@ from tunnelprobe.report.answer import answer
 from tunnelprobe.report.contents import draw
 from tunnelprobe.report.findings import FigureOptions, Findings, work_out
 from tunnelprobe.report.markup import Html, details, join, tag
+from tunnelprobe.report.settings import settings
+from tunnelprobe.report.standings import leaders, scores_sheet, standings
+from tunnelprobe.typesetting import SUFFIXES, signed_by, typeset
 
+_TABLES = [suffix[1:] for suffix in SUFFIXES]
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
@@ -28,20 +32,28 @@ class PageOptions(FigureOptions):
     _: KW_ONLY
     title: Annotated[str | None, Option(ANY, "The page's heading.")] = None
     figures: Annotated[PathLike | None, Option(ANY, "A folder to save each figure in.")] = None
-    formats: Annotated[Names, Option(ANY, "The figures' formats: pdf, svg or png.")] = "pdf"
+    formats: Annotated[Names, Option(ANY, "pdf, svg or png; tex or md adds the table of scores.")] = "pdf"
 
 
 @takes(PageOptions)
 def write_report(asked: PageOptions) -> Path:
     """Write a self-contained HTML report on one or more probes tables, and return its path."""
     path, figures = Path(asked.out).expanduser(), asked.figures
-    suffixes = several(choice(*style.FORMATS)).check("formats", list(map(str.lower, as_names(asked.formats))))
+    suffixes = several(choice(*style.FORMATS, *_TABLES)).check(
+        "formats", list(map(str.lower, as_names(asked.formats)))
+    )
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {path} is not the name of a page. Name a file such as report.html.")
-    tables = asked.probes, asked.comparisons, asked.slopes, asked.compression
+    tables = asked.probes, asked.comparisons, asked.slopes, asked.compression, asked.similarity
     spare_inputs(path, [one for given in tables for one in as_list(given)])
-    if figures is not None and Path(figures).expanduser().is_file():
+    folder = Path(figures or "").expanduser()
+    if figures is not None and folder.is_file():
         raise InputError(f"--figures {figures} is a file. Name a folder.")
+    saved = () if figures is None else suffixes
+    sheets = [folder / f"scores.{suffix}" for suffix in saved if suffix in _TABLES]
+    for sheet in sheets:
+        if sheet.is_file() and signed_by(sheet) != "report":
+            raise InputError(Flag("figures"), f" {folder} has its own {sheet.name}. Choose another folder.")
     findings = work_out(asked)
     charts = draw(findings)
     tally = Tally(asked.progress, "report", sum(map(len, charts.values())), "figures")
@@ -52,9 +64,15 @@ def write_report(asked: PageOptions) -> Path:
             drawn[section].append(
                 tag("figure", picture, tag("figcaption", chart.caption), id=f"figure-{chart.name}")
             )
-            for suffix in () if figures is None else suffixes:
-                style.save(chart.figure, Path(figures or "").expanduser() / f"{chart.name}.{suffix}")
+            for suffix in (suffix for suffix in saved if suffix not in _TABLES):
+                style.save(chart.figure, folder / f"{chart.name}.{suffix}")
             tally.add()
+    for sheet in sheets:
+        if (rows := standings(findings.verdict)).is_empty():
+            warn(f"No two backbones compete, so there is no {sheet}. Use `metrics --out {sheet.name}`.")
+            continue
+        with replacing(sheet) as temporary:
+            temporary.write_text(typeset(scores_sheet(rows), sheet.suffix, "report"), encoding="utf-8")
     with replacing(path) as temporary:
         temporary.write_text(_page(findings, drawn, asked.title), encoding="utf-8")
     return path
@@ -65,29 +83,31 @@ def _count(n: int, noun: str) -> str:
 
 
 def _page(findings: Findings, drawn: dict[str, list[Html]], title: str | None) -> str:
-    curves = drawn["curves"]
-    if findings.summary["backbone"].n_unique() > 16:
+    curves, remarks = drawn["curves"], findings.effects.remarks
+    if drawn["overlays"] and len(curves) > 1:
+        curves = [details("Each backbone's normalised curves", *curves)]
+    elif len(curves) > 1 and findings.results.variables.height > 16:
         curves = [curves[0], details("The other backbones", *curves[1:])]
+    words = capital(score_words(findings.curves["score_name"]))
+    winners = list(leaders(findings.verdict, drawn["scores"]))
+    tests = [*drawn["tests"], *sections.tests(findings)]
+    if remarks:
+        items = tag("ul", *(tag("li", remark) for remark in remarks), class_="aside")
+        tests.append(details(f"{len(remarks)} notes on these tests", items) if remarks[4:] else items)
     body = {
-        "answer": ("Which layer to use", list(answer(findings))),
-        "curves": (
-            f"{capital(score_words(findings.curves['score_name']))} by layer",
-            [*drawn["overlays"], *curves],
-        ),
+        "winners": ("Which backbone", winners),
+        "answer": ("Which layer to use", list(answer(findings.verdict, first=not winners))),
+        "shots": (f"{words} by shots", drawn["shots"]),
+        "curves": (f"{words} by layer", [*drawn["overlays"], *curves]),
         "joined": ("Layers side by side", list(sections.side_by_side(findings))),
         "compression": ("Compression", [*drawn["compression"], *sections.compression(findings)]),
+        "similarity": ("Similarity", drawn["similarity"]),
         "metrics": ("Tunnel metrics", list(sections.metrics(findings))),
-        "tests": ("Paired tests", [*drawn["tests"], *sections.tests(findings)]),
+        "tests": ("Paired tests", tests),
         "slopes": ("SHAP Slope", drawn["slopes"]),
-        "settings": ("Settings", list(sections.settings(findings))),
+        "settings": ("Settings", list(settings(findings))),
     }
     body = {name: section for name, section in body.items() if section[1]}
-    if findings.remarks and (last := next((name for name in ("slopes", "tests") if name in body), None)):
-        remarks = tag("ul", *(tag("li", remark) for remark in findings.remarks), class_="aside")
-        many = len(findings.remarks) > 4
-        body[last][1].append(
-            details(f"{len(findings.remarks)} cautions on these tests", remarks) if many else remarks
-        )
 
     probes = findings.results.probes
     n_backbones = probes["backbone"].n_unique()

@@ -1,12 +1,11 @@
 """The words and tables of each section of the page."""
 
-import json
 from collections.abc import Iterator
 
 import polars as pl
 
-from tunnelprobe import __version__
-from tunnelprobe.analysis.recipes import AIM, CURVE, FIRST_AIM, varying
+from tunnelprobe.analysis.claims import TUNNEL
+from tunnelprobe.analysis.recipes import CURVE, varying
 from tunnelprobe.analysis.scales import ACCURACIES, ERRORS, capital, score_words
 from tunnelprobe.report.answer import score_cell
 from tunnelprobe.report.findings import Findings
@@ -24,11 +23,10 @@ from tunnelprobe.report.markup import (
     tag,
 )
 
-_MOST_BACKBONES_OPEN = 4
-
 
 def _badge(row: Row) -> Html:
-    return tag("span", row["strength"], class_=f"badge {row['strength']}")
+    """Coloured only where a tunnel is claimed."""
+    return tag("span", row["strength"], class_=f"badge {row['strength'] if row['verdict'] == TUNNEL else ''}")
 
 
 def side_by_side(findings: Findings) -> Iterator[Html]:
@@ -46,12 +44,13 @@ def side_by_side(findings: Findings) -> Iterator[Html]:
 
 
 def metrics(findings: Findings) -> Iterator[Html]:
-    ood, summary = findings.ood, findings.summary
+    ood, summary = findings.verdict.layers.filter(~pl.col("is_id")), findings.verdict.backbones
     if ood.is_empty():
         return
     paper: Columns = {
-        "strength": ("Tunnel", _badge),
-        "tunnel_start": ("Starts at", ""),
+        "verdict": ("Verdict", ""),
+        "strength": ("Paper's rule", _badge),
+        "tunnel_start": ("Peaks at", ""),
         "tunnel_share": ("Share of layers", ".0%"),
         "retained": ("% retained", ".1f"),
     }
@@ -79,8 +78,8 @@ def metrics(findings: Findings) -> Iterator[Html]:
     columns: Columns = {
         **runs,
         "dataset": ("Dataset", ""),
-        "best_layer": ("Best layer", ""),
-        **paper,
+        "best_layer": ("Best on test", ""),
+        **{name: look for name, look in paper.items() if name != "tunnel_start"},
         **agreement,
     }
     if not shared:
@@ -98,7 +97,7 @@ def metrics(findings: Findings) -> Iterator[Html]:
         "% retained is the last layer's OOD accuracy over the best layer's: the tunnel is negligible "
         "from 95, weak from 90, medium from 80 and strong below. Pearson correlates the ID and OOD curves. "
         "Alignment multiplies the last layer's ID and OOD accuracies above chance. These follow the paper, "
-        "and count any drop as a tunnel.",
+        "which counts any drop as a tunnel; the verdict does not.",
         " Other scores take accuracy's place." if set(ood["score_name"]) - set(ACCURACIES) else None,
         " For an error, % retained is the lowest over the last layer's." if errors else None,
         class_="aside",
@@ -119,7 +118,7 @@ def compression(findings: Findings) -> Iterator[Html]:
 
 
 def tests(findings: Findings) -> Iterator[Html]:
-    if findings.comparisons:
+    if findings.effects.comparisons:
         columns: Columns = {
             "variable": ("Variable", ""),
             "level_a": ("First", ""),
@@ -133,72 +132,6 @@ def tests(findings: Findings) -> Iterator[Html]:
             "cliffs_delta": ("Cliff's δ", lambda row: f"{row['cliffs_delta']:+.2f} {row['magnitude']}"),
             "matched_on": ("Matched on", ""),
         }
-        yield details("The numbers", table(pl.concat(findings.comparisons, how="diagonal_relaxed"), columns))
-
-
-def settings(findings: Findings) -> Iterator[Html]:
-    probes = findings.results.probes
-    failed = pl.col("converged").cast(pl.String) == "false" if "converged" in probes.columns else pl.lit(None)
-    usual = all(set(probes[name].unique()) == {FIRST_AIM.get(name)} for name in AIM)
-    aims = [] if usual else AIM
-    recipes = probes.with_columns(failed=failed.cast(pl.Int64)).group_by(
-        *aims, "solver", "shots", "settings", maintain_order=True
-    )
-    yield table(
-        recipes.agg(
-            seeds=pl.col("seed")
-            .drop_nulls()
-            .unique()
-            .sort()
-            .cast(pl.String)
-            .str.join(", ")
-            .replace("", None),
-            n_probes=pl.len(),
-            failed=pl.when(pl.col("failed").count() > 0).then(pl.col("failed").sum()),
-        ).rename({"settings": "value"}),
-        {
-            **headed([*aims, "solver", "shots", "seeds"]),
-            "n_probes": ("Probes", ","),
-            "failed": ("Not converged", ","),
-            "value": ("Options", ""),
-        },
-    )
-    sizes = {"n_classes": "Classes", "n_train": "Training rows", "n_test": "Test rows"}
-    names = ["dataset", *(name for name in aims if name in ("target", "folds", "test_on"))]
-    datasets = probes.select(*names, *sizes).unique().sort(pl.all())
-    yield table(datasets, headed(names) | {name: (title, ",") for name, title in sizes.items()})
-
-    variables = findings.results.variables
-    backbones = probes.group_by("backbone").agg(
-        pl.col("id_dataset", "backbone_id").first(), pl.col("layer_index").n_unique()
-    )
-    backbones = variables.join(backbones, on="backbone", maintain_order="left")
-    columns: Columns = {
-        "backbone": ("Backbone", ""),
-        "id_dataset": ("ID dataset", ""),
-        "layer_index": ("Layers probed", ""),
-    }
-    columns |= {name: (name, "") for name in variables.columns[1:]}
-    columns["backbone_id"] = ("Fingerprint", lambda row: row["backbone_id"][:12])
-    listing = table(backbones, columns)
-    yield (
-        listing
-        if backbones.height <= _MOST_BACKBONES_OPEN
-        else details(f"The {backbones.height} backbones", listing)
-    )
-
-    extraction = [
-        (cache.backbone, key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-        for cache in findings.caches
-        for key, value in cache.settings.items()
-        if value is not None
-    ]
-    if extraction:
-        rows = pl.DataFrame(extraction, schema=["backbone", "setting", "value"], orient="row")
-        yield details("Extraction", table(rows, headed(rows.columns)))
-    yield tag(
-        "p",
-        f"Made by tunnelprobe {__version__}. Metrics, paired tests and SHAP Slope follow Harun et al., “What "
-        "Variables Affect Out-of-Distribution Generalization in Pretrained Models?”, NeurIPS 2024.",
-        class_="aside",
-    )
+        yield details(
+            "The numbers", table(pl.concat(findings.effects.comparisons, how="diagonal_relaxed"), columns)
+        )

@@ -2,6 +2,7 @@
 
 import io
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,13 +21,14 @@ from matplotlib.ticker import MaxNLocator
 from tunnelprobe.files import replacing
 
 FORMATS = ("pdf", "svg", "png")
-WIDTH = 10.0  # inches
+WIDTH, NARROW = 10.0, 6.4  # inches; a single panel may be narrow
 
 # Okabe and Ito's palette, which holds up under the common kinds of colour blindness.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C8C8C")
 BLUE, VERMILION = PALETTE[:2]
 INK, MUTED, SHADE = "#22272e", "#656d76", "#e9ecf0"
 MARKERS = "os^DvPX<"
+CONTROL: dict[str, Any] = {"linestyle": ":", "markerfacecolor": "white"}
 
 _SETTINGS: dict[Any, Any] = {
     "font.size": 9.5,
@@ -93,11 +95,24 @@ def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
 
 
+def wrap(text: str, most: int) -> str:
+    return "\n".join(textwrap.wrap(shorten(text, 2 * most), most))
+
+
+def label_rows(axes: Axes, labels: list[str], most: int = 48) -> None:
+    axes.set_yticks(range(len(labels)), [shorten(label, most) for label in labels], color=INK)
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x", color="#dfe3e8", linewidth=0.6)
+    axes.set_axisbelow(True)
+
+
 def legend(figure: Figure, entries: Sequence[tuple[Any, str]], title: str | None = None) -> None:
     handles: list[Artist] = [handle for handle, _ in entries]
     labels = [shorten(label, 40) for _, label in entries]
     widths = [len(label) + 8 for label in labels]
-    columns = len(labels) if sum(widths) <= 130 else max(1, 120 // max(widths))
+    room = int(12 * figure.get_figwidth())  # characters
+    columns = len(labels) if sum(widths) <= room + 10 else max(1, room // max(widths))
     figure.set_figheight(figure.get_figheight() + 0.2 * ((len(labels) - 1) // columns + bool(title)))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, title=title)
 
@@ -119,7 +134,10 @@ def inline_svg(figure: Figure) -> str:
     root, _, body = svg[svg.index("<svg") :].partition(">")
     box = re.findall(r'viewBox="[^"]*"', root)[0]
     body = re.sub(r'<g id="[^"]*"', "<g", body).replace("xlink:href=", "href=")
-    return f"<svg {box}>" + re.sub(r">\n\s*<", "><", body)
+    share = figure.get_figwidth() / WIDTH  # so that text has one size on the page
+    return f'<svg {box} style="width: {share:.0%}; min-width: {680 * share:.0f}px">' + re.sub(
+        r">\n\s*<", "><", body
+    )
 
 
 def save(figure: Figure, path: Path) -> None:

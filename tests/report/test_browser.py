@@ -79,11 +79,11 @@ def test_a_hundred_layers_stay_readable_with_the_answer_on_the_first_screen(visi
     [({"resolutions": (32,), "families": ("cnn",)}, 8), pytest.param({}, 64, marks=pytest.mark.slow)],
 )
 def test_many_backbones_stay_readable_and_tables_sort_and_filter(visit, tmp_path, options, n_backbones):
-    slopes = None if n_backbones == 64 else []
-    page = visit(write_report(grid(**options), tmp_path / "r.html", by="augmentation", slopes=slopes))
-    assert page.locator("#answer table").first.locator("tbody tr").count() == 9  # one for each dataset
+    effects = n_backbones == 64 or None
+    page = visit(write_report(grid(**options), tmp_path / "r.html", by="augmentation", effects=effects))
+    assert page.locator("#winners table").first.locator("tbody tr").count() == 9  # one for each dataset
     assert page.locator("#tests svg").count() == 1
-    assert page.locator("#slopes svg").count() == (slopes is None)
+    assert page.locator("#slopes svg").count() == bool(effects)
     assert_readable(page)
 
     box = page.locator("#metrics details .table")

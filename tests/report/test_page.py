@@ -6,8 +6,9 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 from probe_tables import aimed, curves, grid, save_with_predictions
+from report_pages import section
 
-from tunnelprobe import InputError
+from tunnelprobe import InputError, similarity
 from tunnelprobe.analysis.compression import compression
 from tunnelprobe.cache.importing import import_features
 from tunnelprobe.report.contents import figures
@@ -16,12 +17,6 @@ from tunnelprobe.tables import write_table
 
 ID, PETS, CARS = [0.2, 0.5, 0.7, 0.9], [0.4, 0.8, 0.7, 0.6], [0.1, 0.4, 0.5, 0.25]
 TABLE = curves({"id": ID, "pets": PETS, "cars": CARS})
-
-
-def section(path, name):
-    """The text of one section of a report."""
-    markup = re.search(rf'<section id="{name}">(.*?)</section>', path.read_text(), re.DOTALL)[1]
-    return " ".join(re.sub(r"<[^>]*>", " ", markup).split())
 
 
 def stars(axes):
@@ -78,8 +73,16 @@ def test_an_overlay_shows_the_tunnel_shift_and_keeps_solvers_apart():
 
 
 def test_backbones_of_unequal_depth_are_overlaid_by_relative_depth():
-    tables = [curves({"pets": PETS}, backbone="a"), curves({"pets": [0.1, 0.2, 0.3, 0.5, 0.4]}, backbone="b")]
-    assert stars(figures(tables, by="backbone")["by-backbone"].axes[0]) == [50, 80]
+    deeper = curves({"pets": [0.1, 0.2, 0.3, 0.5, 0.4]}, backbone="b", depth=5)
+    drawn = figures([curves({"pets": PETS}, backbone="a", depth=4), deeper], by="depth", comparisons=[])
+    assert stars(drawn["by-depth"].axes[0]) == [50, 80]
+    assert list(drawn["by-backbone"].axes[0].lines[1].get_xdata()) == [20, 40, 60, 80, 100]
+
+
+def test_a_tunnel_is_shaded_only_where_it_is_claimed():
+    figure = figures(curves({"pets": [0.5, 0.61, 0.6]}))["curves-net"]
+    assert (stars(figure.axes[0]), len(figure.axes[0].patches)) == ([2], 0)
+    assert "Tunnel start" not in [text.get_text() for text in figure.legends[0].texts]
 
 
 def test_seeds_are_averaged_and_it_says_so(tmp_path):
@@ -116,6 +119,15 @@ def test_a_cache_adds_rank_and_tsne_and_a_ready_table_draws_the_same(cache, tmp_
     compression(cache, out=tmp_path / "c.csv")
     page = write_report(table, tmp_path / "r.html", compression=tmp_path / "c.csv")
     assert "net id block2 6 6" in section(page, "compression")
+
+
+@pytest.mark.filterwarnings("ignore:.*inflates CKA")
+def test_a_table_from_similarity_is_drawn(cache, cli, tmp_path):
+    write_table(TABLE, tmp_path / "p.csv")
+    value = similarity(cache, out=tmp_path / "s.csv")["cka_debiased"][1]
+    cli("report", tmp_path / "p.csv", "--similarity", tmp_path / "s.csv", "--out", tmp_path / "r.html")
+    assert re.search(f"1.00 {value:.2f} .* It is debiased", section(tmp_path / "r.html", "similarity"))
+    assert "<image" not in (tmp_path / "r.html").read_text()
 
 
 def test_each_score_is_named_and_drawn_on_its_own_scale(tmp_path):

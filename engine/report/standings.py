@@ -1,0 +1,139 @@
+"""Which backbone leads on each dataset: the page's first section, and the same as a table for a paper."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from tunnelprobe.analysis.intervals import ALPHA
+from tunnelprobe.analysis.recipes import CASE, IS_SHUFFLED, dataset_text, natural, varying
+from tunnelprobe.analysis.scales import ACCURACIES, capital, gain_text, score_text, score_words
+from tunnelprobe.analysis.verdict import Verdict
+from tunnelprobe.report.answer import MOST_CARDS, caveats, layer_cell, score_cell
+from tunnelprobe.report.markup import Columns, Html, Row, details, folded, listed, table, tag, with_recipe
+from tunnelprobe.scores import SCORES
+from tunnelprobe.typesetting import Bold, Sheet
+
+PROBLEM = ["dataset", "target", "test_on", "solver", "score_name", "folds"]
+_MOST_SENTENCES = 6
+
+
+def standings(said: Verdict, *, every_shot: bool = False) -> pl.DataFrame:
+    """The ranking wherever backbones compete, at the most shots unless `every_shot` is set.
+
+    It gains `last_score`, `chance_score`, the `shuffled` labels' score, and a `title` and `entrant` to show.
+    """
+    ranking, most = said.ranking, pl.col("shots").fill_null(2**62)
+    if ranking.is_empty() or (ranking := ranking.filter(pl.len().over("contest") > 1)).is_empty():
+        return ranking
+    shown = ranking if every_shot else ranking.filter(most == most.max().over(PROBLEM))
+    firsts = ranking.unique("contest").with_columns(backbone=None, seed=None, control=None)
+    names = [name for name in varying(firsts) if name != "test_on"]
+    keys, alike = [name for name in CASE if name != "control"], ["backbone", "shots", *PROBLEM]
+    own = said.layers.filter(~IS_SHUFFLED).select(*keys, "last_score", "chance_score")
+    shuffled = said.layers.filter(IS_SHUFFLED).select(*alike, shuffled="chosen_score").unique(alike)
+    for other, on in ((own, keys), (shuffled, alike)):
+        shown = shown.join(other, on=on, how="left", nulls_equal=True, maintain_order="left")
+    titles = [with_recipe(dataset_text(row), row, names) for row in shown.iter_rows(named=True)]
+    entrants = [with_recipe(row["backbone"], row, ["control"]) for row in shown.iter_rows(named=True)]
+    shown = shown.with_columns(title=pl.Series(titles), entrant=pl.Series(entrants))
+    shown = shown.with_columns(pl.col("title").first().over("contest"))
+    return shown.sort(*map(natural, PROBLEM[:3]), most, "contest", maintain_order=True)
+
+
+def best_first(rows: pl.DataFrame) -> list[str]:
+    """The entrants by their mean rank, with controls last."""
+    means = rows.group_by("entrant").agg(pl.col("control").count() > 0, pl.col("rank").mean())
+    return means.sort("control", "rank", natural("entrant"))["entrant"].to_list()
+
+
+def _range(row: Row) -> str:
+    return " to ".join(score_text(row["score_name"], row[end]) for end in ("score_low", "score_high"))
+
+
+def _behind(row: Row) -> str:
+    name = row["score_name"]
+    if row["difference_low"] is None:
+        return "–" if row["rank"] == 1 else gain_text(name, _points(row, "difference"))
+    value, low, high = (gain_text(name, _points(row, f"difference{end}")) for end in ("", "_low", "_high"))
+    return f"{value} ({low} to {high})"
+
+
+def _points(row: Row, column: str) -> float:
+    return float(row[column]) * (100 if row["score_name"] in ACCURACIES else 1)
+
+
+def _p(row: Row) -> str:
+    return "< 0.001" if row["p_holm"] < 0.001 else f"{row['p_holm']:.3f}"
+
+
+def _card(rivals: pl.DataFrame) -> Html:
+    leader, second = rivals.head(2).iter_rows(named=True)
+    name = leader["score_name"]
+    facts = {f"Test {SCORES[name].words}": score_text(name, leader["score"])}
+    if leader["score_low"] is not None:
+        facts["95% interval"] = _range(leader)
+    facts[f"Next, {second['entrant']}"] = score_text(name, second["score"])
+    if second["p_holm"] is not None:
+        facts["Holm p of the lead"] = _p(second)
+    lead = tag("p", tag("b", leader["entrant"]), class_="layer"), tag("p", layer_cell(leader), class_="gain")
+    at_chance = tag("span", "not above chance", class_="badge") if leader["above_chance"] is False else None
+    return tag("div", tag("h3", leader["title"]), *lead, listed(facts), at_chance, class_="card")
+
+
+def leaders(said: Verdict, figures: list[Html]) -> Iterator[Html]:
+    if (rows := standings(said, every_shot=True)).is_empty():
+        return
+    names, main = rows["score_name"], standings(said)
+    columns: Columns = {
+        "title": ("Dataset", ""),
+        "rank": ("Rank", ""),
+        "entrant": ("Backbone", lambda row: tag("b" if row["rank"] == 1 else "span", row["entrant"])),
+        "chosen_layer": ("Layer", layer_cell),
+        "score": (capital(score_words(names)), score_cell("score", rows)),
+        "score_low": ("95% interval", _range),
+    }
+    if main["contest"].n_unique() <= MOST_CARDS:
+        yield tag("div", *map(_card, main.partition_by("contest")), class_="cards")
+    else:
+        seconds = main.select(pl.col("entrant", "p_holm").shift(-1).name.prefix("next_"))
+        first = main.hstack(seconds).unique("contest", keep="first", maintain_order=True)
+        more: Columns = {"next_entrant": ("Next", ""), "p_holm": ("Holm p of the lead", _p)}
+        lead = {name: look for name, look in columns.items() if name != "rank"}
+        yield table(first.with_columns(p_holm="next_p_holm"), lead | more)
+    sentences = tag("ul", *(tag("li", line) for line in said.winners), class_="verdict")
+    yield sentences if len(said.winners) <= _MOST_SENTENCES else details("Each lead, in words", sentences)
+    yield from caveats(said)
+    yield from figures
+    columns |= {
+        "difference": ("Against the leader" + " (points)" * names.is_in(ACCURACIES).all(), _behind),
+        "p_holm": ("Holm p", _p),
+        "mean_rank": ("Mean rank", ".3g"),
+        "note": ("Note", ""),
+    }
+    yield folded("Every backbone on every dataset", rows, columns, "rank")
+
+
+def scores_sheet(rows: pl.DataFrame) -> Sheet:
+    """Backbones down and datasets across, from `standings`."""
+
+    def cell(row: Row) -> str:
+        name = row["score_name"]
+        text = score_text(name, row["score"]).removesuffix("%").replace("-", "−")
+        if row["score_low"] is not None:
+            margin = max(abs(row[end] - row["score"]) for end in ("score_low", "score_high"))
+            text += " ± " + score_text(name, margin).removesuffix("%")
+        close = row["rank"] > 1 and row["p_holm"] is not None and row["p_holm"] >= ALPHA
+        text = f"{'†' * close}{text} ({row['chosen_layer']})"
+        return Bold(text) if row["rank"] == 1 else text
+
+    contests = rows.partition_by("contest")
+    cells = [{row["entrant"]: cell(row) for row in rivals.iter_rows(named=True)} for rivals in contests]
+    body = [[name, *(column.get(name, "–") for column in cells)] for name in best_first(rows)]
+    names = rows["score_name"]
+    note = (
+        f"Test {score_words(names)}{' (%)' * names.is_in(ACCURACIES).all()} ± the wider side of its 95% "
+        "interval, and the chosen layer's index. Bold is the leader; † marks those that a paired test, with "
+        "Holm's correction, cannot tell from it."
+    )
+    headings = ["Backbone", *(rivals["title"][0] for rivals in contests)]
+    return Sheet(headings, body, [False] + [True] * len(contests), note)
