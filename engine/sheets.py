@@ -76,7 +76,7 @@ def _cells(table: pl.DataFrame, name: str, scale: int) -> list[str]:
     if name in ("p_value", "p_holm"):
         return ["–" if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}" for p in column]
     # Rows share their decimals if they share their unit.
-    units = [one for one in ("score_name", "metric") if one in table.columns]
+    units: list[str] = [one for one in ("score_name", "metric") if one in table.columns]
     units += ["target"] if "score_name" in units and "mae" in table["score_name"] else []
     size = pl.when(pl.col("size").is_finite()).then(pl.col("size").abs()).max()
     sizes = table.select(*units, size=column * scale).select(largest=size.over(units or pl.lit(0)))["largest"]

@@ -122,7 +122,7 @@ def depth_figure(panels: Panels, look: Mapping[str, Look], title: str | None) ->
         for line, own in look.items():
             if (points := rows.filter(line=line)).height:
                 x = 100 * points["place"] / points["depth"] if relative else points["layer_index"]
-                plain = {"marker": ""} if points.height > _MOST_MARKED or len(look) > 12 else {}
+                plain: Look = {"marker": ""} if points.height > _MOST_MARKED or len(look) > 12 else {}
                 panel.plot(x, _scale(rows) * points["score"], linewidth=1.4, **own | plain)
         if rows["score_name"][0] == "r2" and panel.get_ylim()[0] < -1 < (
             top := rows["score"].to_numpy().max()
