@@ -26,14 +26,16 @@ _HOMES = {
     "compression": "analysis.compression",
     "doctor": "bench.doctor",
     "embed": "extraction.embedding",
+    "export": "serving.exporting",
     "extract": "extraction.run",
     "figures": "report.contents",
     "fit": "probes.run",
     "import_features": "cache.importing",
     "list_layers": "extraction.listing",
-    "load_probe": "probes.export",
+    "load_probe": "serving.probe",
     "metrics": "analysis.tunnel",
     "rank": "analysis.ranking",
+    "predict": "serving.prediction",
     "run_demo": "study.demo",
     "run_study": "study.run",
     "shap_slope": "analysis.slopes",
@@ -56,6 +58,7 @@ __all__ = [
     "compression",
     "doctor",
     "embed",
+    "export",
     "extract",
     "figures",
     "fit",
@@ -63,6 +66,7 @@ __all__ = [
     "list_layers",
     "load_probe",
     "metrics",
+    "predict",
     "rank",
     "run_demo",
     "run_study",
@@ -87,11 +91,13 @@ if TYPE_CHECKING:
     from tunnelprobe.extraction.embedding import embed
     from tunnelprobe.extraction.listing import list_layers
     from tunnelprobe.extraction.run import extract
-    from tunnelprobe.probes.export import load_probe
     from tunnelprobe.probes.run import fit
     from tunnelprobe.report.contents import figures
     from tunnelprobe.report.heat_maps import similarity
     from tunnelprobe.report.page import write_report
+    from tunnelprobe.serving.exporting import export
+    from tunnelprobe.serving.prediction import predict
+    from tunnelprobe.serving.probe import load_probe
     from tunnelprobe.study.demo import run_demo
     from tunnelprobe.study.run import run_study
     from tunnelprobe.training.run import train

@@ -67,6 +67,7 @@ WRITERS = {
     "cliffs_delta": "compare",
     "slope_normalized": "shap",
     "numerical_rank": "compression",
+    "prediction": "predict",
     "cka_debiased": "similarity",
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 import typer
+import zarr
 from small_extractions import make_images, save_image
 
 import tunnelprobe
@@ -42,9 +43,10 @@ def test_the_python_pages_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(blocks("docs/python.md", "python")), names)
-    labels = names["zarr"].open_array("net.zarr/digits/test/labels", mode="r")[:]
-    row = names["probes"].filter(layer=names["best"]).row(0, named=True)
-    assert (labels.astype(str) == names["names"]).mean() == pytest.approx(row["accuracy"], abs=0.003)
+    probe, test = names["probe"], zarr.open_group("net.zarr/digits/test", mode="r")
+    said = probe(names["torch"].from_numpy(test[f"features/{probe.layer}"][:]).float()).argmax(1).numpy()
+    row = names["probes"].filter(layer=probe.layer).row(0, named=True)
+    assert (test["labels"][:] == said).mean() == pytest.approx(row["accuracy"], abs=0.003)
 
 
 def test_the_example_study_file_is_sound(tmp_path):
@@ -85,6 +87,7 @@ SUBJECTS = {
     "paper.md": ["metrics"],
     "probes.md": ["fit"],
     "targets.md": ["fit"],
+    "using.md": ["predict"],
     "troubleshooting.md": ["extract", "fit", "metrics", "compare"],
 }
 

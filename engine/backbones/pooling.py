@@ -65,8 +65,10 @@ def _average(maps: Tensor, side: int) -> Tensor:
     """Adaptive average pooling of batch × H × W × C maps, flattened channel-major."""
     if maps.device.type != "cpu":
         return average_in_one_pass(maps, side)
+    if maps.dtype == torch.float32:
+        return _adaptive_average(maps, side)
     # On a CPU every float32 sum of bfloat16 starts with a float32 copy, which is cheap only while in cache.
-    step = len(maps) if maps.dtype == torch.float32 else max(1, _BLOCK_VALUES // maps[0].numel())
+    step = max(1, _BLOCK_VALUES // maps[0].numel())
     return torch.cat([_adaptive_average(block.float(), side) for block in maps.split(step)])
 
 

@@ -14,6 +14,7 @@ from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.input_options import InputOptions, sides, size_text
 from tunnelprobe.data.inspection import inspect_images
+from tunnelprobe.data.interface import Interface
 from tunnelprobe.data.loading import Decoded, load_batches
 from tunnelprobe.data.modalities import IMAGE
 from tunnelprobe.data.preprocessing import (
@@ -149,6 +150,42 @@ class ImageEncoder:
             normalised = self.collate([values[None]]).arguments[0][0, : 3 if len(values) > 2 else 1]
             values = (128 + 51 * normalised).clamp(0, 255).to(torch.uint8).expand(3, -1, -1)
         return Image.fromarray(values.permute(1, 2, 0).numpy())
+
+    def interface(self) -> Interface:
+        own, shape = self.preprocessing, (self.preprocessing.channels, *sides(self.preprocessing.size))
+        mean, std = torch.tensor([own.mean, own.std], dtype=torch.float32)[:, :, None, None]
+
+        def trial(count: int) -> tuple[Tensor, tuple[Tensor, ...]]:
+            coarse = torch.rand(count, own.channels, 7, 7, generator=torch.Generator().manual_seed(count))
+            pixels = (255 * torch.nn.functional.interpolate(coarse, shape[1:], mode="bilinear")).round()
+            return pixels / 255 if self.decoding.full_depth else pixels.to(torch.uint8), (pixels / 255,)
+
+        def inputs(images: Tensor) -> Inputs:  # a traced `view` holds only for the strides that it saw
+            return Inputs(((images.clone(memory_format=torch.contiguous_format) - mean) / std,))
+
+        axes = " × ".join(map(str, ("batch", *shape)))
+        return Interface({"images": f"float32 in [0, 1], {axes}"}, self._preparation(), inputs, trial)
+
+    def _preparation(self) -> dict[str, Any]:
+        own, to = self.preprocessing, size_text(self.preprocessing.resize)
+        covering = (
+            f"Resize the shorter side to {to}" if isinstance(own.resize, int) else f"Resize to cover {to}"
+        )
+        resize = f"Resize both sides to {to}" if own.squash else f"{covering}, with the other in proportion"
+        white = (
+            f"{self.decoding.white_level:g}" if self.decoding.white_level else "the file's white, such as 255"
+        )
+        steps = [
+            f"Read {_images(own.channels)}, turned upright by their EXIF tag.",
+            *[f"Lay transparent pixels over {self.decoding.background}."] * bool(self.decoding.background),
+            f"{resize}, by {own.interpolation} interpolation with antialiasing.",
+            f"Crop the centre to {size_text(own.size)}, rounding {'down' if own.floor_crop else 'to even'}.",
+            f"Divide by {white}. The program subtracts the mean and divides by the deviation itself.",
+        ]
+        settings = {
+            name: getattr(own, name) for name in ("resize", "squash", "interpolation", "size", "channels")
+        }
+        return {"steps": steps, **settings}
 
 
 def _decoding_values(source: InputOptions | Decoding) -> list[Any]:

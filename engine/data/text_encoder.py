@@ -4,18 +4,22 @@ import json
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw
 
 from tunnelprobe.data.dataset import ImageSplit, RawImage
-from tunnelprobe.data.encoder import Extent
+from tunnelprobe.data.encoder import Extent, Inputs
+from tunnelprobe.data.interface import Interface
 from tunnelprobe.data.limits import MAX_CHARACTERS
 from tunnelprobe.data.loading import Decoded
 from tunnelprobe.data.modalities import TEXT
-from tunnelprobe.data.sequences import Example, SequenceEncoder
+from tunnelprobe.data.sequences import Example, Examples, SequenceEncoder
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import decode_text, fingerprint
 from tunnelprobe.fonts import plain_font
@@ -28,6 +32,7 @@ _SAMPLES = (
     "the train to the coast leaves at nine",
 )
 _SAMPLE_TOKENS = (17, 5, 7)
+_TRIAL_TEXTS = ("the", *_SAMPLES[::-1], " ".join(_SAMPLES * 16))  # from one token to over 512
 _ODD_TEXT = " Two  Cafés\tcost 1,234.50 €\n東京 ﬁn 🙂"
 _WINDOW_CHARACTERS = 1 << 18
 _MAX_WINDOW, _MAX_PADDED_TOKENS = 4096, 1 << 22
@@ -112,6 +117,41 @@ class TextEncoder(SequenceEncoder):
             (3, 2), textwrap.fill(text, 21), "black", plain_font(10), spacing=2
         )
         return card
+
+    def interface(self) -> Interface:
+        """The mask is an argument even if the model takes none, since pooling needs it."""
+        names = tuple(dict.fromkeys(["input_ids", "attention_mask", *self.names]))
+        pad_id = int(self.padding("input_ids"))
+
+        def trial(count: int) -> tuple[Examples, tuple[torch.Tensor, ...]]:
+            values = Examples(self._examples(list(islice(cycle(_TRIAL_TEXTS), count)), self.max_length))
+            own = dict(zip(self.names, self.collate([values]).arguments, strict=True))
+            lengths = torch.tensor([one.extent.length for one in values])
+            own["attention_mask"] = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+            return values, tuple(own[name] for name in names)
+
+        def inputs(*arguments: torch.Tensor) -> Inputs:
+            given = dict(zip(names, arguments, strict=True))
+            mask = given["attention_mask"] > 0
+            torch._assert_async((mask == mask.cumprod(1)).all(), "Pad the texts on the right.")
+            return Inputs(tuple(given[name] for name in self.names), mask, self.names[1:])
+
+        files = {"tokenizer.json": self._rules(pad_id)} if self.processor.is_fast else {}
+        steps = [
+            f"Tokenise with the model's tokenizer ({self.origins['processor']}), adding its special tokens.",
+            f"Cut each text to {self.max_length} tokens, on the {self.processor.truncation_side}.",
+            f"Pad on the right with the id {pad_id}. The mask is 1 at real tokens and 0 at padding.",
+            *["tokenizer.json does all of this, in the library tokenizers."] * len(files),
+        ]
+        preparation = {"steps": steps, "max_length": self.max_length, "pad_id": pad_id}
+        arguments = dict.fromkeys(names, "int64, batch × tokens")
+        return Interface(arguments, preparation, inputs, trial, any_length=True, files=files)
+
+    def _rules(self, pad_id: int) -> str:
+        rules = deepcopy(self.processor.backend_tokenizer)
+        rules.enable_truncation(self.max_length, direction=self.processor.truncation_side)
+        rules.enable_padding(direction="right", pad_id=pad_id, pad_token=rules.id_to_token(pad_id))
+        return str(rules.to_str())
 
 
 def tokenizer_hash(tokenizer: Any) -> str:

@@ -71,7 +71,7 @@ def as_items(given: NewInputs) -> list[Any]:
 
 def _are_paths(items: list[Any]) -> bool:
     """For a model of texts, a str is a text, unless each one names a file or a folder."""
-    suffixes = (*TABLE_SUFFIXES, *(suffix for one in MODALITIES.values() for suffix in one.suffixes))
+    suffixes = (os.sep, *TABLE_SUFFIXES, *(suffix for one in MODALITIES.values() for suffix in one.suffixes))
     return all(
         os.path.exists(_expanded(item)) or (item.lower().endswith(suffixes) and len(item.split()) == 1)  # noqa: PTH110
         for item in items

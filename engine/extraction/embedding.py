@@ -1,7 +1,7 @@
 """Features of new, unlabelled inputs, made exactly as those in a cache were."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -122,35 +122,42 @@ class Embedder:
         *,
         batch_size: int | None = None,
         progress: Progress | None = None,
+        task: str = "embed",
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """The readable rows of each batch, and their features on the host."""
         encoder, n_cut = self.backbone.encoder, 0
-        tally = Tally(progress, "embed", len(split), encoder.modality.nouns)
+        tally = Tally(progress, task, len(split), encoder.modality.nouns)
         size = encoder.window(split) or batch_size or encoder.batch_size(device)
         decoded = encoder.decode(split, range(len(split)), loader="torch", device=device, batch_size=size)
-        with (
-            tapped(
-                self.backbone, self.plan, device=device, precision=self.precision, batch_size=batch_size
-            ) as run,
-            closing(decoded),
-        ):
+        with self.running(device, batch_size) as features_of, closing(decoded):
             for batch in decoded:
                 for row in batch.skipped:
                     on_unreadable(batch, row)
                 if len(batch.rows):
-                    try:
-                        features = run(encoder.collate([batch.values.to(device)]))
-                    except torch.OutOfMemoryError:
-                        problem = (
-                            f"{device} has too little memory for {len(batch.rows)} inputs. Give a lower "
-                        )
-                        raise InputError(problem, Flag("batch_size"), ".") from None
-                    joined = torch.cat([features[layer.name] for layer in self.plan.layers], 1)
-                    yield batch.rows.tolist(), joined.cpu()
+                    yield batch.rows.tolist(), features_of(batch.values)
                 tally.add(len(batch.rows) + len(batch.skipped))
                 n_cut += len(batch.cut)
         if n_cut:
             warn(describe_cut(n_cut, len(split), encoder.identity()))
+
+    @contextmanager
+    def running(
+        self, device: torch.device, batch_size: int | None = None
+    ) -> Iterator[Callable[[Any], Tensor]]:
+        """Yield a function from decoded values to their features on the host."""
+
+        def features_of(values: Any) -> Tensor:
+            try:
+                features = run(self.backbone.encoder.collate([values.to(device)]))
+            except torch.OutOfMemoryError:
+                problem = f"{device} has too little memory for {len(values)} inputs. Give a lower "
+                raise InputError(problem, Flag("batch_size"), ".") from None
+            return torch.cat([features[layer.name] for layer in self.plan.layers], 1).cpu()
+
+        with tapped(
+            self.backbone, self.plan, device=device, precision=self.precision, batch_size=batch_size
+        ) as run:
+            yield features_of
 
 
 def _plan(cache: Cache, backbone: Backbone, layer: str) -> LayerPlan:

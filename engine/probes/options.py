@@ -231,7 +231,9 @@ class FitOptions(ClusterOptions, ProbeOptions):
         PathLike | None,
         Option(PATH.named("TABLE"), "A .csv or .parquet file. Probes are kept in TABLE.store.", study=False),
     ] = None
-    export: Annotated[bool, Option(FLAG, "Keep the weights, for load_probe.", study=False)] = False
+    export: Annotated[
+        bool, Option(FLAG, "Keep the weights, or predict fits its probe again.", study=False)
+    ] = False
     memory: Annotated[
         int | str | None,
         Option(BYTES, "Such as 4GB; larger layers are streamed. Default: 70% of what is free.", speed=True),

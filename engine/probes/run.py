@@ -32,7 +32,7 @@ def fit(options: FitOptions) -> pl.DataFrame:
 
     `layers` and `datasets` are names or globs; None means all. The solver is `logistic`, or `adamw` under
     `protocol="paper"`. With `out`, the table is written there and each probe is kept beside it as it
-    finishes, so that a later call computes only what is missing. `export` keeps weights for `load_probe`.
+    finishes, so that a later call computes only what is missing. `export` keeps the weights too.
     """
     if options.seeds > 1 and None in options.shot_counts and options.solvers != ["adamw"]:
         warn(

@@ -191,9 +191,8 @@ def test_a_probe_is_found_by_its_layers_name_or_index(cache, tmp_path):
 
 
 def test_load_probe_says_what_is_missing(cache, tmp_path):
-    table = fit(cache, out=tmp_path / "p.csv")
+    table = fit(cache)
     for wanted, message in [
-        ({}, "Choose one by layer"),
         ({"layer": "x"}, "No probe"),
         ({"layer": "layer0"}, "--export"),
     ]:
