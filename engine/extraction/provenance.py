@@ -32,7 +32,9 @@ def dataset_provenance(name: str, options: ExtractOptions) -> dict[str, Any]:
     return {
         "source": word(options.data[name]),
         "flags": flags(options, ["data", "cache", "overwrite", *implied]),
-        "versions": versions("torch", "torchvision", "timm", "transformers", "pillow", "numpy"),
+        "versions": versions(
+            "torch", "torchvision", "timm", "transformers", "pillow", "soundfile", "soxr", "numpy"
+        ),
     }
 
 

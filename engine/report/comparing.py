@@ -94,12 +94,15 @@ def _backbones(findings: Findings, among: list[str]) -> list[str]:
 
 
 def overlays(findings: Findings) -> Iterator[Chart]:
-    """Those that were asked for, and the backbones' own if they are few."""
+    """Those that were asked for, and by backbone wherever a few compete."""
     for by in findings.by:
         yield from _overlay(findings, findings.results.probes if by == "seed" else findings.mean_probes, by)
-    most = pl.col("shots").fill_null(2**62)
-    probes = findings.mean_probes.filter(most == most.max().over(PROBLEM))
-    if "backbone" not in findings.by and 1 < probes["backbone"].n_unique() <= _MOST_LINES:
+    if "backbone" in findings.by or (rivals := standings(findings.verdict)).is_empty():
+        return
+    probes = findings.mean_probes.join(
+        rivals, on=[*PROBLEM, "shots"], how="semi", nulls_equal=True, maintain_order="left"
+    )
+    if probes["backbone"].n_unique() <= _MOST_LINES:
         yield from _overlay(findings, probes, "backbone")
 
 

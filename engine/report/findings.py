@@ -21,6 +21,7 @@ from tunnelprobe.cache.opening import Caches, open_caches
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cells import numbers
 from tunnelprobe.columns import LATER_COLUMNS
+from tunnelprobe.data.modalities import stored_modality
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.kinds import ANY
 from tunnelprobe.names import Names, as_names, match_names
@@ -35,7 +36,6 @@ _TEST_NUMBERS = ["n_pairs", "p_value", "p_holm", "cliffs_delta"] + [
 ]
 _RANK_TEXT = ["backbone", "dataset", "split", "layer"]
 _RANK_NUMBERS = ["layer_index", "n_features", "n_rows", *MEASURES]
-_NOUNS = {None: "images", "text": "texts", "sound": "clips"}
 _SLOPE_TEXT = ["target", "variable", "level", "baseline", "group"]
 _SLOPE_NUMBERS = ["slope", "slope_low", "slope_high", "model_r2", "held_out_r2"]
 
@@ -64,7 +64,7 @@ class Findings:
         """What the rows are, if that is known of every backbone."""
         inputs = {cache["name"]: cache["settings"].get("preprocessing") for cache in self.made}
         known = [inputs.get(name) for name in self.results.variables["backbone"]]
-        nouns = {_NOUNS.get(one.get("input"), "rows") if one else "rows" for one in known}
+        nouns = {stored_modality(one).nouns if one else "rows" for one in known}
         return nouns.pop() if len(nouns) == 1 else "rows"
 
 

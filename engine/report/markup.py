@@ -98,7 +98,8 @@ def listed(facts: Mapping[str, object]) -> Html:
 
 def with_recipe(name: str, row: Row, names: list[str]) -> str:
     recipe = recipe_text(row, names)
-    return f"{name} ({recipe})" if recipe and not name.endswith(recipe) else name
+    said = names == ["control"] and name.endswith(recipe)  # as "resnet-untrained" does
+    return f"{name} ({recipe})" if recipe and not said else name
 
 
 def headed(names: Sequence[str]) -> Columns:

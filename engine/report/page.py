@@ -71,8 +71,9 @@ def write_report(asked: PageOptions) -> Path:
         if (rows := standings(findings.verdict)).is_empty():
             warn(f"No two backbones compete, so there is no {sheet}. Use `metrics --out {sheet.name}`.")
             continue
+        text = typeset(scores_sheet(rows, findings.verdict.caveats), sheet.suffix, "report")
         with replacing(sheet) as temporary:
-            temporary.write_text(typeset(scores_sheet(rows), sheet.suffix, "report"), encoding="utf-8")
+            temporary.write_text(text, encoding="utf-8")
     with replacing(path) as temporary:
         temporary.write_text(_page(findings, drawn, asked.title), encoding="utf-8")
     return path

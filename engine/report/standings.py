@@ -113,7 +113,7 @@ def leaders(said: Verdict, figures: list[Html]) -> Iterator[Html]:
     yield folded("Every backbone on every dataset", rows, columns, "rank")
 
 
-def scores_sheet(rows: pl.DataFrame) -> Sheet:
+def scores_sheet(rows: pl.DataFrame, cautions: list[str]) -> Sheet:
     """Backbones down and datasets across, from `standings`."""
 
     def cell(row: Row) -> str:
@@ -129,11 +129,14 @@ def scores_sheet(rows: pl.DataFrame) -> Sheet:
     contests = rows.partition_by("contest")
     cells = [{row["entrant"]: cell(row) for row in rivals.iter_rows(named=True)} for rivals in contests]
     body = [[name, *(column.get(name, "–") for column in cells)] for name in best_first(rows)]
-    names = rows["score_name"]
+    names, headings = rows["score_name"], ["Backbone"]
+    for rivals in contests:
+        own = f", {score_words(rivals['score_name'])}" * (names.n_unique() > 1)
+        headings.append(rivals["title"][0] + own)
+    margin = " ± the wider side of its 95% interval," * bool(rows["score_low"].count())
     note = (
-        f"Test {score_words(names)}{' (%)' * names.is_in(ACCURACIES).all()} ± the wider side of its 95% "
-        "interval, and the chosen layer's index. Bold is the leader; † marks those that a paired test, with "
-        "Holm's correction, cannot tell from it."
+        f"Test {score_words(names)}{' (%)' * names.is_in(ACCURACIES).all()}{margin} and the chosen layer's "
+        "index. Bold is the leader; † marks those that a paired test, with Holm's correction, cannot tell "
+        "from it."
     )
-    headings = ["Backbone", *(rivals["title"][0] for rivals in contests)]
-    return Sheet(headings, body, [False] + [True] * len(contests), note)
+    return Sheet(headings, body, [False] + [True] * len(contests), " ".join([note, *cautions]))
