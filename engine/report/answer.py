@@ -83,6 +83,7 @@ def _card(row: Row, apart: list[str]) -> Html:
         gain,
         listed(facts),
         _reading(row),
+        tag("p", capital(row["advice"]), class_="aside"),
         class_="card",
     )
 

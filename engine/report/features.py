@@ -42,7 +42,7 @@ def rank_figure(table: pl.DataFrame, levels: pl.Series, tunnel: tuple[int, int] 
             panel.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
             panel.yaxis.set_minor_formatter(NullFormatter())
         else:
-            panel.set_ylim(bottom=0)
+            panel.set_ylim(0, 1.05 * panel.get_ylim()[1])
         panel.set(title=title, xlabel="Layer")
         style.layer_axis(panel, 7)
     style.legend(figure, [(key[name], name) for name in names], levels.name or None)

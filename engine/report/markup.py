@@ -14,12 +14,8 @@ Columns = dict[str, tuple[str, str | Callable[[Row], object]]]
 
 MOST_OPEN = 24  # rows of a table that is shown unfolded
 MOST_LISTED = 5000
-_FIGURES = (
-    "score",
-    "chosen_score",
-    "last_score",
-    "gain",
-)  # aligned as numbers, though each row has its format
+# Aligned as numbers and never wrapped, though each row has its format.
+_FIGURES = ("score", "score_low", "chosen_score", "last_score", "gain", "gain_low", "difference", "p_holm")
 _FILTER_FROM = 16  # rows
 
 
