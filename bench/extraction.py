@@ -23,6 +23,7 @@ from tunnelprobe.allocator import reusing_memory
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import Backbone, load_backbone
+from tunnelprobe.bench.texts import bench_texts
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.folders import walk
@@ -77,6 +78,8 @@ def bench_extract(
     n_images: int | None = None,
     size: int = 224,
     layers: str = "convs",
+    texts: PathLike | None = None,
+    model: str | None = None,
     device: str = "auto",
     progress: Progress | None = None,
 ) -> pl.DataFrame:
@@ -85,7 +88,15 @@ def bench_extract(
     Each precision's rows begin with its fastest peer, and `speedup` is over that. `forward_share` is of the
     faster forward pass at that precision, with its input already on the device. `error` is the largest
     relative difference of a layer from the plain float32 peer's. No method's float32 uses TF32.
+
+    With a table of `texts`, it times `model`, by default MiniLM, on those.
     """
+    if texts is not None:
+        if (images, n_images, size, layers) != (None, None, 224, "convs"):
+            raise InputError("--texts goes with --model and --device only. Leave out the flags for images.")
+        return bench_texts(texts, model, device, progress)
+    if model is not None:
+        raise InputError("--model is for --texts. Images are timed with ResNet-18.")
     target = resolve_device(device)
     if n_images is None:
         n_images = 8192 if target.type == "cuda" else 512

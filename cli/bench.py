@@ -101,11 +101,18 @@ def extract(
     ] = None,
     size: Annotated[int, typer.Option(metavar="PX", help="The input side, in pixels.")] = 224,
     layers: Annotated[str, typer.Option(metavar="NAME", help="convs or auto.")] = "convs",
+    texts: Annotated[
+        Path | None, typer.Option(metavar="TABLE", help="Time its text column, beside a transformers loop.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="hf:REPO", help="For --texts. Default: MiniLM.")
+    ] = None,
     device: Device = "auto",
     json: Json = False,
 ) -> None:
     """Images a second with ResNet-18, beside a DataLoader with PIL and hooks, and a bare forward pass."""
-    _run("extract", json, images=images, n_images=n_images, size=size, layers=layers, device=device)
+    of_images = {"images": images, "n_images": n_images, "size": size, "layers": layers}
+    _run("extract", json, texts=texts, model=model, device=device, **of_images)
 
 
 @bench.command()

@@ -88,6 +88,7 @@ SUBJECTS = {
     "probes.md": ["fit"],
     "targets.md": ["fit"],
     "using.md": ["predict"],
+    "text-and-sound.md": ["extract"],
     "troubleshooting.md": ["extract", "fit", "metrics", "compare"],
 }
 

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from sequence_models import saved, sentences, text_model
 from torch.utils.data import DataLoader
 
 from tunnelprobe.bench import extraction
@@ -89,3 +90,12 @@ def test_on_a_gpu_no_method_gets_tf32_or_is_timed_on_a_shape_that_it_has_not_met
 def test_a_folder_with_no_images_is_refused(tmp_path):
     with pytest.raises(InputError, match="not a folder of images"):
         bench_extract(tmp_path)
+
+
+def test_every_timed_method_computes_the_same_features_of_texts(tmp_path):
+    pl.DataFrame(sentences(60), ["text", "label"], orient="row").write_csv(tmp_path / "t.csv")
+    table = bench_extract(texts=tmp_path / "t.csv", model=saved(text_model(), tmp_path / "m"), device="cpu")
+    in_order, by_length, ours = table["error"]
+    assert in_order == 0
+    assert by_length < 1e-5 < ours < 1e-3  # stored as float16
+    assert table["speedup"][0] == table["over_sorted"][1] == 1
