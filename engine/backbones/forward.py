@@ -15,7 +15,7 @@ from tunnelprobe.backbones.layers import Layer, LayerPlan
 from tunnelprobe.backbones.lengths import ByLength, Run
 from tunnelprobe.backbones.pooling import pool
 from tunnelprobe.data.encoder import Inputs
-from tunnelprobe.data.modalities import IMAGE
+from tunnelprobe.data.modalities import IMAGE, TEXT
 from tunnelprobe.devices import exact_float32
 from tunnelprobe.errors import Flag, InputError
 
@@ -38,6 +38,7 @@ class _Taps:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._features: dict[str, Tensor] = {}
         self._n_rows = 0
+        self._n_tokens: int | None = None
         self._mask: Tensor | None = None
         self._channels_last = True
 
@@ -84,6 +85,12 @@ class _Taps:
         if layer.any_length and tensor is not None and tensor.ndim == 3:
             axis = layer.layout.index("T")
             expected = (*expected[:axis], tensor.shape[axis], *expected[axis + 1 :])
+            if self._n_tokens is not None and tensor.shape[axis] > self._n_tokens:
+                raise InputError(
+                    f"The layer {layer.name} has {tensor.shape[axis]} positions for {self._n_tokens} tokens. "
+                    f"{self._backbone.spec} adds padding or tokens of its own, which cannot be told from the "
+                    "text's. Use another model."
+                )
         if tensor is None or tensor.shape != expected:
             found = "no tensor" if tensor is None else f"the shape {tuple(tensor.shape)}"
             raise InputError(
@@ -139,6 +146,7 @@ class _Taps:
     def _forward(self, inputs: Inputs) -> dict[str, Tensor]:
         self._counts.clear()
         self._features, self._n_rows, self._mask = {}, len(inputs), inputs.mask
+        self._n_tokens = inputs.arguments[0].shape[1] if self._backbone.encoder.modality == TEXT else None
         autocast = torch.autocast(inputs.arguments[0].device.type, torch.bfloat16, enabled=self._bfloat16)
         with torch.no_grad(), exact_float32(), autocast, suppress(_Finished):
             self._backbone(

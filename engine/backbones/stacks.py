@@ -18,7 +18,8 @@ def sequence_layers(trace: Trace, found: list[Port]) -> list[Port]:
     """`found` is what `Structure` gives."""
     calls = list(trace.root.descendants())
     blocks = [port.call for port in found if port.side == "output" and _has_shortcut(trace, port.call)]
-    blocks = list(dict.fromkeys(item for block in blocks if (item := _item(block, blocks)))) or blocks
+    kinds = Counter(type(call.module) for call in calls)
+    blocks = list(dict.fromkeys(item for block in blocks if (item := _item(block, kinds)))) or blocks
     if not blocks:
         tables = [call.output for call in calls if isinstance(call.module, nn.Embedding) and call.output.node]
         return list(dict.fromkeys([*tables[:1], *found]))
@@ -39,16 +40,13 @@ def _has_shortcut(trace: Trace, call: Call) -> bool:
     return any(map(is_join, trace.nodes[call.start : call.stop])) and call.input.shape is not None
 
 
-def _item(block: Call, blocks: list[Call]) -> Call | None:
-    """The outermost item of a list around a block, in which no kind of block repeats."""
-    item = None
-    for call in block.lineage():
-        kinds = Counter(type(other.module) for other in blocks if call in other.lineage())
-        if max(kinds.values()) > 1:
-            break
-        if call.path.rpartition(".")[2].isdigit():
-            item = call
-    return item
+def _item(block: Call, kinds: Counter[type[nn.Module]]) -> Call | None:
+    """Of the list items around a block, the outermost whose kind runs more than once; else the nearest."""
+    items = [call for call in block.lineage() if call.path.rpartition(".")[2].isdigit()]
+    repeated = [
+        call for call in items if kinds[type(call.module)] > 1 and type(call.module) is not nn.Sequential
+    ]
+    return repeated[-1] if repeated else next(iter(items), None)
 
 
 def _norms(trace: Trace, call: Call, before: Port) -> bool:

@@ -199,6 +199,12 @@ def test_an_option_for_texts_is_refused_for_images(options, tmp_path):
         tunnelprobe.list_layers("paper:vggm-11", size=32, **options)
 
 
+def test_a_model_that_pads_by_itself_is_refused(tmp_path):
+    model, own = text_model("longformer", attention_window=4)
+    with pytest.raises(InputError, match="20 positions for 17 tokens"):
+        extracted(model, tmp_path / "c.zarr", tokenizer=own)
+
+
 def test_a_folder_that_lacks_its_tokenizer_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"The tokenizer of .* could not be loaded"):
         extracted(saved(text_model()[:1], tmp_path / "model"), tmp_path / "c.zarr")

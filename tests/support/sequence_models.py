@@ -56,6 +56,7 @@ TEXT_MODELS = {
     "gpt_neox": SIZES,
     "t5": {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2},
     "bart": PAIRED,
+    "mobilebert": SIZES | {"embedding_size": 8, "intra_bottleneck_size": 8, "trigram_input": False},
     "fnet": SIZES,  # it mixes every position, padding too
 }
 SOUND_MODELS = {
@@ -86,10 +87,10 @@ def _random(kind, settings, auto=transformers.AutoModel):
     return model
 
 
-def text_model(kind="bert", auto=transformers.AutoModel):
+def text_model(kind="bert", auto=transformers.AutoModel, **settings):
     causal = kind in ("gpt2", "llama", "gpt_neox")
     own = tokenizer(marks=not causal, padding_side="left" if causal else "right")
-    return _random(kind, TEXT_MODELS[kind] | IDS, auto), own
+    return _random(kind, TEXT_MODELS.get(kind, SIZES) | IDS | settings, auto), own
 
 
 def sound_model(kind="wav2vec2"):
