@@ -80,6 +80,11 @@ def _base_and_adapter(transformers: Any, request: Request) -> tuple[str, Path | 
             Flag("weights"),
             ".",
         )
+    if request.weights is not None:
+        raise InputError(
+            f"{request.spec} holds an adapter, which ", Flag("weights"), f" would leave out. Give hf:{base} "
+            "for those weights alone, or merge the adapter into them with peft.",
+        )  # fmt: skip
     if request.pretrained and not Path(request.name).is_dir():
         transformers.utils.cached_file(request.name, adapters.FILES[0])
     return base, Path(found).parent

@@ -33,6 +33,8 @@ def test_an_adapters_folder_is_merged_into_its_base_model(tmp_path):
         assert list(found) == list(plain)
         assert_same(list(found.values())[-1], expected)
     assert not torch.allclose(list(plain.values())[-1], expected, atol=1e-2)
+    with pytest.raises(InputError, match="holds an adapter, which --weights would leave out"):
+        load_backbone(f"hf:{folder}", weights=base / "model.safetensors")
 
 
 def test_any_module_takes_an_adapter_but_only_a_whole_one(tmp_path):
