@@ -50,6 +50,6 @@ def export(probes: Probes, **given: Any) -> None:
         f"Time for an input on this CPU: {1000 * row['seconds']:.3g} ms, against "
         f"{1000 * row['backbone_seconds']:.3g} ms for the whole backbone "
         f"({abs(saved):.0%} {'less' if saved >= 0 else 'more'}).\n"
-        f"It agrees with predict to {row['difference']:.0e} of the largest output."
+        f"It agrees with predict to {row['difference']:.0e} of the outputs' range."
     )
     print(f"Wrote model.pt2 ({format_size(row['bytes'])}) and model.json to {out}.", file=sys.stderr)

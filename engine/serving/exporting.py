@@ -32,7 +32,7 @@ PROGRAM, DESCRIPTION = "model.pt2", "model.json"
 
 _MARKER = "tunnelprobe_export"
 _CHECKED_BATCHES = (1, 2, 5)
-_TOLERANCE = 1e-3  # of the largest output
+_TOLERANCE = 1e-3  # of the range of the outputs
 _TIMED_ROWS, _TIMED_PASSES = 4, 5
 _CPU = torch.device("cpu")
 _DESCRIBED = ("backbone", "dataset", "layer", "target", "solver", "shots", "seed", "score_name", "score")
@@ -49,7 +49,7 @@ def export(options: ExportOptions) -> pl.DataFrame:
 
     The program is saved, loaded and compared with `predict` first. The one row returned has its `parameters`
     and `seconds` for an input on this CPU beside the whole backbone's, its `bytes`, and the `difference`
-    from `predict` as a share of the largest output.
+    from `predict` as a share of the outputs' range.
     """
     out = Path(options.out)
     _check_folder(out, [PROGRAM, DESCRIPTION])
@@ -102,9 +102,11 @@ def _compare(program: nn.Module, predictor: Predictor, interface: Interface) -> 
         expected = torch.cat([predictor.linear(features_of(values).double()) for values, _ in trials])
     with exact_float32():
         found = torch.cat([program(*arguments) for _, arguments in trials])
-    difference = float((found - expected).abs().max() / expected.abs().max())
+    # A regression's values may lie far from 0, where float32 has no finer steps.
+    scale = torch.maximum(expected.max() - expected.min(), expected.abs().max() / 100)
+    difference = float((found - expected).abs().max() / scale)
     if not difference <= _TOLERANCE:
-        cause = f"its program differs from predict by {difference:.2g} of the largest output"
+        cause = f"its program differs from predict by {difference:.2g} of the outputs' range"
         raise refusal(embedder.backbone.spec, cause)
     return difference
 
