@@ -8,6 +8,8 @@ from tunnelprobe.scores import SCORES
 
 Row = Mapping[str, Any]
 
+SURE, _DISAGREE = "beyond noise", "validation and test disagree"
+
 
 def layer_text(index: int, name: str) -> str:
     return f"layer {index}" if name == str(index) else f"layer {index} ({name})"
@@ -33,59 +35,58 @@ def _gain(row: Row) -> str:
     return f"{text} (95% interval {gain_text(name, row['gain_low'])} to {gain_text(name, row['gain_high'])})"
 
 
+def _best(row: Row) -> str:
+    return f"{layer_text(row['best_layer'], row['best_layer_name'])}, at {scored(row, 'best_score')}"
+
+
+def _chance(row: Row) -> str:
+    level = row["chance_score"]
+    return "" if level is None else f" Chance is {score_text(row['score_name'], level)}."
+
+
+def _hindsight(row: Row) -> str:
+    return f"an earlier layer beats the last beyond noise. The best there is {_best(row)}."
+
+
 def advise(row: Row) -> tuple[str, str]:
     """A reading of a few words, and the sentences that it stands for. `row` has the columns of `metrics`."""
     layer, score = layer_text(row["chosen_layer"], row["chosen_layer_name"]), scored(row, "chosen_score")
-    best = f"{layer_text(row['best_layer'], row['best_layer_name'])}, at {scored(row, 'best_score')}"
     own_folds = set((row["fold_layers"] or "").split()) - {str(row["chosen_layer"])}
     picked = "each fold's own choice of layer" if own_folds else layer
-    chance = (
-        ""
-        if row["chance_score"] is None
-        else f" Chance is {score_text(row['score_name'], row['chance_score'])}."
-    )
     if row["control"] is not None:
-        return (
-            "control",
-            f"a control, so no layer is advised. The score is {score}.{chance}",
-        )
+        return "control", f"a control, so no layer is advised. The score is {score}.{_chance(row)}"
     if row["above_chance"] is False:
-        return (
-            "at chance",
-            f"no layer is clearly above chance, so none is advised. The best is {best}.{chance}",
-        )
+        text = f"no layer is clearly above chance, so none is advised. The best is {_best(row)}."
+        return "at chance", text + _chance(row)
     if row["gain"] is None:
         why = "The last layer was not probed."
         return "last layer not probed", f"of the layers probed, {picked} is picked. It scores {score}. {why}"
-    if row["gain_significant"]:
-        subject = picked.capitalize() if own_folds else "It"
-        return "beyond noise", f"use {layer}. {subject} scores {score}, {_gain(row)}."
-    hindsight = f"an earlier layer beats the last beyond noise. The best there is {best}"
     if stays_at_last(row):
-        if row["tunnel_significant"]:
-            text = f"validation picks the last layer, {layer}, which scores {score}. But on test {hindsight}."
-            return "validation and test disagree", text
-        if row["best_score"] == row["last_score"]:
-            return "the last layer is best", f"use the last layer, {layer}. It scores {score}."
-        text = f"validation picks the last layer, {layer}. It scores {score}. The best on test is {best}."
-        return "validation picks the last layer", text
-    if row["gain_low"] is None:
-        reading, text = "no interval", f"{picked} scores {score}, {_gain(row)}."
-    elif row["gain_high"] < 0:
-        reading, text = (
-            "the last layer tests better",
-            f"validation's choice fails on test: {picked} gives {_gain(row)}.",
-        )
-    else:
-        last = scored(row, "last_score")
-        reading, text = (
-            "within noise",
-            f"no clear gain. The last layer scores {last}, and {picked} gives {_gain(row)}.",
-        )
+        return _at_last(row, f"the last layer, {layer}. It scores {score}.")
+    # Without an interval, the test of the tunnel is that of the best layer's gain.
+    is_best = row["gain_low"] is None and row["best_layer"] == row["chosen_layer"] and not own_folds
+    if row["gain_significant"] or (is_best and row["tunnel_significant"]):
+        subject = picked.capitalize() if own_folds else "It"
+        return SURE, f"use {layer}. {subject} scores {score}, {_gain(row)}."
+    reading, text = _without_gain(row, picked)
     if not row["tunnel_significant"]:
         return reading, text
-    if row["best_layer"] == row["chosen_layer"] and not own_folds and row["gain_low"] is None:
-        return "beyond noise", f"use {layer}. It scores {score}, {_gain(row)}."
-    return "validation and test disagree" if row[
-        "gain"
-    ] < 0 else reading, f"{text} On test, though, {hindsight}."
+    reading = reading if row["best_layer"] == row["chosen_layer"] else _DISAGREE
+    return reading, f"{text} On test, though, {_hindsight(row)}"
+
+
+def _at_last(row: Row, last: str) -> tuple[str, str]:
+    if row["tunnel_significant"]:
+        return _DISAGREE, f"validation picks {last} But on test {_hindsight(row)}"
+    if row["best_score"] == row["last_score"]:
+        return "the last layer is best", f"use {last}"
+    return "validation picks the last layer", f"validation picks {last} The best on test is {_best(row)}."
+
+
+def _without_gain(row: Row, picked: str) -> tuple[str, str]:
+    if row["gain_low"] is None:
+        return "no interval", f"{picked} scores {scored(row, 'chosen_score')}, {_gain(row)}."
+    gives = f"The last layer scores {scored(row, 'last_score')}, and {picked} gives {_gain(row)}."
+    if row["gain_high"] < 0:
+        return "the last layer tests better", f"validation's choice fails on test. {gives}"
+    return "within noise", f"no clear gain. {gives}"

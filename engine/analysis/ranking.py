@@ -29,10 +29,7 @@ RANK_COLUMNS = (
 
 _PROBLEM = ["dataset", "target", "test_on"]
 _WAYS = ["solver", "task", "score_name", "folds", "rival_settings"]
-_TESTS = dict.fromkeys(["difference_low", "difference_high", "p_value", "p_holm"], pl.Float64) | {
-    "note": pl.String
-}
-_MERIT = SIGN * pl.col("chosen_score")
+_TESTS = ["difference_low", "difference_high", "p_value", "p_holm"]
 
 
 def rank(
@@ -75,8 +72,13 @@ def _contests(cases: pl.DataFrame) -> list[pl.DataFrame]:
     keys = [*_PROBLEM, "shots", *_WAYS]
     # A solver's defaults may follow the backbone's family, so settings part only those of one backbone.
     several = pl.col("backbone").is_duplicated().any().over(keys[:-1])
-    rows = cases.with_row_index("case").filter(~IS_SHUFFLED).with_columns(merit=_MERIT.round(12))
-    rows = rows.with_columns(rival_settings=pl.when(several).then("settings"))
+    rows = (
+        cases.with_row_index("case")
+        .filter(~IS_SHUFFLED)
+        .with_columns(
+            merit=(SIGN * pl.col("chosen_score")).round(12), rival_settings=pl.when(several).then("settings")
+        )
+    )
     return rows.sort(*in_order(*keys), -pl.col("merit"), *in_order("backbone")).partition_by(keys)
 
 
@@ -115,7 +117,7 @@ def rank_backbones(measures: Measures) -> pl.DataFrame:
 
 
 def _against_leader(rivals: pl.DataFrame, chosen: list[Measured | None]) -> pl.DataFrame:
-    """`_TESTS`. Any backbone might have led, so every pair counts as tried."""
+    """`_TESTS` and a note. Any backbone might have led, so every pair counts as tried."""
     measured = [one for case in rivals["case"] if (one := chosen[case])]
     # Groups, and the blocks of rows that follow from them, must be the same on both sides.
     paired = len(measured) == rivals.height and all(one.resembles(measured[0]) for one in measured)
@@ -135,7 +137,7 @@ def _against_leader(rivals: pl.DataFrame, chosen: list[Measured | None]) -> pl.D
     tests = np.full((rivals.height, 4), np.nan)
     tests[1:, 2:] = np.stack([p_values[:others], holm(p_values)[:others]], axis=1)
     tests[1 : 1 + len(ends), :2] = np.reshape(ends, (-1, 2))
-    table = pl.DataFrame(tests, list(_TESTS)[:4], orient="row").fill_nan(None)
+    table = pl.DataFrame(tests, _TESTS, orient="row").fill_nan(None)
     return table.with_columns(rivals.select(note=_note(rivals, paired)))
 
 

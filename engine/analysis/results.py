@@ -133,7 +133,7 @@ def _read_one(source: TableSource, asked: Asked, renamed: dict[str, str]) -> pl.
         *(pl.col(name).fill_null(value) for name, value in FIRST_AIM.items()),
         pl.col("solver_settings").fill_null(pl.col("settings")),
     )
-    if "random_init" in table.columns:  # a variable, as studies have long had it
+    if "random_init" in table and not table.schema["random_init"].is_nested():  # a study's variable
         untrained = (
             pl.col("random_init").cast(pl.String, strict=False).str.to_lowercase().is_in(["true", "1"])
         )

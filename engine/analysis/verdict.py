@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from tunnelprobe.analysis import claims
-from tunnelprobe.analysis.advice import Row, advise, layer_text, scored
+from tunnelprobe.analysis.advice import SURE, Row, advise, layer_text, scored
 from tunnelprobe.analysis.caveats import caveats, method
 from tunnelprobe.analysis.intervals import ALPHA
 from tunnelprobe.analysis.ranking import rank_backbones
@@ -64,7 +64,7 @@ def verdict(measures: Measures) -> Verdict:
     sentences = [_tunnel_text(row, _run_text(row, names)) for row in rows]
     ranking = rank_backbones(measures)
     return Verdict(
-        layers.with_columns(sure=pl.col("reading") == "beyond noise"),
+        layers.with_columns(sure=pl.col("reading") == SURE),
         backbones.with_columns(sentence=pl.Series(sentences, dtype=pl.String)),
         ranking,
         list(_winners(ranking)),

@@ -168,6 +168,8 @@ def test_checkpoints_folders_and_controls_join_a_study(original, tmp_path, no_re
         ("mine", False, "lab", None, 2),
         ("trained_a", False, None, 2, 1),
     ]
+    assert table["verdict"][0] == "control"
+    assert pl.read_csv(tmp_path / "out/ranking.csv")["dataset"].to_list() == [*"aaabbb"]
     torch.save(build_paper_model(spec).state_dict(), tmp_path / "mine.pt")
     assert set(run(tmp_path, dry_run=True).filter(status="changed")["backbone"]) == {"mine"}
 
