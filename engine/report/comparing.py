@@ -4,7 +4,16 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from tunnelprobe.analysis.recipes import CASE, RECIPE, dataset_text, follows, natural, recipe_text, varying
+from tunnelprobe.analysis.recipes import (
+    CASE,
+    RECIPE,
+    SOLVING,
+    dataset_text,
+    follows,
+    natural,
+    recipe_text,
+    varying,
+)
 from tunnelprobe.analysis.rows import levels_of, naming_none, sorted_levels
 from tunnelprobe.analysis.scales import SIGN, score_words
 from tunnelprobe.report import absolute, curves, style
@@ -117,12 +126,14 @@ def _overlay(findings: Findings, probes: pl.DataFrame, by: str) -> Iterator[Char
     if not len(names := sorted_levels(levels)):
         return
     if by in _ONE_UNIT and probes.n_unique(["dataset", *apart]) <= _MOST_PANELS:
-        panels = _lines(probes.with_columns(level=levels_of(levels)).drop_nulls("level"), by, apart)
-        look = absolute.looks(pl.concat(panels), names, ordered=by == "shots")
-        words = score_words(probes["score_name"])
-        caption = f"Test {words} at every layer probed, by {by}.{_controls(probes)}{over_seeds(probes)}"
-        for name, page in _pages(f"by {by}", panels):
-            yield Chart(name, caption, absolute.depth_figure(page, look, by if by in RECIPE else None))
+        probes = probes.with_columns(level=levels_of(levels)).drop_nulls("level")
+        look = absolute.looks(pl.concat(_lines(probes, by, apart)), names, ordered=by == "shots")
+        solving = [name for name in apart if name in SOLVING]  # a figure for each, named after it
+        for part in probes.partition_by(solving) if solving else [probes]:
+            words, recipe = score_words(part["score_name"]), recipe_text(part.row(0, named=True), solving)
+            caption = f"Test {words} at every layer probed, by {by}.{_controls(part)}{over_seeds(part)}"
+            for name, page in _pages(f"by {by} {recipe}", _lines(part, by, apart)):
+                yield Chart(name, caption, absolute.depth_figure(page, look, by if by in RECIPE else None))
         return
     if by == "dataset":
         probes = probes.with_columns(is_id=False)

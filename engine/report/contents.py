@@ -26,7 +26,11 @@ _PER_FOREST = 24
 
 @takes(FigureOptions)
 def figures(asked: FigureOptions) -> dict[str, Figure]:
-    """The figures of `write_report` by name, as Matplotlib figures to change or save."""
+    """The figures of `write_report` by name, as Matplotlib figures to change or save.
+
+    SHAP Slope is among them unless `effects` is False.
+    """
+    asked = replace(asked, effects=asked.effects is not False)
     return {chart.name: chart.figure for charts in draw(work_out(asked)).values() for chart in charts}
 
 

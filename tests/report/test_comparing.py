@@ -114,7 +114,14 @@ def test_shap_slope_runs_only_when_asked_for(monkeypatch):
     table = grid((3,), (32, 64), (10, 100), ("cnn",), 1)
     assert "Add it with --effects" in work_out(FigureOptions(table)).effects.remarks[-1]
     with pytest.raises(AssertionError, match="SHAP Slope ran"):
-        figures(table, effects=True)
+        work_out(FigureOptions(table, effects=True))
+
+
+def test_figures_keep_their_released_names(monkeypatch):
+    monkeypatch.setattr("tunnelprobe.report.contents._curves", lambda _: ())  # slow, and beside the point
+    assert "shap-retained" in figures(grid((3,), (32, 64), (10, 100), ("cnn",), 1))
+    both = [rivals(solver=solver) for solver in ("logistic", "ridge")]
+    assert {"by-backbone-logistic", "by-backbone-ridge"} <= set(figures(both, by="backbone"))
 
 
 def test_epochs_are_in_order():
