@@ -25,15 +25,18 @@ def blocks(page, language):
 def test_the_readmes_examples_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_images(tmp_path / "data/pets", train=5, test=2)
-    save_image(tmp_path / "new.jpg", 0)
+    save_image(tmp_path / "new-photos/new.jpg", 0)
     lines = [shlex.split(line, comments=True) for line in "".join(blocks("README.md", "sh")).splitlines()]
     commands = [words[1:] for words in lines if words[0] == "tunnelprobe"]
-    assert [words[0] for words in commands] == ["demo", "extract", "fit", "metrics", "report"]
-    for words in commands[1:]:  # the demo has a test of its own
+    assert [words[0] for words in commands[:5]] == ["extract", "fit", "report", "predict", "export"]
+    for words in commands:
         result = cli(*words)
         assert result.status == 0, result.err
     from_the_shell, names = pl.read_csv("probes.csv"), {}
-    exec(blocks("README.md", "python")[0], names)
+    exec("\n".join(blocks("README.md", "python")), names)
+    assert names["predictions"]["prediction"].equals(pl.read_csv("predictions.csv")["prediction"])
+    assert names["logits"].shape == (1, 3)
+    assert "untrained" in Path("paper/scores.tex").read_text() and Path("paper/scores.pdf").exists()
     assert names["probes"]["accuracy"].equals(from_the_shell["accuracy"])
     assert names["probe"](names["features"]).shape == (1, 3)
     assert names["best"]["chosen_layer_name"] in Path("report.html").read_text()

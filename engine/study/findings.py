@@ -27,6 +27,7 @@ from tunnelprobe.analysis.tunnel import (
 from tunnelprobe.cluster import Job
 from tunnelprobe.columns import REFUSED_VARIABLES
 from tunnelprobe.errors import InputError, suggest, warn
+from tunnelprobe.files import printable
 from tunnelprobe.names import as_names
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.report.page import write_report
@@ -132,7 +133,7 @@ def analysis_jobs(
     def gather() -> None:
         parts = [
             pl.read_parquet(path, glob=False).with_columns(
-                *_constants(backbone, backbone.variables), store=pl.lit(str(store_beside(path)))
+                *_constants(backbone, backbone.variables), store=pl.lit(printable(store_beside(path)))
             )
             for backbone in study.backbones
             for dataset in backbone.datasets

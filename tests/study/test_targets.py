@@ -81,12 +81,12 @@ def test_every_task_runs_and_only_what_changed_runs_again(folder):
     assert run(folder, STUDY, drop_caches=True)["error"].drop_nulls().to_list() == []
     table = pl.read_csv(folder / "out/metrics.csv")
     assert set(table["dataset", "target", "score_name", "folds", "test_on", "control"].rows()) == {
-        ("scans", "age", "mae", 3, None, None),
-        ("scans", "tags", "average_precision", None, None, None),
+        ("scans", "age", "mae", 3, None, "untrained"),
+        ("scans", "tags", "average_precision", None, None, "untrained"),
         ("scans", "tags", "average_precision", None, None, "shuffled labels"),
-        ("near", "label", "accuracy", None, None, None),
-        ("near", "label", "accuracy", None, "far", None),
-        ("far", "label", "accuracy", None, None, None),
+        ("near", "label", "accuracy", None, None, "untrained"),
+        ("near", "label", "accuracy", None, "far", "untrained"),
+        ("far", "label", "accuracy", None, None, "untrained"),
     }
     age = table.filter(target="age").row(0, named=True)
     assert (age["n_groups"], age["task_variable"], len(age["fold_layers"].split())) == (8, "none", 3)
