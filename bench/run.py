@@ -13,6 +13,7 @@ _MODULES = {
     "cache": "storage",
     "metrics": "metrics",
     "kernels": "kernels",
+    "monitor": "monitor",
 }
 
 

@@ -116,6 +116,21 @@ def extract(
 
 
 @bench.command()
+def monitor(
+    n_images: Annotated[int, typer.Option(metavar="N", help="Generated images, in 10 classes.")] = 2000,
+    data: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Draw them from this dataset instead.")
+    ] = None,
+    size: Annotated[int, typer.Option(metavar="PX", help="The input side, in pixels.")] = 224,
+    steps: Annotated[int, typer.Option(metavar="N", help="Steps to time.")] = 2,
+    device: Device = "auto",
+    json: Json = False,
+) -> None:
+    """A monitor's step with ResNet-18, beside a bare forward pass, and the memory after each."""
+    _run("monitor", json, n_images=n_images, data=data, size=size, steps=steps, device=device)
+
+
+@bench.command()
 def cache(
     cache: Annotated[
         Path | None, typer.Option(metavar="CACHE.zarr", help="Your cache. Default: features of the digits.")

@@ -23,6 +23,7 @@ _FIRST = (
     "Probes",
     "Targets",
     "Splits",
+    "Monitor",
 )
 _LAST = ("Cache", Options.title, "Running")
 

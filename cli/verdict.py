@@ -27,7 +27,7 @@ _SHOWN = {
 def _print_metrics(table: "pl.DataFrame", per: str) -> None:
     from tunnelprobe.analysis.recipes import varying
 
-    shown = ["backbone", *varying(table), *_SHOWN[per]]
+    shown = ["backbone", *["step"] * ("step" in table), *varying(table), *_SHOWN[per]]
     if (table["score_name"] != "accuracy").any():
         shown = [name.replace("chosen_accuracy", "chosen_score") for name in shown]
         shown.insert(-len(_SHOWN[per]), "score_name")
@@ -94,12 +94,13 @@ def rank(probes: Probes, score: Score = None, out: Out = None) -> None:
     check_output(out, "rank", probes)
     with progress_bars() as progress:
         measures = measure(read_curves(probes, None, Asked(score)), bootstrap=True, progress=progress)
-    said = verdict(measures)
+    said = verdict(measures := measures.at_last_steps())
     table = rank_table(measures, said.ranking)
     if out is not None:
         write_table(table, out)
     apart = [name for name in varying(table.with_columns(seed=None)) if name != "backbone"]
     apart += ["score_name"] * ("score_name" not in apart and bool((table["score_name"] != "accuracy").any()))
+    apart += ["step"] * ("step" in table)
     tests = ["difference", "difference_low", "difference_high", "p_holm"]
     means = ["mean_rank"] * bool((table["n_datasets"] > 1).any())
     print_table(

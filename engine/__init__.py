@@ -1,4 +1,4 @@
-"""Find the layer of a vision model that transfers best. The names in `__all__` are the public API."""
+"""Find the layer of a network that transfers best. The names in `__all__` are the public API."""
 
 import sys
 from importlib import import_module
@@ -20,12 +20,14 @@ if _HERE.name == "engine" and (_spec := PathFinder.find_spec("tunnelprobe.kernel
 
 # Imported on first use, since torch alone takes seconds.
 _HOMES = {
+    "Monitor": "monitoring.monitor",
     "benchmark": "bench.run",
     "cache_info": "cache.info",
     "compare": "analysis.paired",
     "compression": "analysis.compression",
     "doctor": "bench.doctor",
     "embed": "extraction.embedding",
+    "entropy_loss": "training.entropy",
     "export": "serving.exporting",
     "extract": "extraction.run",
     "figures": "report.contents",
@@ -49,6 +51,7 @@ __all__ = [
     "CacheError",
     "InputError",
     "MissingExtraError",
+    "Monitor",
     "ProgressEvent",
     "TunnelprobeError",
     "TunnelprobeWarning",
@@ -58,6 +61,7 @@ __all__ = [
     "compression",
     "doctor",
     "embed",
+    "entropy_loss",
     "export",
     "extract",
     "figures",
@@ -91,6 +95,7 @@ if TYPE_CHECKING:
     from tunnelprobe.extraction.embedding import embed
     from tunnelprobe.extraction.listing import list_layers
     from tunnelprobe.extraction.run import extract
+    from tunnelprobe.monitoring.monitor import Monitor
     from tunnelprobe.probes.run import fit
     from tunnelprobe.report.contents import figures
     from tunnelprobe.report.heat_maps import similarity
@@ -100,6 +105,7 @@ if TYPE_CHECKING:
     from tunnelprobe.serving.probe import load_probe
     from tunnelprobe.study.demo import run_demo
     from tunnelprobe.study.run import run_study
+    from tunnelprobe.training.entropy import entropy_loss
     from tunnelprobe.training.run import train
 else:
 

@@ -72,6 +72,7 @@ WRITERS = {
 }
 
 RECIPE_COLUMNS = (
+    "step",
     *("target", "task", "score_name", "solver", "shots", "seed", "folds", "settings", "test_on", "control"),
 )
 # What LaTeX and Markdown show of a wide table, after its backbone, dataset and recipe.

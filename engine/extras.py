@@ -7,7 +7,7 @@ from typing import Literal
 
 from tunnelprobe.errors import MissingExtraError
 
-Extra = Literal["dali", "cupy", "cuml", "hf", "peft", "dask", "tiff", "sound"]
+Extra = Literal["dali", "cupy", "cuml", "hf", "peft", "dask", "tiff", "sound", "lightning"]
 
 _MODULES = {
     "dali": "nvidia.dali",
@@ -18,6 +18,7 @@ _MODULES = {
     "dask": "distributed",
     "tiff": "tifffile",
     "sound": "soundfile",
+    "lightning": "pytorch_lightning",
 }
 
 

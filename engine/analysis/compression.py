@@ -17,6 +17,7 @@ from tunnelprobe.tables import check_output, write_table
 
 IntArray = NDArray[np.int64]
 
+_MAX_ROWS, _THRESHOLD = 10_000, 1e-3
 _MAX_FEATURES = 8000  # as in Masarczyk et al. 2023
 _TSNE_CLASSES, _TSNE_ROWS = 8, 800
 MEASURES = {
@@ -44,8 +45,8 @@ def compression(
     datasets: Names | None = None,
     layers: Names | None = None,
     split: str = "train",
-    max_rows: int = 10_000,
-    threshold: float = 1e-3,
+    max_rows: int = _MAX_ROWS,
+    threshold: float = _THRESHOLD,
     seed: int = 0,
     out: PathLike | None = None,
     progress: Progress | None = None,
@@ -58,6 +59,22 @@ def compression(
     check_output(out, "compression")
     max_rows, seed = whole(2).check("max_rows", max_rows), whole(0).check("seed", seed)
     number("a number between 0 and 1", lambda share: 0 < share < 1).check("threshold", threshold)
+    table = measure_caches(open_caches(caches), datasets, layers, split, max_rows, threshold, seed, progress)
+    if out is not None:
+        write_table(table, out)
+    return table
+
+
+def measure_caches(
+    caches: Sequence[Cache],
+    datasets: Names | None = None,
+    layers: Names | None = None,
+    split: str = "train",
+    max_rows: int = _MAX_ROWS,
+    threshold: float = _THRESHOLD,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> pl.DataFrame:
     jobs = [
         (
             cache,
@@ -65,7 +82,7 @@ def compression(
             cache.dataset(name).split(split),
             match_names(layers, cache.layers, "layer", cache.path),
         )
-        for cache in open_caches(caches)
+        for cache in caches
         for name in as_names(datasets) or default_datasets(cache)
     ]
     if not jobs:
@@ -88,10 +105,7 @@ def compression(
             warn(
                 f"{name} ({cache.backbone}): the rank of some layers is capped by the {len(rows)} rows used."
             )
-    table = pl.DataFrame(found, schema=_SCHEMA)
-    if out is not None:
-        write_table(table, out)
-    return table
+    return pl.DataFrame(found, schema=_SCHEMA)
 
 
 def measure_layer(

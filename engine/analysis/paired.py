@@ -229,7 +229,7 @@ def _warn_of_other_rows(a: pl.DataFrame, b: pl.DataFrame, title: str) -> None:
 
 def _warn_of_repeats(rows: pl.DataFrame, vary: str, keys: list[str], units: list[str]) -> None:
     """Layers and seeds give many pairs from one set of test rows."""
-    shared = [name for name in (*_LAYERS, "seed") if name in keys and rows[name].n_unique() > 1]
+    shared = [name for name in (*_LAYERS, "seed", "step") if name in keys and rows[name].n_unique() > 1]
     if shared and (not units or set(shared) & set(units)):
         remedy = _USE_RANK if vary == "backbone" else "Average them first, with --unit backbone,dataset."
         warn(f'Pairs that differ only in "{shared[0]}" share their test rows, so p is too small. {remedy}')

@@ -44,9 +44,11 @@ def rank(
     `difference` is a backbone's score minus the leader's, with a paired 95% interval. The leader is picked
     on test, so `p_holm` is adjusted over every pair of backbones. Seeds are taken together. `score` is the
     column to measure in place of each probe's own. Backbones that were tested on different rows are refused.
+    One that has steps takes part at its last.
     """
     check_output(out, "rank", as_list(probes))
     measures = measure(read_curves(probes, None, Asked(score)), bootstrap=True, progress=progress)
+    measures = measures.at_last_steps()
     table = rank_table(measures, rank_backbones(measures))
     for text in mixed_rows(measures.cases):
         warn(text)

@@ -41,7 +41,9 @@ def has_aim(table: pl.DataFrame) -> bool:
 
 
 def recipe_of(table: pl.DataFrame) -> list[str]:
-    return [name for name in (RECIPE if has_aim(table) else SOLVING) if name in table.columns]
+    stepped = "step" in table and "backbone" in table and not follows(table, "step", ["backbone"])
+    names = [*(RECIPE if has_aim(table) else SOLVING), *["step"] * stepped]
+    return [name for name in names if name in table.columns]
 
 
 def follows(table: pl.DataFrame, name: str, others: list[str]) -> bool:

@@ -11,6 +11,7 @@ import polars as pl
 
 from tunnelprobe.analysis.following import Asked, follow_own, follow_plain
 from tunnelprobe.analysis.recipes import AIM, CURVE, FIRST_AIM, has_aim, in_order
+from tunnelprobe.analysis.steps import MONITORED, part_steps
 from tunnelprobe.cells import numbers
 from tunnelprobe.columns import LATER_COLUMNS, PROBE_COLUMNS, UNTRAINED, variable_column
 from tunnelprobe.errors import Flag, InputError, suggest, warn
@@ -39,12 +40,14 @@ class Results:
 
     Added to `probes`: `is_id`; `last_index`, the backbone's last layer (null if it was not probed);
     `place`, a layer's depth from 1; `depth`, the number of places; and `beside`, the table's own store.
-    `joined` has the probes of layers side by side, which lie on no curve.
+    `joined` has the probes of layers side by side, which lie on no curve. Each step of a training is a
+    backbone here, and `steps` leads from its name to its `run` and `step`.
     """
 
     probes: pl.DataFrame
     joined: pl.DataFrame
     variables: pl.DataFrame
+    steps: pl.DataFrame
 
 
 def as_list(tables: Tables | None) -> list[TableSource]:
@@ -63,7 +66,7 @@ def read_results(sources: Tables, id: str | None, asked: Asked) -> Results:
     tables = [_read_one(source, asked, renamed) for source in as_list(sources)]
     if not tables:
         raise InputError("no probes table was given. Name at least one.")
-    probes = pl.concat(tables, how="diagonal_relaxed")
+    probes, steps = part_steps(pl.concat(tables, how="diagonal_relaxed"))
     _check_identity(probes)
     joined = probes.filter(pl.col("layer_index").is_null()).unique([*CURVE, "layer"], maintain_order=True)
     if (probes := _drop_repeats(probes.drop_nulls("layer_index"))).is_empty():
@@ -80,6 +83,7 @@ def read_results(sources: Tables, id: str | None, asked: Asked) -> Results:
         raise InputError(f'the backbone "{clash["backbone"]}" has two ID datasets. Name one with --id.')
 
     extra = [c for c in probes.columns if c not in (*PROBE_COLUMNS, *_TEXT, *_INTEGERS, "beside", "plain")]
+    extra = [name for name in extra if not ("step" in probes and name in MONITORED)]
     flat = [c.name for c in probes[extra] if not c.dtype.is_nested() and c.count()]
     by_backbone = composed(probes[["backbone", *flat]]).group_by("backbone")
     n_values = by_backbone.agg(pl.all().drop_nulls().n_unique()).drop("backbone")
@@ -89,7 +93,7 @@ def read_results(sources: Tables, id: str | None, asked: Asked) -> Results:
     )
     for name in (name for name in constant if name in renamed):
         _logger.info('"%s" is a column of the results, so that variable is "%s".', renamed[name], name)
-    return Results(_locate_layers(probes.drop(extra)), joined.drop(extra), variables)
+    return Results(_locate_layers(probes.drop(extra)), joined.drop(extra), variables, steps)
 
 
 def _read_columns(source: TableSource, asked: Asked) -> pl.DataFrame:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
 import polars as pl
@@ -53,6 +54,27 @@ class Measures:
     mean_probes: pl.DataFrame
     cases: pl.DataFrame
     chosen: list[Measured | None]
+
+    def at_last_steps(self) -> "Measures":
+        """With each training as one backbone, at the last of its steps that has scores."""
+        if (steps := self.results.steps).is_empty():
+            return self
+        scored = steps.join(self.cases, on="backbone", how="semi")
+        names = dict(
+            scored.filter(pl.col("step") == pl.col("step").max().over("run"))["backbone", "run"].rows()
+        )
+        backbone = pl.col("backbone")
+        kept = backbone.is_in(list(names)) | ~backbone.is_in(steps["backbone"].to_list())
+
+        def last(table: pl.DataFrame) -> pl.DataFrame:
+            return table.filter(kept).with_columns(backbone.replace(names))
+
+        own = self.results
+        return Measures(
+            Results(last(own.probes), last(own.joined), last(own.variables), steps.clear()),
+            *(last(self.curves), last(self.mean_probes), last(self.cases)),
+            list(compress(self.chosen, self.cases.select(kept).to_series())),
+        )
 
 
 def metrics(
@@ -117,7 +139,14 @@ def read_curves(probes: Tables, id: str | None, asked: Asked) -> Results:
 
 
 def with_variables(table: pl.DataFrame, results: Results) -> pl.DataFrame:
-    return table.join(results.variables, on="backbone", how="left", suffix="_variable", maintain_order="left")
+    """A step of a training gets its run's name back, beside `step`."""
+    table = table.join(
+        results.variables, on="backbone", how="left", suffix="_variable", maintain_order="left"
+    )
+    if results.steps.is_empty():
+        return table
+    runs = pl.col("backbone").replace(results.steps["backbone"], results.steps["run"])
+    return table.select(runs, "^step$", pl.exclude("backbone", "step"))
 
 
 def measure(results: Results, *, bootstrap: bool, progress: Progress | None = None) -> Measures:

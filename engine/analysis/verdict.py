@@ -9,6 +9,7 @@ from tunnelprobe.analysis import claims
 from tunnelprobe.analysis.advice import SURE, Row, advise, layer_text, scored
 from tunnelprobe.analysis.caveats import caveats, method
 from tunnelprobe.analysis.intervals import ALPHA
+from tunnelprobe.analysis.onset import onsets
 from tunnelprobe.analysis.ranking import rank_backbones
 from tunnelprobe.analysis.recipes import AIM, RUN, dataset_text, recipe_text, shots_text, varying
 from tunnelprobe.analysis.scales import ERRORS
@@ -28,6 +29,7 @@ class Verdict:
     `is_id`, a `reading` of a few words, its `advice` in full, and `sure`, for a gain that is beyond noise.
     `backbones` has the columns of `metrics` per backbone, and a `sentence`. `ranking` has those of `rank`.
     The lists are sentences to show as they are. `caveats` go wherever any of the rest does.
+    `onsets` tell of a training's steps, and all else is of its last.
     """
 
     layers: pl.DataFrame
@@ -35,6 +37,7 @@ class Verdict:
     ranking: pl.DataFrame
     winners: list[str]
     tunnels: list[str]
+    onsets: list[str]
     caveats: list[str]
     method: list[str]
 
@@ -47,13 +50,15 @@ class Verdict:
             for row in rows.iter_rows(named=True)
             if advice and rows.height <= _MOST_ROWS
         ]
-        return [*each, *self.tunnels, *self.caveat_lines()]
+        return [*each, *self.tunnels, *self.onsets, *self.caveat_lines()]
 
     def caveat_lines(self) -> list[str]:
         return [f"Caveat: {text}" for text in self.caveats]
 
 
 def verdict(measures: Measures) -> Verdict:
+    onset = list(onsets(measures))
+    measures = measures.at_last_steps()
     cases = measures.cases
     advice = [advise(row) for row in cases.iter_rows(named=True)]
     layers = cases.hstack(pl.DataFrame(advice, {"reading": pl.String, "advice": pl.String}, orient="row"))
@@ -69,6 +74,7 @@ def verdict(measures: Measures) -> Verdict:
         ranking,
         list(_winners(ranking)),
         [*(sentences if len(sentences) <= _MOST_RUNS else _counts(backbones)), *_across_solvers(backbones)],
+        onset,
         list(caveats(cases)),
         list(method(cases)),
     )

@@ -70,6 +70,7 @@ def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = F
     finally:
         for tensor, data in originals:
             tensor.data = data
+        module.train(modes[0][1])  # its own method may drop what it kept for evaluation
         for part, training, compiled in modes:
             part.training = training
             if compiled is not None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tunnelprobe.backbones.paper_networks import ResNet, VGGm, ViT
 from tunnelprobe.errors import InputError, suggest
+from tunnelprobe.identity import added
 
 MAX_DEPTH = 1000
 MAX_WIDTH = 16
@@ -25,6 +26,7 @@ class Architecture:
     stem: int
     spatial_reduction: float
     width: float = 1.0
+    projector: bool = added(False)
 
     def __post_init__(self) -> None:
         least = {"vggm": 6, "resnet": 10, "vit": 1}[self.kind]
@@ -56,8 +58,22 @@ class Architecture:
         dagger = "-dagger" if self.kind == "vggm" and self.spatial_reduction == 1 else ""
         return f"{self.kind}{dagger}-{self.depth}"
 
+    @property
+    def head(self) -> str:
+        """The path of the module that takes the pooled features, and gives the logits."""
+        return _HEADS[self.kind]
+
     def build(self, n_classes: int = 100) -> nn.Module:
         """The network, initialised as in the paper from torch's global generator."""
+        network = self._network(n_classes)
+        if self.projector:  # drawn last, so that a seed gives the same backbone with it as without
+            linear = getattr(network, self.head)
+            width = linear.in_features
+            projector = nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
+            setattr(network, self.head, nn.Sequential(*projector, linear))
+        return network
+
+    def _network(self, n_classes: int) -> nn.Module:
         if self.kind == "vit":
             return ViT(self.depth, stem=self.stem, width=self.width, n_classes=n_classes)
         network = VGGm if self.kind == "vggm" else ResNet
@@ -143,7 +159,7 @@ def check_pools(name: str, state: Mapping[str, Tensor]) -> None:
 
 def head_classes(name: str, state: Mapping[str, Tensor]) -> int:
     """The `n_classes` that fits these weights; the paper's 100 if they have no head."""
-    head = state.get(f"{_HEADS[parse_architecture(name).kind]}.weight")
+    head = state.get(f"{parse_architecture(name).head}.weight")
     return 100 if head is None else len(head)
 
 

@@ -3,7 +3,7 @@
 They are text, in the attributes of the split's group `columns`, beside the sample ids that they belong to.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import numpy as np
 import polars as pl
 
 from tunnelprobe.cache.layout import METADATA, REPAIR, read_attributes, write_group
-from tunnelprobe.cache.reading import CachedSplit
 from tunnelprobe.data.columns import as_text
 from tunnelprobe.errors import CacheError, InputError
 from tunnelprobe.files import fingerprint
@@ -29,15 +28,15 @@ def write_columns(split: Path, sample_ids: Sequence[str], columns: pl.DataFrame 
         (split / _GROUP).rmdir()
 
 
-def read_columns(split: CachedSplit) -> dict[str, pl.Series]:
-    """Each column for the split's rows, in their order."""
-    if not (split.path / _GROUP).exists():
+def read_columns(split: Path, ids: Callable[[], list[str]]) -> dict[str, pl.Series]:
+    """Each column for the rows with these ids, in their order."""
+    if not (split / _GROUP).exists():
         return {}
-    stored = read_attributes(split.path / _GROUP) or {}
+    stored = read_attributes(split / _GROUP) or {}
     sample_ids, names, values = content = [stored.get(key, []) for key in ("sample_ids", "names", "values")]
-    places, wanted = {one: place for place, one in enumerate(sample_ids)}, split.sample_ids()
+    places, wanted = {one: place for place, one in enumerate(sample_ids)}, ids()
     if stored.get("checksum") != fingerprint(content) or not all(one in places for one in wanted):
-        raise CacheError(f"{split.path / _GROUP / METADATA} is missing or damaged. {REPAIR}")
+        raise CacheError(f"{split / _GROUP / METADATA} is missing or damaged. {REPAIR}")
     rows = np.array([places[one] for one in wanted])
     return {
         name: pl.Series(name, own, pl.String).gather(rows) for name, own in zip(names, values, strict=True)

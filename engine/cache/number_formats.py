@@ -50,3 +50,9 @@ def quantize(
         block /= np.where(scale[chunk] > 0, scale[chunk], 1)
         codes[start : start + chunk_rows] = np.rint(block, out=block).clip(max=255, out=block)
     return codes, scale, offset
+
+
+def stored_arrays(layer: str, values: NDArray[Any], dtype: str, chunk_rows: int) -> dict[str, NDArray[Any]]:
+    """The arrays that hold a layer's rows in a number format, by their paths in a split."""
+    parts = quantize(values, chunk_rows) if dtype == "uint8" else [values.astype(dtype, copy=False)]
+    return dict(zip((f"{group}/{layer}" for group in ("features", "scale", "offset")), parts, strict=False))

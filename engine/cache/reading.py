@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
+from tunnelprobe.cache.columns import read_columns
 from tunnelprobe.cache.layout import (
     METADATA,
     REPAIR,
@@ -47,6 +49,9 @@ class CachedSplit:
 
     def sample_ids(self) -> list[str]:
         return list(self.read("sample_ids", 0, self.n_rows))
+
+    def columns(self) -> dict[str, pl.Series]:
+        return read_columns(self.path, self.sample_ids)
 
     def features(self, layer: str) -> "StoredFeatures":
         if layer not in self.layers:
@@ -136,7 +141,7 @@ class CachedDataset:
     """A dataset whose splits are all finished."""
 
     def __init__(self, cache: "Cache", name: str) -> None:
-        self.name, self.path = name, cache.path / name
+        self.name, self.path, self.siblings = name, cache.path / name, cache.datasets
         self.attributes = attributes = read_attributes(self.path) or {}
         if not is_intact(attributes):
             raise CacheError(f"{self.path / METADATA} is missing or damaged. {REPAIR}")
@@ -162,8 +167,10 @@ class Cache:
     """The features of one backbone. `identity` tells different backbones, or settings, apart."""
 
     def __init__(self, path: Path) -> None:
-        attributes = read_root(path)
-        self.path = path
+        self._describe(path, read_root(path), list_datasets(path))
+
+    def _describe(self, path: Path, attributes: Attributes, datasets: tuple[str, ...]) -> None:
+        self.path, self.attributes, self.datasets = path, attributes, datasets
         try:
             self.backbone: str = attributes["name"] or printable(path.absolute().stem)
             self.identity: str = attributes["backbone_id"]
@@ -180,7 +187,6 @@ class Cache:
             raise CacheError(f"{path / METADATA} is damaged. Restore it, or make a new cache.")
         self.protocol: str | None = self.settings.get("protocol")
         self.untrained: bool = "random_init" in attributes.get("provenance", {}).get("options", {})
-        self.datasets = list_datasets(path)
         self._opened: dict[str, CachedDataset] = {}
 
     def dataset(self, name: str) -> CachedDataset:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tunnelprobe.cache import layout
 from tunnelprobe.cache.layout import METADATA, Attributes, Grid, read_attributes, write_group, write_node
-from tunnelprobe.cache.number_formats import quantize
+from tunnelprobe.cache.number_formats import stored_arrays
 from tunnelprobe.cache.reading import dataset_fingerprint, is_intact, open_cache
 from tunnelprobe.cache.records import ShardRecord, array_of, record_folder
 from tunnelprobe.columns import REFUSED_VARIABLES
@@ -170,12 +170,9 @@ def write_rows(split: Path, grid: Grid, shard: int, name: str, values: NDArray[A
 def write_features(
     split: Path, grid: Grid, shard: int, layer: str, values: NDArray[Any], dtype: str
 ) -> Attributes:
-    if dtype != "uint8":
-        return write_rows(split, grid, shard, f"features/{layer}", values.astype(dtype, copy=False))
     entries: Attributes = {}
-    parts: Sequence[NDArray[Any]] = quantize(values, grid.chunk_rows)
-    for group, part in zip(("features", "scale", "offset"), parts, strict=True):
-        entries |= write_rows(split, grid, shard, f"{group}/{layer}", part)
+    for name, part in stored_arrays(layer, values, dtype, grid.chunk_rows).items():
+        entries |= write_rows(split, grid, shard, name, part)
     return entries
 
 

@@ -38,6 +38,8 @@ def open_dataset(source: Source, **given: Any) -> ImageDataset:
 
 def open_datasets(sources: Mapping[str, Source], **given: Any) -> dict[str, ImageDataset]:
     """An option for tables applies to each source that has a use for it. At least one must."""
+    if all(isinstance(source, ImageDataset) for source in sources.values()):  # open already
+        return dict(sources)
     options = SourceRequest(**given)
     places = {name: _place(source, name) for name, source in sources.items()}
     listings = {name: _list_source(source, places[name], options) for name, source in sources.items()}

@@ -87,6 +87,22 @@ def assemble(listing: Listing, where: str, options: SourceRequest) -> ImageDatas
     return ImageDataset(listing.kind, tuple(known), splits, recipe, origins)
 
 
+def thinned(dataset: ImageDataset, most: int, seed: int) -> ImageDataset:
+    """About `most` rows of each larger split, drawn as `per_class` draws them."""
+    count, splits, origins = max(2, most // max(1, len(dataset.classes))), {}, dict(dataset.origins)
+    for name, split in dataset.splits.items():
+        splits[name] = split
+        if len(split) > most:
+            listed = ListedRows(
+                split.images, split.indices, split.ids, list(map(str, split.labels)), split.columns
+            )
+            own = drawing.first_of_each_class(listed, count, f"subset {seed}")
+            labels = np.array(list(map(int, own.names)), np.int64)
+            splits[name] = ImageSplit(own.images, own.indices, own.ids, labels, own.columns)
+            origins[name] = f"{origins.get(name, name)}; at most {count} a class"
+    return replace(dataset, splits=splits, origins=origins)
+
+
 def _remedy(listing: Listing) -> tuple[object, ...]:
     kept = f"Its columns ({some_of(listing.column_names)}) are kept for `fit --target`."
     table = listing.parts["train"].columns

@@ -70,7 +70,7 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     warn_of_repeats(backbone, plan)
     header = cache_header(backbone, plan, options)
     widths = {layer.name: layer.width for layer in plan.layers}
-    understood = {key: _understand(key, one, backbone, header, options) for key, one in datasets.items()}
+    understood = {key: understand(key, one, backbone, header, options) for key, one in datasets.items()}
     showing.announce(header, understood)
     if options.dry_run:
         return showing.dry_run(header, understood, options)
@@ -140,7 +140,7 @@ def cache_header(backbone: Backbone, plan: LayerPlan, options: ExtractOptions) -
     )
 
 
-def _understand(
+def understand(
     name: str, dataset: ImageDataset, backbone: Backbone, header: writing.Header, options: ExtractOptions
 ) -> showing.Understood:
     encoder = backbone.encoder.for_dataset(named(dataset, name).kind, options.conventions, header.family)

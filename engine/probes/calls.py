@@ -13,7 +13,6 @@ from typing import Any
 
 import polars as pl
 
-from tunnelprobe.cache.layout import read_root
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.files import fingerprint, write_json
 from tunnelprobe.probes.options import FitOptions, ProbeOptions
@@ -29,10 +28,13 @@ def cache_facts(cache: Cache, datasets: Collection[str]) -> dict[str, Any]:
     facts = {
         name: {key: one.get(key, {}) for key in ("settings", "provenance")} for name, one in found.items()
     }
-    return read_root(cache.path) | {"name": cache.backbone, "path": word(cache.path), "datasets": facts}
+    return cache.attributes | {"name": cache.backbone, "path": word(cache.path), "datasets": facts}
 
 
-def record_call(store: Store, options: FitOptions, caches: Sequence[Cache], table: pl.DataFrame) -> None:
+def record_call(
+    store: Store, options: FitOptions, caches: Sequence[Cache], table: pl.DataFrame, python: str | None = None
+) -> None:
+    """`python` is the call that made features in memory, which no command or path leads back to."""
     keys, datasets = sorted(set(table["probe_key"])), {*table["dataset"], *table["test_on"]}
     words = [word(cache.path) for cache in caches] + ["--all-layers"] * (options.layers is None)
     given: dict[str, Any] = {**options.values(ProbeOptions), "targets": None}
@@ -40,10 +42,11 @@ def record_call(store: Store, options: FitOptions, caches: Sequence[Cache], tabl
         "options": ProbeOptions(**given).changed(ProbeOptions),
         "places": {
             "store": str(store.folder.resolve()),
-            "caches": [str(cache.path.resolve()) for cache in caches],
+            "caches": [str(cache.path.resolve()) for cache in caches if python is None],
             "targets": [str(options.targets.resolve())] if isinstance(options.targets, Path) else [],
         },
-        "command": ["fit", *words, *flags(options, ["caches"])],
+        "command": ["fit", *words, *flags(options, ["caches"])] if python is None else [],
+        "python": python,
         "versions": versions("torch", "numpy"),
         "caches": [cache_facts(cache, datasets) for cache in caches],
         "probe_keys": keys,

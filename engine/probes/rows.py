@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tunnelprobe.cache.columns import array_columns, read_columns
-from tunnelprobe.cache.layout import list_datasets
+from tunnelprobe.cache.columns import array_columns
 from tunnelprobe.cache.reading import CachedDataset
 from tunnelprobe.data.columns import as_text, read_cells
 from tunnelprobe.errors import Flag, InputError, suggest
@@ -102,7 +101,7 @@ class CachedRows:
     def own(self) -> dict[str, Column]:
         """The dataset's own columns. `label` is its class, whatever that column was called."""
         stored = pl.concat(
-            [_frame(read_columns(one), one.n_rows) for one in self.splits.values()], how="diagonal"
+            [_frame(one.columns(), one.n_rows) for one in self.splits.values()], how="diagonal"
         )
         columns = {cells.name: cells for cells in stored if cells.name}
         if self.dataset.classes:
@@ -162,10 +161,7 @@ class CachedRows:
                 f"{self.dataset.path}, such as {self.ids[0]}."
             )
         ids = table[key]
-        if (
-            "dataset" in table
-            and table["dataset"].is_in([*self._peers, *list_datasets(self.dataset.path.parent)]).any()
-        ):
+        if "dataset" in table and table["dataset"].is_in([*self._peers, *self.dataset.siblings]).any():
             ids = ids.set((table["dataset"] != self.dataset.name).fill_null(True), None)
             if not ids.count():
                 problem = (

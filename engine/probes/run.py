@@ -9,6 +9,7 @@ from pathlib import Path
 import polars as pl
 
 from tunnelprobe.cache.opening import open_caches
+from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cluster import Job, open_cluster
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError, warn
@@ -18,7 +19,7 @@ from tunnelprobe.probes.calls import record_call
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.requests import list_tasks
 from tunnelprobe.probes.scheduling import GPU_JOBS, Resources, run_jobs
-from tunnelprobe.probes.store import Record
+from tunnelprobe.probes.store import Record, Store
 from tunnelprobe.probes.table import only_fit, replace_table, tabulate, warn_of_doubts, warn_of_other_rows
 from tunnelprobe.probes.tasks import Task, group_jobs
 from tunnelprobe.progress import Tally
@@ -56,14 +57,21 @@ def fit(options: FitOptions) -> pl.DataFrame:
     tasks, out = list_tasks(caches, options), None if options.out is None else Path(options.out)
     warn_of_other_rows(tasks)
     with nullcontext() if out is None else only_fit(out, caches, [options.targets]) as store:
-        tasks = [replace(task, store=store) for task in tasks]
-        results = _solve_missing(tasks, options)
-        table = tabulate(tasks, results, caches, store)
+        table, results = solve_tasks(tasks, caches, options, store)
         if out is not None and store is not None:
             record_call(store, options, caches, table)
             replace_table(table, out)
     warn_of_doubts(tasks, results)
     return table
+
+
+def solve_tasks(
+    tasks: Sequence[Task], caches: Sequence[Cache], options: FitOptions, store: Store | None
+) -> tuple[pl.DataFrame, dict[str, Record]]:
+    """The table, and each probe's record by its key."""
+    tasks = [replace(task, store=store) for task in tasks]
+    results = _solve_missing(tasks, options)
+    return tabulate(tasks, results, caches, store), results
 
 
 def _solve_missing(tasks: Sequence[Task], options: FitOptions) -> dict[str, Record]:

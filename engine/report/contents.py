@@ -14,7 +14,7 @@ from tunnelprobe.analysis.recipes import RUN, in_order, recipe_text, varying
 from tunnelprobe.analysis.scales import ERRORS, score_words
 from tunnelprobe.analysis.similarity import INFLATED, PANEL
 from tunnelprobe.options import takes
-from tunnelprobe.report import comparing, curves, effects, features, style
+from tunnelprobe.report import comparing, curves, effects, features, steps, style
 from tunnelprobe.report.findings import FigureOptions, Findings, work_out
 from tunnelprobe.report.heat_maps import heat_map_figure
 from tunnelprobe.report.style import Chart
@@ -39,6 +39,7 @@ def draw(findings: Findings) -> dict[str, list[Chart]]:
     with style.styled():
         sections = {
             "scores": list(comparing.scores(findings)),
+            "steps": list(steps.charts(findings.history, findings.by)) if findings.history else [],
             "shots": list(comparing.shots(findings)),
             "overlays": list(comparing.overlays(findings)),
             "curves": list(_curves(findings)),

@@ -15,7 +15,7 @@ from tunnelprobe.analysis.following import Asked
 from tunnelprobe.analysis.recipes import AIM, RECIPE, RUN
 from tunnelprobe.analysis.results import Results, Tables, as_list, read_results
 from tunnelprobe.analysis.similarity import SIMILARITY_NUMBERS, SIMILARITY_TEXT
-from tunnelprobe.analysis.tunnel import measure
+from tunnelprobe.analysis.tunnel import Measures, measure
 from tunnelprobe.analysis.verdict import Verdict, verdict
 from tunnelprobe.cache.opening import Caches, open_caches
 from tunnelprobe.cache.reading import Cache
@@ -45,6 +45,7 @@ class Findings:
     """`mean_probes` are the means over seeds, and `claimed` there marks the runs that have a tunnel.
 
     `calls` are those of `fit`, and `made` has the facts of their caches. `effects` has every test to plot.
+    `history` has every step of the trainings, if there are any, and the rest is of their last steps.
     """
 
     results: Results
@@ -58,6 +59,7 @@ class Findings:
     similarity: pl.DataFrame | None
     maps: dict[tuple[str, str], pl.DataFrame]
     effects: Effects
+    history: Measures | None
 
     @property
     def noun(self) -> str:
@@ -93,7 +95,7 @@ def work_out(asked: FigureOptions) -> Findings:
     id, tsne, progress = asked.id, asked.tsne, asked.progress
     results = read_results(asked.probes, id, Asked.of(asked.score, asked.accuracy))
     overlays = [_overlay_column(results, name) for name in as_names(asked.by)]
-    opened = _matching_caches(asked.caches, results)
+    opened = open_caches(asked.caches)
     if as_names(tsne) and not opened:
         raise InputError("--tsne needs the features. Add --cache CACHE.zarr.")
     patterns = [pattern for pattern in as_names(tsne) if pattern != "auto"]
@@ -104,8 +106,10 @@ def work_out(asked: FigureOptions) -> Findings:
 
     alike = [_read_back(t, SIMILARITY_TEXT, SIMILARITY_NUMBERS) for t in as_list(asked.similarity)]
 
-    measures = measure(results, bootstrap=True, progress=progress)
-    said = verdict(measures)
+    whole = measure(results, bootstrap=True, progress=progress)
+    said, measures = verdict(whole), whole.at_last_steps()
+    results, history = measures.results, whole if results.steps.height else None
+    opened = _matching_caches(opened, results)
     claims = said.backbones.select(*RUN, claimed=pl.col("verdict") == TUNNEL)
     means = measures.mean_probes.join(claims, on=RUN, how="left", nulls_equal=True, maintain_order="left")
     maps = {}
@@ -125,8 +129,9 @@ def work_out(asked: FigureOptions) -> Findings:
     )
     effects = Effects(tests + found.comparisons, bars + found.slopes, found.remarks)
     tables = _stacked(ranks, _RANK_TEXT), _stacked(alike, SIMILARITY_TEXT)
+    origins = _origins(results, opened)
     return Findings(
-        results, said, measures.curves, means, overlays, *_origins(results, opened), *tables, maps, effects
+        results, said, measures.curves, means, overlays, *origins, *tables, maps, effects, history
     )
 
 
@@ -166,9 +171,8 @@ def _overlay_column(results: Results, name: str) -> str:
     return found[0]
 
 
-def _matching_caches(caches: Caches, results: Results) -> list[Cache]:
+def _matching_caches(opened: list[Cache], results: Results) -> list[Cache]:
     identities = dict(results.probes.group_by("backbone").agg(pl.col("backbone_id").max()).iter_rows())
-    opened = open_caches(caches)
     for cache in opened:
         if identities.get(cache.backbone) not in (None, cache.identity):
             raise InputError(

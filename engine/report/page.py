@@ -98,6 +98,7 @@ def _page(findings: Findings, drawn: dict[str, list[Html]], title: str | None) -
     body = {
         "winners": ("Which backbone", winners),
         "answer": ("Which layer to use", list(answer(findings.verdict, first=not winners))),
+        "steps": ("During training", list(sections.training(findings, drawn["steps"]))),
         "shots": (f"{words} by shots", drawn["shots"]),
         "curves": (f"{words} by layer", [*drawn["overlays"], *curves]),
         "joined": ("Layers side by side", list(sections.side_by_side(findings))),

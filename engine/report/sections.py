@@ -23,6 +23,8 @@ from tunnelprobe.report.markup import (
     tag,
 )
 
+_MOST_SHOWN = 3  # figures of a training; the others are folded away
+
 
 def _badge(row: Row) -> Html:
     """Coloured only where a tunnel is claimed."""
@@ -135,3 +137,12 @@ def tests(findings: Findings) -> Iterator[Html]:
         yield details(
             "The numbers", table(pl.concat(findings.effects.comparisons, how="diagonal_relaxed"), columns)
         )
+
+
+def training(findings: Findings, figures: list[Html]) -> Iterator[Html]:
+    if findings.history is not None:
+        yield tag("ul", *(tag("li", line) for line in findings.verdict.onsets), class_="verdict")
+        yield from figures[:_MOST_SHOWN]
+        if figures[_MOST_SHOWN:]:
+            yield details("The other heat maps", *figures[_MOST_SHOWN:])
+        yield tag("p", "The other sections are of each backbone's last step.", class_="aside")

@@ -141,7 +141,7 @@ def commands(findings: Findings) -> list[list[str]]:
         [*words, *(word for name, source in sources.items() for word in ("--data", f"{name}={source}"))]
         for words, sources in extracts.items()
     ]
-    return found + [call["command"] for call in findings.calls]
+    return found + [call["command"] for call in findings.calls if call["command"]]
 
 
 def _commands(findings: Findings) -> Html:
@@ -152,6 +152,7 @@ def _commands(findings: Findings) -> Html:
             if word.startswith("--") and len(lines[-1]) > _WIDTH - 30:
                 lines[-1:] = [lines[-1] + " \\", "   "]
             lines[-1] += " " + shlex.quote(word)
+    lines += filter(None, (call.get("python") for call in findings.calls))
     return tag("pre", "\n".join(lines)) if lines else Html()
 
 

@@ -10,6 +10,7 @@ import polars as pl
 from tunnelprobe.analysis.recipes import AIM, FIRST_AIM, IS_SHUFFLED, has_aim
 from tunnelprobe.analysis.rows import select_rows
 from tunnelprobe.analysis.tunnel import metrics
+from tunnelprobe.cells import numbers
 from tunnelprobe.columns import SHUFFLED
 from tunnelprobe.errors import Flag, InputError, some_of, suggest, warn
 from tunnelprobe.scores import SCORES
@@ -66,9 +67,14 @@ def _read(options: ChoiceOptions) -> pl.DataFrame:
     table = table.with_columns(pl.lit(None, pl.String).alias(name) for name in absent)
     return table.with_columns(
         *(pl.col(name).fill_null(value) for name, value in FIRST_AIM.items()),
-        score=pl.coalesce(pl.lit(None, pl.Float64), "^score$", "^accuracy$"),
-        val_score=pl.coalesce(pl.lit(None, pl.Float64), "^val_score$", "^val_accuracy$"),
+        score=_first_filled(table, "score", "accuracy"),
+        val_score=_first_filled(table, "val_score", "val_accuracy"),
     )
+
+
+def _first_filled(table: pl.DataFrame, *names: str) -> pl.Expr:
+    found = (numbers(table, name, "the probes table") for name in names if name in table)
+    return pl.coalesce(pl.lit(None, pl.Float64), *found)
 
 
 def _levels(column: pl.Series) -> pl.Series:
@@ -96,7 +102,7 @@ def _having(table: pl.DataFrame, column: str, value: object) -> pl.DataFrame:
 def _refuse_several(table: pl.DataFrame, where: str) -> None:
     """Names each choice that is open, less those that another settles."""
     open_ones: list[str] = []
-    for column in (*_FLAGGED, *_OTHERS):
+    for column in (*_FLAGGED, *_OTHERS, *["step"] * ("step" in table)):
         if table.n_unique([*open_ones, column]) > (table.n_unique(open_ones) if open_ones else 1):
             open_ones.append(column)
     parts: list[object] = []

@@ -22,9 +22,10 @@ from tunnelprobe.kinds import COUNT, FLAG, NAMES, PATH, SEED, TEXT, Kind, requir
 from tunnelprobe.options import ProtocolOptions
 from tunnelprobe.probes.options import SplitOptions, TargetOptions
 from tunnelprobe.study import keys
+from tunnelprobe.study.checkpoints import checkpoints
 from tunnelprobe.study.keys import TABLE, Table, as_list, at_key, check_keys, keys_of, keywords, numbered
 from tunnelprobe.study.probing import Fit, read_fits
-from tunnelprobe.training.options import RecipeOptions
+from tunnelprobe.training.options import MonitorOptions, RecipeOptions
 from tunnelprobe.training.recipe import make_recipe
 
 MAX_BACKBONES = 10_000
@@ -41,8 +42,9 @@ _SECTIONS = {
     **dict.fromkeys(["backbones", "fit", "compare", "shap"], _TABLES),
 }
 _DATASET = {"source": TEXT, **keys_of(DataOptions), "images": COUNT}
+_MONITOR = keys_of(MonitorOptions) | {"monitor": NAMES}  # datasets of the study, by name
 _STAGES = {
-    "train": keys_of(RecipeOptions),
+    "train": keys_of(RecipeOptions) | _MONITOR,
     "extract": {key: kind for key, kind in keys_of(ExtractOptions).items() if key not in _DATASET},
 }
 # What chooses the weights stands beside `model`, where `init_seed` is called `seed`.
@@ -59,6 +61,8 @@ _SHAP["resamples"] = whole(0)
 HUBS = ("paper", "timm", "torchvision", "hf")
 # These reach the tables as a trained backbone's own variables.
 _RECORDED = {f"train.{key}" for key in ("size", "augment", "width", "depth", "stem", "spatial_reduction")}
+_RENAMED = {"seed": "init_seed", "train.entropy": "entropy", "train.projector": "projector"}
+_TYPED = {"entropy": float, "projector": int}  # as a trained backbone records them
 _AIMING = [key for options in (TargetOptions, SplitOptions) for key in keys_of(options)]
 _MAKE_WAY = (*LATER_COLUMNS, *LATER_METRICS)  # a variable may have such a name, and is then NAME_variable
 
@@ -78,17 +82,25 @@ class StudyBackbone:
     """One point of a grid, as keywords of `train` (None unless the study trains it) and of `extract`.
 
     `key` is its table in the file, and `places` has the key at which each of its settings is written.
+    The checkpoints of one training share a `run`, their name in the results.
     """
 
     name: str
+    run: str
     key: str
     model: str
     id: str | None
     datasets: tuple[str, ...]
     train: Table | None
+    monitor: Table  # the keywords of `train` that change no weights
     extract: Table
     variables: Table
     places: dict[str, str]
+
+    @property
+    def all_datasets(self) -> tuple[str, ...]:
+        """With those that only its monitor reads."""
+        return (*self.datasets, *self.monitor.get("monitor", ()))
 
     def at_key(self, stage: str) -> AbstractContextManager[None]:
         places = {key: f"{self.key}.{stage}.{key}" for key in _STAGES[stage]}
@@ -142,8 +154,12 @@ def _study(document: Table, folder: Path) -> Study:
                     f"{key} takes the study past the limit of {MAX_PAIRS:,} pairs of a backbone and a "
                     "dataset. Split the study."
                 )
+    remedy = "Remove the repeat, or give each its own `name`."
+    _check_distinct([b.name for b in backbones], "backbones", remedy)
     _check_distinct(
-        [b.name for b in backbones], "backbones", "Remove the repeat, or give each its own `name`."
+        [run for run, _ in {(b.run, repr(b.variables | {"step": b.key})) for b in backbones}],
+        "backbones",
+        remedy,
     )
     fits = read_fits(top.get("fit") or {}, top.get("protocol"), folder, list(datasets))
     # Where no fit gives such a column a meaning, a section that names it means the variable.
@@ -261,30 +277,46 @@ def _grid(
         if repr(point) in seen:  # a list of training options does not multiply pretrained models
             continue
         seen.add(repr(point))
-        telling = {name: point[name] for name in sorted({*own, *axes}) if name in point}
+        named = {*own, *axes} - {f"train.{name}" for name in _MONITOR}
+        telling = {name: point[name] for name in sorted(named) if name in point}
         name, id = _name(key, table.get("name"), point, telling), point.get("id")
         if trained and id is None:
             raise InputError(f"{key}.id is missing. Name the dataset to train on, or give weights.")
         if all(other == id for other in ood):
             raise InputError(f"{key}.ood leaves {name} with no OOD dataset. List one that is not its id.")
         variables = {
-            "init_seed" if setting == "seed" else setting.replace(".", "_"): _cell(value)
+            _RENAMED.get(setting, setting.replace(".", "_")): _cell(value)
             for setting, value in telling.items()
             if setting not in (*_RECORDED, "id", "extract.layers")
         }
+        variables |= {name: kind(variables[name]) for name, kind in _TYPED.items() if name in variables}
         given = keywords(point, _GRID, folder)
         train, extract = ({n: given[f"{s}.{n}"] for n in _STAGES[s] if f"{s}.{n}" in given} for s in _STAGES)
         extract |= {n: given[n] for n in _WEIGHTS if n in given} | {"init_seed": given.get("seed", 0)}
         model, names = _model(point["model"], folder), list(dict.fromkeys(ood if id is None else [id, *ood]))
-        backbone = StudyBackbone(
-            name, key, model, id, tuple(names), train if trained else None, extract, variables | fixed, places
-        )
+        monitor = {option: train.pop(option) for option in _MONITOR if option in train}
+        for absent in (one for one in monitor.get("monitor", ()) if one not in datasets):
+            raise InputError(
+                f'{places["train.monitor"]}: "{absent}" is not in [datasets]. {suggest(absent, datasets)}'
+            )
+        stages = train if trained else None, monitor, extract
+        backbone = StudyBackbone(name, name, key, model, id, tuple(names), *stages, variables | fixed, places)
         with backbone.at_key("extract"):
             extract_options(model, extract)
         if trained:
             with backbone.at_key("train"):
                 make_recipe(model, **train)
-        yield backbone
+        with at_key(places.get("weights", key)):
+            steps = checkpoints(point.get("weights"), folder)
+        yield from [
+            replace(
+                backbone,
+                name=f"{name}.step{step}",
+                extract=extract | {"weights": path},
+                variables=backbone.variables | {"step": step},
+            )
+            for step, path in steps.items()
+        ] or [backbone]
     if table.get("train") and not any_trained:
         raise InputError(
             f"{key}.train has no effect: only paper: models with no weights are trained. Remove it."

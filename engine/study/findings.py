@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache, partial
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 
+from tunnelprobe.analysis.compression import MEASURES
 from tunnelprobe.analysis.following import Asked
 from tunnelprobe.analysis.paired import compare
 from tunnelprobe.analysis.ranking import rank_backbones
@@ -20,14 +22,16 @@ from tunnelprobe.analysis.tunnel import (
     METRIC_COLUMNS,
     Measures,
     measure,
+    metrics,
     metrics_table,
     read_curves,
     with_variables,
 )
 from tunnelprobe.cluster import Job
 from tunnelprobe.columns import REFUSED_VARIABLES
-from tunnelprobe.errors import InputError, suggest, warn
+from tunnelprobe.errors import InputError, some_of, suggest, warn
 from tunnelprobe.files import printable
+from tunnelprobe.monitoring.history import TABLE
 from tunnelprobe.names import as_names
 from tunnelprobe.probes.store import store_beside
 from tunnelprobe.report.page import write_report
@@ -36,7 +40,7 @@ from tunnelprobe.study.folder import StudyFolder
 from tunnelprobe.study.inputs import StudyInputs
 from tunnelprobe.study.keys import Table, as_list, at_key, numbered
 from tunnelprobe.study.probing import RUN_COLUMNS, may_regress
-from tunnelprobe.tables import write_table
+from tunnelprobe.tables import read_table, write_table
 
 _KNOWN_BEFOREHAND = ("backbone", "dataset", "id_dataset", "solver", "shots", "seed")
 _MOST_ROWS_REHEARSED = 200_000
@@ -99,7 +103,9 @@ def _made_up_metrics(study: Study, variables: list[Table]) -> pl.DataFrame | Non
     if not 0 < sum(counts[name] for one in study.backbones for name in one.datasets) <= _MOST_ROWS_REHEARSED:
         return None
     backbones = [
-        pl.DataFrame({"dataset": backbone.datasets}).with_columns(_constants(backbone, own))
+        pl.DataFrame({"dataset": backbone.datasets, ".own": backbone.name}).with_columns(
+            _constants(backbone, own)
+        )
         for backbone, own in zip(study.backbones, variables, strict=True)
     ]
     recipes = pl.DataFrame(
@@ -107,12 +113,12 @@ def _made_up_metrics(study: Study, variables: list[Table]) -> pl.DataFrame | Non
     )
     table = _stack(backbones).join(recipes, on="dataset", maintain_order="left_right")
     table = table.filter(pl.col("dataset").ne_missing(pl.col("id_dataset")) | pl.col(".shifted"))
-    table = table.drop(".shifted").unique(["backbone", "dataset", *RUN_COLUMNS], maintain_order=True)
+    table = table.drop(".shifted").unique([".own", "dataset", *RUN_COLUMNS], maintain_order=True).drop(".own")
     return table.with_columns(retained=np.random.default_rng(0).uniform(0, 100, table.height))
 
 
 def _constants(backbone: StudyBackbone, variables: Table) -> list[pl.Expr]:
-    names = {"backbone": backbone.name, "id_dataset": backbone.id}
+    names = {"backbone": backbone.run, "id_dataset": backbone.id}
     return [pl.lit(value, pl.String).alias(name) for name, value in names.items()] + [
         pl.lit(value).alias(name) for name, value in variables.items()
     ]
@@ -130,11 +136,19 @@ def analysis_jobs(
     probes = folder.root / "probes.parquet"
     found: dict[str, list[pl.DataFrame]] = {}
 
+    def read(backbone: StudyBackbone, path: Path) -> pl.DataFrame:
+        """A checkpoint's rows get its layers' ranks, which a monitor's have."""
+        table = pl.read_parquet(path, glob=False).with_columns(
+            *_constants(backbone, backbone.variables), store=pl.lit(printable(store_beside(path)))
+        )
+        if backbone.run == backbone.name or backbone.name not in ranked:
+            return table
+        ranks = pl.read_parquet(folder.compression(backbone.name), glob=False)["dataset", "layer", *MEASURES]
+        return table.join(ranks, on=["dataset", "layer"], how="left", maintain_order="left")
+
     def gather() -> None:
         parts = [
-            pl.read_parquet(path, glob=False).with_columns(
-                *_constants(backbone, backbone.variables), store=pl.lit(printable(store_beside(path)))
-            )
+            read(backbone, path)
             for backbone in study.backbones
             for dataset in backbone.datasets
             if (backbone.name, dataset) in fitted and (path := folder.probes(backbone.name, dataset))
@@ -155,8 +169,9 @@ def analysis_jobs(
 
     def rank() -> None:
         """A grid may vary the rows on purpose, so such a dataset is left out and fails nothing."""
-        if (ranking := rank_backbones(measures())).height:
-            keep("ranking", [with_variables(ranking, measures().results)])
+        last = measures().at_last_steps()
+        if (ranking := rank_backbones(last)).height:
+            keep("ranking", [with_variables(ranking, last.results)])
 
     def test(key: str, options: Table) -> None:
         with at_key(key):
@@ -174,12 +189,24 @@ def analysis_jobs(
         found[name] = found.get(name, []) + results
         write_table(pl.concat(found[name]), folder.root / f"{name}.csv")
 
+    def follow() -> None:
+        tables = [
+            (one, folder.backbone(one.name) / TABLE) for one in study.backbones if one.monitor.get("monitor")
+        ]
+        if lacking := [one.name for one, path in tables if not path.exists()]:
+            warn(f"Trained with no monitor: {some_of(lacking, 3)}. To monitor one, train it in a new folder.")
+        if parts := [read(one, path) for one, path in tables if path.exists()]:
+            write_table(_stack(parts), steps := folder.root / "steps.parquet")
+            write_report(steps, folder.root / "steps.html", title=study.title, effects=False, **study.report)
+            metrics(steps, out=folder.root / "steps.csv")
+
     def report() -> None:
+        last = {one.run: folder.compression(one.name) for one in study.backbones if one.name in ranked}
         write_report(
             probes,
             folder.root / "report.html",
             title=study.title,
-            compression=[folder.compression(b.name) for b in study.backbones if b.name in ranked],
+            compression=[read_table(path).with_columns(backbone=pl.lit(run)) for run, path in last.items()],
             comparisons=found.get("compare", []),
             slopes=found.get("shap", []),
             **study.report,
@@ -189,11 +216,13 @@ def analysis_jobs(
         Job("probes.parquet", gather),
         Job("metrics.csv", tabulate, after=("probes.parquet",)),
         Job("backbones.csv", summarise, after=("metrics.csv",)),
-        *[Job("ranking.csv", rank, after=("probes.parquet",))] * (len(study.backbones) > 1),
+        *[Job("ranking.csv", rank, after=("probes.parquet",))]
+        * (len({one.run for one in study.backbones}) > 1),
         *(
             Job(k, partial(test, k, o), after=("metrics.csv",))
             for k, o in numbered("compare", study.comparisons)
         ),
         *(Job(k, partial(explain, k, o), after=("metrics.csv",)) for k, o in numbered("shap", study.slopes)),
         Job("report.html", report, after=("probes.parquet",)),
+        *[Job("steps.html", follow)] * any(one.monitor.get("monitor") for one in study.backbones),
     ]

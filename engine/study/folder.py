@@ -18,6 +18,9 @@ OUTPUTS = (
     "compare.csv",
     "shap.csv",
     "report.html",
+    "steps.parquet",
+    "steps.csv",
+    "steps.html",
 )
 _FOLDERS = ("backbones", "caches", "probes", "compression", "replaced", "jobs")
 _MARKER = "study.json"

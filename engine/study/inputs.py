@@ -28,6 +28,8 @@ from tunnelprobe.tables import column_key
 from tunnelprobe.training.recipe import make_recipe
 from tunnelprobe.training.run import dataset_stamp, paper_variables
 
+_SHAPE = ("depth", "stem", "spatial_reduction", "width")
+
 
 @dataclass(frozen=True)
 class DataFacts:
@@ -72,7 +74,7 @@ class StudyInputs:
             for option, value in (backbone.extract | {"model": _model_file(backbone.model)}).items():
                 with backbone.at_key("extract"):
                     map_paths(value, partial(self._require, option))
-        used = {name for backbone in study.backbones for name in backbone.datasets}
+        used = {name for backbone in study.backbones for name in backbone.all_datasets}
         self.data = {name: self._open(dataset) for name, dataset in study.datasets.items() if name in used}
         for fit in study.fits:
             self._check_columns(fit)
@@ -94,7 +96,7 @@ class StudyInputs:
             self._absent[source] = None
             return DataFacts(dataset.images)
         readers = {
-            self._modality(one): one.name for one in self._study.backbones if dataset.name in one.datasets
+            self._modality(one): one.name for one in self._study.backbones if dataset.name in one.all_datasets
         }
         if len(readers) > 1:
             reads = " and ".join(f"{name} reads {modality.nouns}" for modality, name in readers.items())
@@ -151,7 +153,7 @@ class StudyInputs:
             return None
         if backbone.train is not None:
             recipe = make_recipe(model, **backbone.train)
-            shape = {name: value for name, value in identity(recipe.architecture).items() if name != "kind"}
+            shape = {name: value for name, value in identity(recipe.architecture).items() if name in _SHAPE}
             model += "".join(f",{name}={value}" for name, value in shape.items())
             given = {"size": recipe.preprocessing.size} | given
         from_hub = model.partition(":")[0] in HUBS and "weights" not in given

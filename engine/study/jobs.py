@@ -19,6 +19,7 @@ from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import free_memory, resolve_device
 from tunnelprobe.extraction.run import extract
+from tunnelprobe.monitoring.options import OF_EXTRACT, OF_FIT
 from tunnelprobe.probes.run import fit
 from tunnelprobe.progress import Progress, ProgressEvent, without_notes
 from tunnelprobe.study.description import Dataset, StudyBackbone
@@ -72,11 +73,20 @@ def open_images(dataset: Dataset, protocol: str | None, modality: Modality = IMA
     )
 
 
-def train_backbone(context: Context, dataset: Dataset) -> Table:
+def train_backbone(context: Context, dataset: Dataset, monitored: list[Dataset], probes: Table) -> Table:
+    """A monitor reads the layers as the backbone's `extract` does, and fits the `probes`."""
     backbone, out = context.backbone, context.folder.backbone(context.backbone.name)
     arguments = (backbone.model, open_images(dataset, context.protocol), out)
     options: Table = {"protocol": context.protocol, "device": context.device, "progress": context.progress}
-    options |= backbone.train or {}
+    options |= (backbone.train or {}) | backbone.monitor
+    if monitored:
+        options["monitor"] = {one.name: open_images(one, context.protocol) for one in monitored}
+        options["monitor_options"] = {
+            **{name: value for name, value in probes.items() if name in OF_FIT},
+            **{name: value for name, value in backbone.extract.items() if name in OF_EXTRACT},
+            "id": dataset.name,
+            "overwrite": True,
+        }
     try:
         train(*arguments, **options)
     except OtherTrainingError:

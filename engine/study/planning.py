@@ -153,7 +153,12 @@ class _BackboneJobs:
                 same = (record["key"], record["weights"]) == (key, read_record(out)["weights_sha256"])
                 state = "done" if same else "changed"
         n_bytes = 0 if state == "done" else 4 * self._inputs.parameters(backbone)
-        arguments = {"dataset": self._study.datasets[dataset]}
+        monitored = {dataset, *backbone.monitor.get("monitor", ())}
+        arguments = {
+            "dataset": self._study.datasets[dataset],
+            "monitored": [self._study.datasets[name] for name in backbone.monitor.get("monitor", ())],
+            "probes": next((fit.options for fit in self._study.fits if monitored <= set(fit.datasets)), {}),
+        }
         return Step("train", backbone, None, key, state, jobs.train_backbone, arguments, n_bytes=n_bytes)
 
     def _extract(self, dataset: str, key: str, *, needed: bool) -> Step:

@@ -153,7 +153,8 @@ def _analysis_key(study: Study, steps: list[Step], folder: StudyFolder) -> str:
     results = [(step.name, step.key) for step in steps if step.kind in ("fit", "rank")]
     labels = [(backbone.id, backbone.variables) for backbone in study.backbones]
     wanted = [study.title, study.comparisons, study.slopes, study.report]
-    return fingerprint([results, labels, wanted, str(folder.root)])
+    monitors = [backbone.monitor for backbone in study.backbones if backbone.monitor]
+    return fingerprint([results, labels, wanted, str(folder.root), *monitors])
 
 
 def _is_analysed(study: Study, steps: list[Step], folder: StudyFolder) -> bool:

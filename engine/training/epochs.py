@@ -17,6 +17,7 @@ from tunnelprobe.devices import exact_float32, has_bfloat16, to_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import replacing
 from tunnelprobe.progress import Tally
+from tunnelprobe.training.entropy import entropy_loss
 from tunnelprobe.training.feeding import Feed, Rows
 from tunnelprobe.training.recipe import LABEL_SMOOTHING, Recipe
 
@@ -72,6 +73,15 @@ class Trainer:
         self.kept: dict[str, Tensor] = {}
         self.kept_epoch = 0
 
+    def _loss(self, pixels: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and the logits. The entropy term is of the features that the head takes."""
+        taken: list[Tensor] = []
+        head = self.module.get_submodule(self.recipe.architecture.head)
+        with head.register_forward_pre_hook(lambda _, arguments: taken.extend(arguments)):
+            logits = self._logits(pixels)
+        loss = torch.nn.functional.cross_entropy(logits, targets, label_smoothing=LABEL_SMOOTHING)
+        return loss + self.recipe.entropy * entropy_loss(*taken) if self.recipe.entropy else loss, logits
+
     def _logits(self, pixels: Tensor) -> Tensor:
         images = normalize(pixels.permute(0, 3, 1, 2), self.recipe.preprocessing)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
@@ -94,8 +104,8 @@ class Trainer:
         with _seeded(int(random.integers(2**63)), self.device):
             for step, (rows, pixels) in enumerate(zip(batches, feed.batches(batches, random), strict=True)):
                 self.optimizer.param_groups[0]["lr"] = self.recipe.rate(epoch + step / len(batches))
-                logits, targets = self._logits(pixels), to_device(labels[rows], self.device)
-                loss = torch.nn.functional.cross_entropy(logits, targets, label_smoothing=LABEL_SMOOTHING)
+                targets = to_device(labels[rows], self.device)
+                loss, logits = self._loss(pixels, targets)
                 self.scaler.scale(loss).backward()
                 self.scaler.step(self.optimizer)
                 self.scaler.update()

@@ -1,5 +1,6 @@
 """The options of `train`."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from tunnelprobe.kinds import (
     SWITCH,
     Kind,
     choice,
+    pairs,
     whole,
 )
 from tunnelprobe.options import DeviceOptions, Option, Options
@@ -67,10 +69,36 @@ class RecipeOptions(CropOptions, ArchitectureOptions):
         str, Option(choice("auto", "float32", "bfloat16", "float16"), "Of the forward pass.")
     ] = "auto"
     seed: Annotated[int, Option(whole(0, 2**32 - 1), "For the weights, the order and the crops.")] = 0
+    entropy: Annotated[
+        float,
+        Option(NOT_NEGATIVE.named("WEIGHT"), "Of a term that spreads the features apart, such as 0.05."),
+    ] = 0.0
+    projector: Annotated[bool, Option(FLAG, "Put two layers between the features and the classifier.")] = (
+        False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorOptions(Options):
+    """`monitor_options` are further keywords of `Monitor`."""
+
+    title = "Monitor"
+
+    monitor: Annotated[
+        Mapping[str, Any] | None,
+        Option(
+            pairs("NAME=SOURCE", "pets=data/pets"),
+            "Probe every layer on this dataset, and on --data, as training goes. Repeatable.",
+            speed=True,
+        ),
+    ] = None
+    monitor_every: Annotated[int, Option(COUNT, "Epochs from one probing to the next.", speed=True)] = 1
+    monitor_rows: Annotated[int, Option(COUNT, "About the most rows of a split to use.", speed=True)] = 2000
+    monitor_options: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
-class TrainOptions(DeviceOptions, SourceOptions, RecipeOptions):
+class TrainOptions(DeviceOptions, MonitorOptions, SourceOptions, RecipeOptions):
     title = "Data"
 
     data: Annotated[Any, Option(ANY.named("SOURCE"), "The ID dataset: any that `extract` reads.")]

@@ -1,12 +1,13 @@
 """How a backbone is trained: the options of `train`, with the paper's values for those left out."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tunnelprobe.backbones.paper import Architecture, parse_architecture
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
 from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.identity import added
 from tunnelprobe.training.options import ArchitectureOptions, RecipeOptions
 
 LABEL_SMOOTHING = 0.1
@@ -28,6 +29,7 @@ class Recipe:
     keep: str
     precision: str
     seed: int
+    entropy: float = added(0.0)
 
     def rate(self, epoch: float) -> float:
         """The learning rate after a fractional number of epochs: a linear warm-up, then a cosine."""
@@ -58,7 +60,7 @@ def make_recipe(model: str, *, cifar: bool = False, subset: bool = False, **give
         raise InputError(Flag("warmup_epochs"), f" {warmup:g} cannot be used. Give 0 to under {epochs}.")
     rates = {"vggm": 8e-3 if subset else 1e-2 if cifar else 6e-3, "resnet": 1e-2, "vit": 8e-4}
     return Recipe(
-        architecture,
+        replace(architecture, projector=options.projector),
         paper_preprocessing(options.size).resized(crop_pct=options.crop_pct),
         options.augment,
         epochs,
@@ -69,6 +71,7 @@ def make_recipe(model: str, *, cifar: bool = False, subset: bool = False, **give
         options.keep,
         options.precision,
         options.seed,
+        options.entropy,
     )
 
 

@@ -30,16 +30,18 @@ from tunnelprobe.data.options import SourceOptions
 from tunnelprobe.data.preprocessing import dataset_preprocessing
 from tunnelprobe.data.sources import open_dataset
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import identity
 from tunnelprobe.locks import only_writer
+from tunnelprobe.monitoring.history import TABLE, set_aside
 from tunnelprobe.options import takes
-from tunnelprobe.progress import Progress, Tally
+from tunnelprobe.progress import Tally
 from tunnelprobe.training.epochs import Trainer
 from tunnelprobe.training.feeding import open_feed
 from tunnelprobe.training.options import RecipeOptions, TrainOptions
 from tunnelprobe.training.recipe import Recipe, describe_recipe, make_recipe
+from tunnelprobe.training.watching import watcher
 
 _log = logging.getLogger(__name__)
 
@@ -74,7 +76,9 @@ def train(options: TrainOptions) -> pl.DataFrame:
         training = _resume_or_start(folder, recipe, dataset, options.overwrite)
         if not (folder / RECORD).exists():
             _log.info(describe_recipe(recipe, options, cifar=cifar, subset=subset))
-            training = _run_epochs(folder, recipe, dataset, training, device, options.progress)
+            training = _run_epochs(folder, recipe, dataset, training, device, options)
+        elif options.monitor and not (folder / TABLE).exists():
+            warn(f"{folder} has finished training, so it cannot be monitored. Train into another folder.")
         (folder / CHECKPOINT).unlink(missing_ok=True)
     return pl.DataFrame(training["history"]).with_columns(kept=pl.col("epoch") == training["kept_epoch"])
 
@@ -148,6 +152,7 @@ def _resume_or_start(folder: Path, recipe: Recipe, dataset: ImageDataset, overwr
             raise
         for name in (WEIGHTS, CHECKPOINT, RECORD):
             (folder / name).unlink(missing_ok=True)
+        set_aside(folder)
     if (folder / WEIGHTS).exists():
         raise InputError(f"{folder / WEIGHTS} was not written by `train`. Choose another --out.")
     return {
@@ -166,15 +171,19 @@ def _run_epochs(
     dataset: ImageDataset,
     training: dict[str, Any],
     device: torch.device,
-    progress: Progress | None,
+    options: TrainOptions,
 ) -> dict[str, Any]:
-    trainer = Trainer(recipe, len(dataset.classes), device)
+    trainer, progress = Trainer(recipe, len(dataset.classes), device), options.progress
     for leftover in folder.glob(".partial-*.safetensors"):
         leftover.unlink()
     if "history" in training:
         trainer.restore(folder / CHECKPOINT, training)
         _log.info(f"Resuming {folder} after epoch {len(trainer.history)} of {recipe.epochs}.")
     images, held_out = dataset.splits["train"], dataset.splits[_validation_split(dataset)]
+    parameters = sum(parameter.numel() for parameter in trainer.module.parameters())
+    variables = paper_variables(recipe, len(dataset.classes), len(images), parameters)
+    watch = watcher(trainer, dataset, variables, options)
+    watch()
     feed = partial(open_feed, preprocessing=recipe.preprocessing, device=device, scratch=folder)
     train_feed = feed(images, augment=recipe.augment, progress=progress, task=f"decode for {folder.name}")
     held_out_feed = feed(held_out, augment=False, progress=None, task="")
@@ -184,6 +193,7 @@ def _run_epochs(
         while len(trainer.history) < recipe.epochs:
             loss, accuracy = trainer.fit_epoch(train_feed, images.labels, tally)
             trainer.finish_epoch(loss, accuracy, trainer.accuracy(held_out_feed, held_out.labels))
+            watch()  # before the save, so that a kill leaves no gap in its steps
             trainer.save(folder / CHECKPOINT, training)
     except torch.OutOfMemoryError as error:
         raise InputError(
@@ -191,21 +201,20 @@ def _run_epochs(
         ) from error
     training = training | {"history": trainer.history, "kept_epoch": trainer.kept_epoch}
     training.pop("scaler", None)
-    parameters = sum(parameter.numel() for parameter in trainer.module.parameters())
     save_trained(
         folder,
         trainer.kept,
         architecture=recipe.architecture,
         classes=dataset.classes,
         preprocessing=recipe.preprocessing,
-        variables=paper_variables(recipe, len(dataset.classes), len(images), parameters),
+        variables=variables,
         training=training,
     )
     return training
 
 
 def paper_variables(recipe: Recipe, n_classes: int, n_images: int, n_parameters: int) -> Variables:
-    """The paper's eight variables, and then three that tell backbones apart where those do not."""
+    """The paper's eight variables, and then those that tell backbones apart where those do not."""
     architecture = recipe.architecture
     return {
         "augmentation": int(recipe.augment),
@@ -219,4 +228,6 @@ def paper_variables(recipe: Recipe, n_classes: int, n_images: int, n_parameters:
         "architecture": architecture.name,
         "width": architecture.width,
         "train_images": n_images,
+        "entropy": recipe.entropy,
+        "projector": int(architecture.projector),
     }

@@ -86,7 +86,7 @@ def test_the_luck_of_the_shots_is_noise_too(kept):
     assert pooled["tunnel_significant"].mean() <= 0.05 < one["tunnel_significant"].mean() / 4
     assert set(one.filter("tunnel_significant")["verdict"]) == {"one draw"}
     means = table.filter(layer_index=4).group_by("backbone").agg(pl.col("score").mean()).sort("backbone")
-    assert pooled["last_score"].to_list() == pytest.approx(means["score"].to_list())
+    assert pooled.sort("backbone")["last_score"].to_list() == pytest.approx(means["score"].to_list())
 
 
 def test_seeds_of_other_sizes_fall_back_on_their_scores(kept):

@@ -8,6 +8,7 @@ from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import plan_layers
 from tunnelprobe.data.encoder import Inputs
+from tunnelprobe.data.modalities import TEXT
 
 
 class Sequences(nn.Module):
@@ -20,6 +21,8 @@ class Sequences(nn.Module):
 
 
 class PaddedEncoder:
+    modality = TEXT
+
     def example(self, count):
         return self.collate(list(torch.arange(4 * count).view(count, 4) + 1))
 

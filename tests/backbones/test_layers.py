@@ -101,7 +101,7 @@ def test_the_main_tensor_of_a_container(wrap):
         ({"layers": "stem,stem2"}, "stem2.*never runs.*Did you mean stem"),
         ({"layers": "parts"}, r"never runs.*parts\.\*"),
         ({"layers": "block*"}, r"block\* matches no module"),
-        ({"layers": "constant"}, "constant has a tensor that does not depend on the image"),
+        ({"layers": "constant"}, "constant has a tensor that does not depend on the input"),
         ({"layers": " , "}, "--layers is empty"),
         ({"pool": "grid:0"}, "--pool grid:0"),
         ({"pool": "cls", "layers": "stem"}, "stem has no class token"),

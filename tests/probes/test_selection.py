@@ -234,7 +234,7 @@ def test_a_descent_that_rounding_ends_does_not_ask_for_more_iterations(tmp_path,
     ("options", "message"),
     [
         ({"inner_folds": 0}, "--inner-folds 0"),
-        ({"inner_folds": 101}, "too many"),
+        ({"inner_folds": 101}, "from 1 to 100"),
         ({"search": "ful"}, "Did you mean full"),
         ({"search": "full", "solver": "knn"}, "no effect"),
     ],

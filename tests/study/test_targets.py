@@ -83,7 +83,7 @@ def test_every_task_runs_and_only_what_changed_runs_again(folder):
     assert set(table["dataset", "target", "score_name", "folds", "test_on", "control"].rows()) == {
         ("scans", "age", "mae", 3, None, "untrained"),
         ("scans", "tags", "average_precision", None, None, "untrained"),
-        ("scans", "tags", "average_precision", None, None, "shuffled labels"),
+        ("scans", "tags", "average_precision", None, None, "untrained, shuffled labels"),
         ("near", "label", "accuracy", None, None, "untrained"),
         ("near", "label", "accuracy", None, "far", "untrained"),
         ("far", "label", "accuracy", None, None, "untrained"),
@@ -91,7 +91,10 @@ def test_every_task_runs_and_only_what_changed_runs_again(folder):
     age = table.filter(target="age").row(0, named=True)
     assert (age["n_groups"], age["task_variable"], len(age["fold_layers"].split())) == (8, "none", 3)
     assert age["chosen_score"] < 8  # saying the median is 12 off
-    assert pl.read_csv(folder / "out/compare.csv")["level_b", "n_pairs"].row(0) == ("shuffled labels", 1)
+    assert pl.read_csv(folder / "out/compare.csv")["level_b", "n_pairs"].row(0) == (
+        "untrained, shuffled labels",
+        1,
+    )
 
     def pending(text):
         jobs = run(folder, text, dry_run=True).filter(pl.col("status") != "done")

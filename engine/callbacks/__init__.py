@@ -1,0 +1,1 @@
+"""Monitors for other libraries' training loops. Each module imports its library."""

@@ -1,0 +1,1 @@
+"""Probing a live model as it trains."""

@@ -1,0 +1,223 @@
+"""`Monitor`: `extract` and `fit` on a live model at each step of its training, with no cache on disk."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from torch import nn
+
+from tunnelprobe.allocator import reusing_memory
+from tunnelprobe.analysis.compression import MEASURES, measure_caches
+from tunnelprobe.analysis.following import Asked
+from tunnelprobe.analysis.recipes import CURVE
+from tunnelprobe.analysis.results import read_results
+from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, measure, with_variables
+from tunnelprobe.backbones.backbone import Backbone
+from tunnelprobe.backbones.forward import tapped
+from tunnelprobe.cache.held import HeldCache, HeldDataset
+from tunnelprobe.cache.layout import check_name
+from tunnelprobe.cache.writing import check_variables
+from tunnelprobe.columns import PROBE_SCHEMA
+from tunnelprobe.data.options import DataOptions
+from tunnelprobe.data.sources import open_datasets
+from tunnelprobe.devices import free_memory, resolve_device
+from tunnelprobe.errors import Flag, InputError, TunnelprobeError, TunnelprobeWarning, some_of, suggest, warn
+from tunnelprobe.extraction import showing
+from tunnelprobe.extraction.listing import load_planned
+from tunnelprobe.extraction.row_warnings import warn_about_rows
+from tunnelprobe.extraction.run import cache_header, understand
+from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.kinds import PATH, whole
+from tunnelprobe.monitoring.history import History
+from tunnelprobe.monitoring.inputs import DecodedDataset, row_bytes
+from tunnelprobe.monitoring.isolation import is_first_rank, is_sharded, undisturbed
+from tunnelprobe.monitoring.options import share_options
+from tunnelprobe.probes.calls import record_call
+from tunnelprobe.probes.memory import check_budget
+from tunnelprobe.probes.requests import list_tasks
+from tunnelprobe.probes.run import solve_tasks
+from tunnelprobe.probes.table import tabulate, warn_of_doubts
+from tunnelprobe.probes.tasks import fits_of
+from tunnelprobe.progress import Tally, without_notes
+from tunnelprobe.repeating import word
+from tunnelprobe.sizes import format_size
+
+_CPU = torch.device("cpu")
+_MOST_MEMORY = 2**30  # for the solvers, unless it is given; nor over half of what is free
+_FEATURE_BYTES = 6  # float32 as it is made, beside float16 as it is held
+_OWN_COLUMNS = ("step", "failure", *MEASURES)
+_LARGEST = 1e15  # a feature's square, summed over rows, must fit float32
+
+
+class Monitor:
+    """Probes every layer of a model as it trains, and keeps a table of the steps in the folder `out`.
+
+    `data` and the `options` are those of `extract` and `fit`. The layers are found and the inputs decoded
+    once, here. Under torch.distributed only rank 0 does anything, so every rank may make the same calls.
+    """
+
+    def __init__(
+        self, model: nn.Module | Backbone, data: Mapping[str, Any], out: PathLike, **options: Any
+    ) -> None:
+        self._out: Path = PATH.check("out", out)
+        self._extract, self._fit = share_options(model, data, self._out, options)
+        self._module = model.module if isinstance(model, Backbone) else model
+        for name in self._extract.data:
+            check_name(name, "dataset")
+        check_variables(variables := self._extract.variables or {})
+        for name in variables.keys() & _OWN_COLUMNS:
+            raise InputError(Flag("variables"), f' has "{name}", which is a column of a monitor. Rename it.')
+        if (id := self._extract.id) is not None and id not in self._extract.data:
+            raise InputError(Flag("id"), f" {id} is not a dataset. {suggest(id, self._extract.data)}")
+        if is_sharded(self._module):
+            raise InputError("The model's weights are sharded, so one rank cannot run it. Probe checkpoints.")
+        sources = {name: word(source) for name, source in self._extract.data.items()}
+        given = "".join(f", {name}={_typed(value)}" for name, value in options.items() if name != "progress")
+        self._call = f"tunnelprobe.Monitor({word(self._module)}, {sources}, {word(self._out)!r}{given})"
+        self._is_active = is_first_rank()
+        if self._is_active:
+            with undisturbed(self._module):
+                self._prepare()
+
+    @property
+    def _device(self) -> torch.device:
+        """By default the model's own, wherever training has moved it."""
+        own = next((parameter.device for parameter in self._module.parameters()), _CPU)
+        asked = self._extract.device
+        return resolve_device(asked if asked != "auto" else own if own.type == "cuda" else _CPU)
+
+    @property
+    def _memory(self) -> int:
+        return int(self._fit.memory or min(_MOST_MEMORY, free_memory(self._device) // 2))
+
+    def _prepare(self) -> None:
+        options = self._extract
+        self._backbone, self._plan = load_planned(options)
+        self._widths = {layer.name: layer.width for layer in self._plan.layers}
+        header = cache_header(self._backbone, self._plan, options)
+        modality = self._backbone.encoder.modality
+        datasets = open_datasets(options.data, modality=modality, **options.values(DataOptions))
+        understood = {
+            name: understand(name, one, self._backbone, header, options) for name, one in datasets.items()
+        }
+        showing.announce(header, understood)
+        self._check_memory(understood)
+        self._datasets = {}
+        for name, one in understood.items():
+            one.inspect(name)
+            one.attributes["provenance"].pop("flags")  # no command repeats a monitor
+            self._datasets[name] = DecodedDataset(self._out / name, one, options, self._device)
+        self._header = replace(header, settings=header.settings | {"weights": None})
+        # A rehearsal on blank features, so that a mistake in the targets shows before any training.
+        blank = self._cache({name: one.held(one.blank(self._widths)) for name, one in self._datasets.items()})
+        for name in blank.datasets:
+            warn_about_rows(blank.dataset(name))
+        tasks = list_tasks([blank], self._fit)
+        check_budget(self._memory, {(fit.shape, fit.options) for fit in fits_of(tasks)}, given=True)
+        unknown = {task.key: dict.fromkeys(["backbone_id", "probe_key"]) for task in tasks}
+        self._rows = tabulate(tasks, unknown, [blank], None)
+        settings = self._header.settings | {
+            "data": {name: one.identity() for name, one in self._datasets.items()},
+            "ID dataset": options.id,
+            "probes": fingerprint(self._rows.select(*PROBE_SCHEMA).drop("backbone", "chance").rows()),
+        }
+        self._history = History(self._out, settings, overwrite=options.overwrite)
+
+    def _check_memory(self, understood: Mapping[str, showing.Understood]) -> None:
+        features = _FEATURE_BYTES * sum(self._widths.values())
+        needed = sum(sum(one.sizes.values()) * (row_bytes(one) + features) for one in understood.values())
+        if needed > (free := free_memory(_CPU)) / 2:
+            raise InputError(
+                f"A monitor would hold {format_size(needed)} of inputs and features, over half of "
+                f"the {format_size(free)} that is free. Give it fewer rows, with ", Flag("per_class"), " and ",
+                Flag("test_per_class"), ".",
+            )  # fmt: skip
+
+    def _cache(self, datasets: Mapping[str, HeldDataset]) -> HeldCache:
+        """Its identity is that of its features, since hashing a large model's weights is slow."""
+        records = [one.split(name).records[0].arrays for one in datasets.values() for name in one.splits]
+        name = self._header.name or word(self._out.resolve().name)
+        return HeldCache(
+            self._out, replace(self._header, backbone_id=fingerprint(records), name=name), datasets
+        )
+
+    def probe(self, step: int) -> pl.DataFrame:
+        """Probe the model as it is now, add the step to OUT/probes.parquet, and return its `metrics`.
+
+        A step that cannot be probed, as when its features are not finite, is recorded with its `failure` and
+        warned of, and its metrics are null. Other ranks than the first get an empty table.
+        """
+        step = whole(0).check("step", step)
+        if not self._is_active:
+            return pl.DataFrame()
+        device = self._device
+        with undisturbed(self._module), without_notes():
+            try:
+                rows = self._measure(self._cache(self._features(device, step)), device)
+            except (TunnelprobeError, torch.OutOfMemoryError) as error:
+                warn(f"Step {step} has no probes. {error}")
+                blanks = (pl.lit(None, kind).alias(name) for name, kind in MEASURES.items())
+                rows = self._rows.with_columns(*blanks, failure=pl.lit(str(error)))
+            if device.type == "cuda":
+                torch.cuda.empty_cache()  # training cannot use what the solvers' streams keep
+            rows = rows.select("backbone", pl.lit(step, pl.Int64).alias("step"), pl.exclude("backbone"))
+            self._history.add(rows)
+            return _metrics(rows)
+
+    def _features(self, device: torch.device, step: int) -> dict[str, HeldDataset]:
+        options, held = self._extract, {}
+        n_rows, nouns = (
+            sum(one.n_rows for one in self._datasets.values()),
+            self._backbone.encoder.modality.nouns,
+        )
+        tally = Tally(options.progress, f"step {step}", n_rows, nouns)
+        running = {"device": device, "precision": options.precision, "batch_size": options.batch_size}
+        with tapped(self._backbone, self._plan, **running) as run, reusing_memory():  # type: ignore[arg-type]
+            for name, dataset in self._datasets.items():
+                found = dataset.features(run, self._widths, device, tally.add)
+                if lost := [
+                    layer
+                    for layer in self._widths
+                    if not all(np.abs(own[layer]).max() < _LARGEST for own in found.values())
+                ]:
+                    raise InputError(
+                        f"The features of {some_of(lost, 3)} are not finite, or vast, on {name}."
+                    )
+                held[name] = dataset.held(found)
+        return held
+
+    def _measure(self, cache: HeldCache, device: torch.device) -> pl.DataFrame:
+        options, store = replace(self._fit, device=str(device), memory=self._memory), self._history.store
+        with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning):  # said in the rehearsal
+            tasks = list_tasks([cache], options)
+            ranks = measure_caches([cache], cache.datasets).select("dataset", "layer", *MEASURES)
+        table, records = solve_tasks(tasks, [cache], options, store)
+        record_call(store, self._fit, [cache], table, self._call)
+        warn_of_doubts(tasks, records)
+        table = table.join(ranks, on=["dataset", "layer"], how="left", maintain_order="left")
+        return table.with_columns(failure=pl.lit(None, pl.String))
+
+
+def _typed(value: object) -> str:
+    return repr(value) if isinstance(value, str | int | float | tuple | list | None) else word(value)
+
+
+def _metrics(rows: pl.DataFrame) -> pl.DataFrame:
+    """A row for each OOD set, or the ID set's where there is no other."""
+    if rows["score"].count():
+        measures = measure(read_results(rows, None, Asked()), bootstrap=True)
+        table = with_variables(measures.curves, measures.results)
+    else:
+        is_id = pl.col("dataset").eq_missing(pl.col("id_dataset")) & pl.col("test_on").is_null()
+        variables = pl.exclude(*PROBE_SCHEMA, *_OWN_COLUMNS)
+        table = rows.select(*CURVE, "step", variables, is_id=is_id, note="failure").unique(
+            maintain_order=True
+        )
+        table = table.with_columns(pl.lit(None).alias(name) for name in METRIC_COLUMNS if name not in table)
+    table = table.filter(~pl.col("is_id") | pl.col("is_id").all())
+    return table.select("backbone", "step", *METRIC_COLUMNS[1:], pl.exclude(*METRIC_COLUMNS, "step", "is_id"))
