@@ -3,41 +3,32 @@
 import hashlib
 import json
 import logging
-import math
 import os
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from tunnelprobe.errors import Flag, InputError
 
 PathLike = str | os.PathLike[str]
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def decode_text(data: bytes, source: object) -> str:
     """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with "\\n" for every line end."""
-    return _decode(data, source).replace("\r\n", "\n").replace("\r", "\n")
+    import chardet
 
-
-def _decode(data: bytes, source: object) -> str:
-    from charset_normalizer import from_bytes
-
-    # Left to rank every encoding by how natural its text looks, the library misreads or refuses one small
-    # table in nine, valid UTF-8 among them. So it gets only the likely ones, and separators pick byte order.
-    wide = data.count(0, 0, 4096) > min(len(data), 4096) / 4
-    if not wide:
-        with suppress(UnicodeDecodeError):
-            return data.decode("utf-8-sig")
-    likely = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if wide else ["cp1252"])]
-    readings = from_bytes(data, cp_isolation=likely, threshold=math.inf, preemptive_behaviour=False)
-    if not readings:
-        raise InputError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    best = max(readings, key=lambda reading: len(str(reading).encode("ascii", "ignore")))
-    if best.encoding == "cp1252":
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    try:
+        text = data.decode(found["encoding"] or "utf-8")
+    except UnicodeDecodeError:
+        problem = f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
+        raise InputError(problem) from None
+    if found["encoding"] == "cp1252":
         note = "%s is not UTF-8, so it is read as Windows-1252. Check the accents in names."
         logging.getLogger(__name__).info(note, source)
-    return str(best)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def printable(path: PathLike) -> str:

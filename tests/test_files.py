@@ -23,6 +23,19 @@ def test_small_and_odd_texts_are_read_as_saved(encoding, end):
         assert decode_text(text.replace("\n", end).encode(encoding), "t.csv") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_at_the_very_end_of_a_long_file_counts(encoding):
+    text = "path,label\n" * 50_000 + "a,café"
+    assert decode_text(text.encode(encoding), "t.csv") == text
+
+
+@pytest.mark.parametrize("text", ["", "a,b\n1,2\x1a", "a \x1b[31mred\x1b[0m word", "x~{ab~}+AGE-"])
+def test_plain_text_stays_as_it_is_and_gets_no_note(text, caplog):
+    with caplog.at_level("INFO", "tunnelprobe"):
+        assert decode_text(text.encode(), "t.csv") == text
+    assert caplog.text == ""
+
+
 @pytest.mark.parametrize("data", [b"a,b\n\x81\x8d,1", "a,b\n1,2".encode("utf-16")[:-1]])
 def test_bytes_that_are_no_text_are_refused(data):
     with pytest.raises(InputError, match=r"t\.csv is not text"):
