@@ -157,9 +157,10 @@ def _read_one(source: TableSource, asked: Asked, renamed: dict[str, str]) -> pl.
         raise InputError(f'{where}: the column "{measured}" is empty. Fill it in, or name another.')
     if (empty := table.filter(pl.col("score").is_null())).height:
         first = empty.row(0, named=True)
+        step = "" if first.get("step") is None else f" at step {first['step']}"
         warn(
             f'{where}: "{measured}" is empty for layer {first["layer_index"] or first["layer"] or 0} of '
-            f"{first['dataset']} ({first['backbone']}). Rows left out for that: {empty.height}."
+            f"{first['dataset']} ({first['backbone']}{step}). Rows left out for that: {empty.height}."
         )
     return table.drop("accuracy", "val_accuracy", strict=False)
 

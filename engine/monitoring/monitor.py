@@ -134,8 +134,8 @@ class Monitor:
         if needed > (free := free_memory(_CPU)) / 2:
             raise InputError(
                 f"A monitor would hold {format_size(needed)} of inputs and features, over half of "
-                f"the {format_size(free)} that is free. Give it fewer rows, with ", Flag("per_class"), " and ",
-                Flag("test_per_class"), ".",
+                f"the {format_size(free)} that is free. Give it fewer rows, with ",
+                Flag("per_class"), " and ", Flag("test_per_class"), ".",
             )  # fmt: skip
 
     def _cache(self, datasets: Mapping[str, HeldDataset]) -> HeldCache:
@@ -171,11 +171,8 @@ class Monitor:
 
     def _features(self, device: torch.device, step: int) -> dict[str, HeldDataset]:
         options, held = self._extract, {}
-        n_rows, nouns = (
-            sum(one.n_rows for one in self._datasets.values()),
-            self._backbone.encoder.modality.nouns,
-        )
-        tally = Tally(options.progress, f"step {step}", n_rows, nouns)
+        n_rows = sum(one.n_rows for one in self._datasets.values())
+        tally = Tally(options.progress, f"step {step}", n_rows, self._backbone.encoder.modality.nouns)
         running = {"device": device, "precision": options.precision, "batch_size": options.batch_size}
         with tapped(self._backbone, self._plan, **running) as run, reusing_memory():  # type: ignore[arg-type]
             for name, dataset in self._datasets.items():
