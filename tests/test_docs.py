@@ -9,6 +9,7 @@ import pytest
 import typer
 import zarr
 from small_extractions import make_images, save_image
+from trainings import network, train
 
 import tunnelprobe
 from tunnelprobe.cli.main import app
@@ -52,6 +53,15 @@ def test_the_python_pages_examples_run(tmp_path, monkeypatch):
     assert (test["labels"][:] == said).mean() == pytest.approx(row["accuracy"], abs=0.003)
 
 
+def test_the_training_pages_loop_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("own", "pets"):
+        make_images(tmp_path / "data" / name, train=5, test=2)
+    exec(blocks("docs/training.md", "python")[0], {"model": network(), "epochs": 1, "train_one_epoch": train})
+    assert tunnelprobe.metrics("watch/probes.parquet")["step"].to_list() == [0, 1]
+    assert "During training" in Path("watch.html").read_text()
+
+
 def test_the_example_study_file_is_sound(tmp_path):
     (tmp_path / "study.toml").write_text(blocks("docs/studies.md", "toml")[0])
     jobs = tunnelprobe.run_study(tmp_path / "study.toml", tmp_path / "out", dry_run=True)
@@ -90,6 +100,7 @@ SUBJECTS = {
     "paper.md": ["metrics"],
     "probes.md": ["fit"],
     "targets.md": ["fit"],
+    "training.md": ["train"],
     "using.md": ["predict"],
     "text-and-sound.md": ["extract"],
     "troubleshooting.md": ["extract", "fit", "metrics", "compare"],
