@@ -1,6 +1,7 @@
 """A program written against a release keeps working: all that fixtures/public-api.json lists must stay.
 
-Additions are free. After one, record it with `python tests/test_public_api.py`, which never removes a line.
+Additions are free. After one, record it with `PYTHONPATH=tests/support python tests/test_public_api.py`,
+which never removes a line.
 """
 
 import inspect
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import polars as pl
 import typer
+from trainings import DATA, OPTIONS, network
 
 import tunnelprobe
 from tunnelprobe.cli.main import app
@@ -20,9 +22,12 @@ PER = ("dataset", "backbone", "layer")
 
 
 def python_names():
-    for name in tunnelprobe.__all__:
+    from tunnelprobe.callbacks import lightning, transformers
+
+    members = {name: getattr(tunnelprobe, name) for name in tunnelprobe.__all__}
+    members |= {f"{one.__name__}.MonitorCallback": one.MonitorCallback for one in (lightning, transformers)}
+    for name, member in (members | {"Monitor.probe": tunnelprobe.Monitor.probe}).items():
         yield name
-        member = getattr(tunnelprobe, name)
         if isinstance(member, type) and issubclass(member, BaseException):
             yield from (f"{name} is a {base.__name__}" for base in member.__mro__[1:-2])
             continue
@@ -61,6 +66,9 @@ def columns(folder):
         "compare": tunnelprobe.compare(grid, vary="a", match="b", metric="retained"),
         "shap_slope": tunnelprobe.shap_slope(grid, target="retained", variables="a,b", resamples=0),
         "compression": tunnelprobe.compression(folder / "c.zarr"),
+        "rank": tunnelprobe.rank(probes),
+        "similarity": tunnelprobe.similarity(folder / "c.zarr"),
+        "Monitor.probe": tunnelprobe.Monitor(network(), DATA, folder / "watch", **OPTIONS).probe(0),
         "run_study": tunnelprobe.run_study(study, folder / "out", dry_run=True),
         "doctor": tunnelprobe.doctor(device="cpu"),
     }

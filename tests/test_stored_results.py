@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 import torch
 import zarr
+from trainings import DATA, OPTIONS, network
 
 import tunnelprobe
 from tunnelprobe.probes.kept import read_kept
@@ -61,3 +62,12 @@ def test_the_trained_backbone_gives_the_same_features(tmp_path):
     assert cache.attrs["variables"]["class_count"] == 2
     found = cache[f"a/train/features/{cache.attrs['last_layer']}"][:]
     np.testing.assert_allclose(found, np.load(FIXTURES / "backbone-v1-features.npy"), atol=1e-4)
+
+
+def test_a_monitors_folder_opens_and_takes_more_steps(tmp_path):
+    shutil.unpack_archive(FIXTURES / "monitor-v1.tar.gz", tmp_path, filter="data")
+    before = tunnelprobe.metrics(tmp_path / "watch/probes.parquet")
+    assert before["step"].to_list() == [0, 1] and before["gain_low"].null_count() == 0
+    tunnelprobe.Monitor(network(), DATA, tmp_path / "watch", **OPTIONS).probe(2)
+    after = tunnelprobe.metrics(tmp_path / "watch/probes.parquet")
+    assert after["step"].to_list() == [0, 1, 2] and after.head(2).equals(before)

@@ -52,7 +52,8 @@ def add_claims(cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
             (~_ABOVE, AT_CHANCE),
             (pl.col("tunnel_share") == 0, NO_DROP),
             (~_SIGNIFICANT, NOISE),
-            (_SIGNIFICANT & (pl.col("id_lost") >= lost / 2), ID_FALLS),
+            # An untrained network can lose under half the share on ten classes that it loses on a hundred.
+            (_SIGNIFICANT & (pl.col("id_lost") >= lost / 4), ID_FALLS),
             # With few shots, their draw moves a score more than that of the test rows does.
             (_SIGNIFICANT & pl.col("shots").is_not_null() & (pl.col("n_seeds") == 1), ONE_DRAW),
             (_SIGNIFICANT & _ABOVE, TUNNEL),

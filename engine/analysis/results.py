@@ -11,7 +11,7 @@ import polars as pl
 
 from tunnelprobe.analysis.following import Asked, follow_own, follow_plain
 from tunnelprobe.analysis.recipes import AIM, CURVE, FIRST_AIM, has_aim, in_order
-from tunnelprobe.analysis.steps import MONITORED, part_steps
+from tunnelprobe.analysis.steps import MONITORED, check_runs, part_steps
 from tunnelprobe.cells import numbers
 from tunnelprobe.columns import LATER_COLUMNS, PROBE_COLUMNS, UNTRAINED, variable_column
 from tunnelprobe.errors import Flag, InputError, suggest, warn
@@ -66,6 +66,7 @@ def read_results(sources: Tables, id: str | None, asked: Asked) -> Results:
     tables = [_read_one(source, asked, renamed) for source in as_list(sources)]
     if not tables:
         raise InputError("no probes table was given. Name at least one.")
+    check_runs(tables)
     probes, steps = part_steps(pl.concat(tables, how="diagonal_relaxed"))
     _check_identity(probes)
     joined = probes.filter(pl.col("layer_index").is_null()).unique([*CURVE, "layer"], maintain_order=True)

@@ -11,6 +11,18 @@ MONITORED = ("numerical_rank", "effective_rank", "within_between", "nc1", "failu
 _STEPS = {"backbone": pl.String, "run": pl.String, "step": pl.Int64}
 
 
+def check_runs(tables: list[pl.DataFrame]) -> None:
+    """A monitor is named after its folder, and two runs may have folders of one name."""
+    own = [table.select(*CURVE, "store") for table in tables if {"step", "failure"} <= {*table.columns}]
+    if own[1:]:
+        curves = pl.concat(one.drop_nulls("store").unique(CURVE) for one in own).unique()
+        if (mixed := curves.filter(pl.len().over(CURVE) > 1)).height:
+            raise InputError(
+                f'two monitored runs are both called "{mixed["backbone"][0]}". Give each monitor its own '
+                "name, or rename one in its table."
+            )
+
+
 def part_steps(probes: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The probes, with a name for each step, and a table of those names with their `run` and `step`.
 

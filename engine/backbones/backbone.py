@@ -48,10 +48,28 @@ class Backbone:
 Model = PathLike | nn.Module | Backbone
 
 
+def _stand_in(module: nn.Module, device: torch.device) -> list[tuple[dict[str, Any], str, nn.Parameter]]:
+    """Swap out the trained parameters that must change type or device, and list where they were.
+
+    Such a change drops a parameter's gradient accumulator, and with it DistributedDataParallel's hooks.
+    """
+    places = [
+        (part._parameters, name, one)
+        for part in module.modules()
+        for name, one in part._parameters.items()
+        if one is not None and one.requires_grad and (one.dtype, one.device) != (torch.float32, device)
+    ]
+    others = {id(one): nn.Parameter(one.data) for _, _, one in places}  # tied weights stay tied
+    for own, name, one in places:
+        own[name] = others[id(one)]
+    return places
+
+
 @contextmanager
 def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = False) -> Iterator[None]:
     """Hold a module in eval mode, in float32 and on a device; then give it back its own modes and memory."""
     modes = [(part, part.training, part._compiled_call_impl) for part in module.modules()]
+    swapped = _stand_in(module, device)
     originals = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
     try:
         module.eval()
@@ -71,6 +89,8 @@ def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = F
         for tensor, data in originals:
             tensor.data = data
         module.train(modes[0][1])  # its own method may drop what it kept for evaluation
+        for own, name, parameter in swapped:
+            own[name] = parameter
         for part, training, compiled in modes:
             part.training = training
             if compiled is not None:

@@ -21,9 +21,8 @@ class MonitorCallback(LoggedMonitor, *_KINDS):  # type: ignore[misc]
                 logger.log_metrics(numbers, step=trainer.global_step)
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
-        self.start(model)
-        if not trainer.global_step:
-            self._log(trainer)
+        self.start(model, trainer.global_step)
+        self._log(trainer)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self.is_due(trainer.global_step):

@@ -35,12 +35,14 @@ class LoggedMonitor:
         self._monitor: Monitor | None = None
         self._last: int | None = None
 
-    def start(self, model: nn.Module) -> None:
+    def start(self, model: nn.Module, step: int) -> None:
+        """The step that a run resumes from was probed before, if it was due."""
         if self._module not in (paths := dict(model.named_modules(remove_duplicate=False))):
             raise InputError(
                 Flag("module"), f" {self._module} is not in the model. {suggest(self._module, paths)}"
             )
-        self._monitor, self._last = Monitor(paths[self._module], *self._arguments, **self._options), None
+        self._monitor = Monitor(paths[self._module], *self._arguments, **self._options)
+        self._last = step or None
 
     def is_due(self, step: int) -> bool:
         return self.every is not None and step % self.every == 0

@@ -27,9 +27,8 @@ class MonitorCallback(LoggedMonitor, _CALLBACK):  # type: ignore[misc, valid-typ
             control.should_log = due
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
-        self.start(model)
-        if not state.global_step:
-            self._log(state, control)
+        self.start(model, state.global_step)
+        self._log(state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.is_due(state.global_step):
@@ -38,4 +37,8 @@ class MonitorCallback(LoggedMonitor, _CALLBACK):  # type: ignore[misc, valid-typ
     # At the end of training the model may be an earlier, better one, so the last epoch's end stands for it.
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.every is None or control.should_training_stop:
+            self._log(state, control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_training_stop:  # early stopping decides after the epoch's end
             self._log(state, control)

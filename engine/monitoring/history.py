@@ -38,6 +38,7 @@ def set_aside(folder: Path) -> None:
 class History:
     def __init__(self, folder: Path, settings: dict[str, Any], *, overwrite: bool) -> None:
         self._folder, self.path, self._is_new = folder, folder / TABLE, True
+        self._overwrite = overwrite
         if folder.is_file():
             raise InputError(Flag("out"), f" {folder} is a file. Name a folder.")
         if self.path.exists() and (changes := differences(self._settings(), settings)):
@@ -76,11 +77,14 @@ class History:
         with locked(self.store.folder / ".lock", self.path):
             table = rows.clear() if (before := self._read()) is None else before
             same, later = table.filter(step=step), table.filter(pl.col("step") > step)
-            if same.height and same["backbone_id"][0] != identity:
+            differs = same.height and same["backbone_id"][0] != identity
+            goes_back = self._is_new and later.height and same.is_empty()
+            if differs or (goes_back and self._overwrite):
                 write_table(pl.concat([same, later]), aside := _aside(self._folder))
                 table = table.filter(pl.col("step") < step)
-                warn(f"Step {step} has other features than before. The old rows from it on are in {aside}.")
-            elif later.height and same.is_empty() and self._is_new:
+                cause = "has other features than before" if differs else "is before the table's last"
+                warn(f"Step {step} {cause}. The old rows from it on are in {aside}.")
+            elif goes_back:
                 warn(
                     f"{self.path} already goes on to step {later['step'][-1]}. If that was another run, or "
                     "one that was resumed from before it, its rows now mix with these."
@@ -88,4 +92,4 @@ class History:
             table = pl.concat([table.filter(pl.col("step") != step), rows], how="diagonal_relaxed")
             named = table.with_columns(backbone=pl.lit(rows["backbone"][0]))
             write_table(named.sort("step", maintain_order=True), self.path)
-        self._is_new = False
+        self._is_new &= bool(same.height)  # runs with one seed start alike

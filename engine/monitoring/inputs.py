@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tunnelprobe.cache.number_formats import blurs, overflows, stored_arrays
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.encoder import Encoder
 from tunnelprobe.data.loading import choose_loader
+from tunnelprobe.devices import is_out_of_memory
 from tunnelprobe.errors import warn
 from tunnelprobe.extraction.options import ExtractOptions
 from tunnelprobe.extraction.resuming import choose_grid
@@ -97,8 +98,11 @@ class DecodedDataset:
     def _passes(self, run: Run, values: Any, device: torch.device) -> Iterator[dict[str, torch.Tensor]]:
         while len(values):
             part, found = values[: self._most_rows], None
-            with suppress(*[torch.OutOfMemoryError] * (len(part) > 1)):
+            try:
                 found = run(self._one.encoder.collate([part.to(device)]))
+            except Exception as error:
+                if len(part) == 1 or not is_out_of_memory(error):
+                    raise
             if found is None:
                 self._most_rows = len(part) // 2
             else:

@@ -24,12 +24,13 @@ def is_sharded(module: nn.Module) -> bool:
 
 @contextmanager
 def undisturbed(module: nn.Module) -> Iterator[None]:
-    """What `borrowed` leaves open: a pass may draw random numbers, or write to buffers even in eval mode.
+    """What `borrowed` leaves open: a pass may draw random numbers, or write to buffers and attributes.
 
     A module with a `train` method of its own, such as loralib's, may also write to its weights there.
     """
     parts = list(module.modules())
-    buffers = [(part._buffers, dict(part._buffers)) for part in parts]
+    tables = [one for part in parts for one in (vars(part), *vars(part).values()) if type(one) is dict]
+    contents = [dict(table) for table in tables]
     rewriting = (part for part in parts if type(part).train is not nn.Module.train)
     exposed = [*module.buffers(), *(one for part in rewriting for one in part.parameters(recurse=False))]
     originals = [(tensor, tensor.data) for tensor in exposed]
@@ -38,6 +39,7 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
     with (
         torch.inference_mode(False),
         torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),  # of parts that were compiled by themselves
         torch.random.fork_rng(gpus),
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),
@@ -46,12 +48,17 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
             torch.set_deterministic_debug_mode("default")  # the solvers use operators that it refuses
             for tensor, data in originals:
                 tensor.data = data.clone()
+            for own in map(vars, parts):
+                if "_original_forward" in own:  # accelerate has put its own autocast around it
+                    own["forward"] = own["_original_forward"]
             yield
         finally:
             for tensor, data in originals:
                 tensor.data = data
-            for own, before in buffers:
-                own.update(before)
+            for table, before in zip(tables, contents, strict=True):
+                table.update(before)
+                for name in table.keys() - before.keys():
+                    del table[name]
             random.setstate(python)
             np.random.set_state(numpy)
             torch.set_deterministic_debug_mode(strictness)

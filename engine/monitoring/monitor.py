@@ -25,7 +25,7 @@ from tunnelprobe.cache.writing import check_variables
 from tunnelprobe.columns import PROBE_SCHEMA
 from tunnelprobe.data.options import DataOptions
 from tunnelprobe.data.sources import open_datasets
-from tunnelprobe.devices import free_memory, resolve_device
+from tunnelprobe.devices import free_memory, is_out_of_memory, resolve_device
 from tunnelprobe.errors import Flag, InputError, TunnelprobeError, TunnelprobeWarning, some_of, suggest, warn
 from tunnelprobe.extraction import showing
 from tunnelprobe.extraction.listing import load_planned
@@ -159,7 +159,9 @@ class Monitor:
         with undisturbed(self._module), without_notes():
             try:
                 rows = self._measure(self._cache(self._features(device, step)), device)
-            except (TunnelprobeError, torch.OutOfMemoryError) as error:
+            except Exception as error:
+                if not isinstance(error, TunnelprobeError) and not is_out_of_memory(error):
+                    raise
                 warn(f"Step {step} has no probes. {error}")
                 blanks = (pl.lit(None, kind).alias(name) for name, kind in MEASURES.items())
                 rows = self._rows.with_columns(*blanks, failure=pl.lit(str(error)))

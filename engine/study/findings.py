@@ -130,9 +130,12 @@ def _stack(tables: list[pl.DataFrame]) -> pl.DataFrame:
 
 
 def analysis_jobs(
-    study: Study, folder: StudyFolder, fitted: set[tuple[str, str]], ranked: set[str]
+    study: Study, folder: StudyFolder, fitted: set[tuple[str, str]], ranked: set[str], watched: set[str]
 ) -> list[Job]:
-    """The jobs that write the outputs, from the pairs of backbone and dataset that are fitted."""
+    """The jobs that write the outputs, from the pairs of backbone and dataset that are fitted.
+
+    `watched` are the backbones whose monitors had the data and options of today's file.
+    """
     probes = folder.root / "probes.parquet"
     found: dict[str, list[pl.DataFrame]] = {}
 
@@ -190,12 +193,13 @@ def analysis_jobs(
         write_table(pl.concat(found[name]), folder.root / f"{name}.csv")
 
     def follow() -> None:
-        tables = [
-            (one, folder.backbone(one.name) / TABLE) for one in study.backbones if one.monitor.get("monitor")
-        ]
-        if lacking := [one.name for one, path in tables if not path.exists()]:
-            warn(f"Trained with no monitor: {some_of(lacking, 3)}. To monitor one, train it in a new folder.")
-        if parts := [read(one, path) for one, path in tables if path.exists()]:
+        asked = [one for one in study.backbones if one.monitor.get("monitor")]
+        if lacking := [one.name for one in asked if one.name not in watched]:
+            warn(
+                f"The steps leave out {some_of(lacking, 3)}: trained with no monitor, or with one of other "
+                "data or options, whose table stays in backbones/. To monitor again, train in a new folder."
+            )
+        if parts := [read(one, folder.backbone(one.name) / TABLE) for one in asked if one.name in watched]:
             write_table(_stack(parts), steps := folder.root / "steps.parquet")
             write_report(steps, folder.root / "steps.html", title=study.title, effects=False, **study.report)
             metrics(steps, out=folder.root / "steps.csv")

@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from tunnelprobe.analysis.compression import compression
-from tunnelprobe.backbones.trained import read_record
+from tunnelprobe.backbones.trained import RECORD, read_record
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.data.dataset import ImageDataset, named
 from tunnelprobe.data.modalities import IMAGE, Modality
@@ -30,6 +30,7 @@ from tunnelprobe.training.run import OtherTrainingError, train
 
 _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 5
+_WATCHED = "monitor.key"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,18 @@ class Context:
     device: str
     neighbors: int  # workers that share this machine's memory
     progress: Progress | None = None
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What a training's monitor probes, with the keywords of `fit`. `key` changes when its table would."""
+
+    datasets: list[Dataset]
+    probes: Table
+    key: str
+
+    def is_in(self, folder: Path) -> bool:
+        return (folder / _WATCHED).exists() and (folder / _WATCHED).read_text() == self.key
 
 
 def run_job(action: Callable[..., Table], name: str, context: Context, **arguments: Any) -> Table:
@@ -73,20 +86,21 @@ def open_images(dataset: Dataset, protocol: str | None, modality: Modality = IMA
     )
 
 
-def train_backbone(context: Context, dataset: Dataset, monitored: list[Dataset], probes: Table) -> Table:
-    """A monitor reads the layers as the backbone's `extract` does, and fits the `probes`."""
+def train_backbone(context: Context, dataset: Dataset, watch: Watch | None) -> Table:
+    """A monitor reads the layers as the backbone's `extract` does."""
     backbone, out = context.backbone, context.folder.backbone(context.backbone.name)
     arguments = (backbone.model, open_images(dataset, context.protocol), out)
     options: Table = {"protocol": context.protocol, "device": context.device, "progress": context.progress}
     options |= (backbone.train or {}) | backbone.monitor
-    if monitored:
-        options["monitor"] = {one.name: open_images(one, context.protocol) for one in monitored}
+    if watch:
+        options["monitor"] = {one.name: open_images(one, context.protocol) for one in watch.datasets}
         options["monitor_options"] = {
-            **{name: value for name, value in probes.items() if name in OF_FIT},
+            **{name: value for name, value in watch.probes.items() if name in OF_FIT},
             **{name: value for name, value in backbone.extract.items() if name in OF_EXTRACT},
             "id": dataset.name,
             "overwrite": True,
         }
+    was_finished = (out / RECORD).exists()
     try:
         train(*arguments, **options)
     except OtherTrainingError:
@@ -96,6 +110,9 @@ def train_backbone(context: Context, dataset: Dataset, monitored: list[Dataset],
         out.rename(kept)
         _log.info(f"{backbone.name} had other options or images. That backbone is now in {kept}.")
         train(*arguments, **options)
+        was_finished = False
+    if watch and not was_finished:
+        (out / _WATCHED).write_text(watch.key)
     return {}
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from tunnelprobe.backbones.trained import WEIGHTS, read_record
 from tunnelprobe.cache.reading import open_cache
-from tunnelprobe.errors import TunnelprobeError
+from tunnelprobe.errors import InputError, TunnelprobeError
 from tunnelprobe.extraction.options import ExtractOptions, StoreOptions
 from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.options import FitOptions
@@ -153,13 +153,29 @@ class _BackboneJobs:
                 same = (record["key"], record["weights"]) == (key, read_record(out)["weights_sha256"])
                 state = "done" if same else "changed"
         n_bytes = 0 if state == "done" else 4 * self._inputs.parameters(backbone)
-        monitored = {dataset, *backbone.monitor.get("monitor", ())}
-        arguments = {
-            "dataset": self._study.datasets[dataset],
-            "monitored": [self._study.datasets[name] for name in backbone.monitor.get("monitor", ())],
-            "probes": next((fit.options for fit in self._study.fits if monitored <= set(fit.datasets)), {}),
-        }
+        arguments = {"dataset": self._study.datasets[dataset], "watch": self._watch()}
         return Step("train", backbone, None, key, state, jobs.train_backbone, arguments, n_bytes=n_bytes)
+
+    def _watch(self) -> jobs.Watch | None:
+        backbone, study, inputs = self._backbone, self._study, self._inputs
+        if not (names := backbone.monitor.get("monitor")):
+            return None
+        every = dict.fromkeys([backbone.datasets[0], *names])
+        fit = next((fit for fit in study.fits if every.keys() <= set(fit.datasets)), None)
+        if fit is None:
+            raise InputError(
+                f"{backbone.places['train.monitor']}: a monitor fits the same probes on each of "
+                f"{', '.join(every)}, and no [[fit]] applies to them all. Add one that does."
+            )
+        tested = [name for name in fit.test_sets(backbone.all_datasets, backbone.name) if name in every]
+        data = [[inputs.data[name].stamp, inputs.data[name].columns] for name in names]
+        options = [
+            inputs.identity(ExtractOptions, backbone.extract),
+            inputs.identity(FitOptions, fit.options),
+        ]
+        key = fingerprint([backbone.monitor, data, fit.solvers, options])
+        probes = fit.options | {"test_on": tuple(tested) or None}
+        return jobs.Watch([study.datasets[name] for name in names], probes, key)
 
     def _extract(self, dataset: str, key: str, *, needed: bool) -> Step:
         """A cache that is gone is made again only if some probe needs it."""

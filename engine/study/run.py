@@ -153,7 +153,7 @@ def _analysis_key(study: Study, steps: list[Step], folder: StudyFolder) -> str:
     results = [(step.name, step.key) for step in steps if step.kind in ("fit", "rank")]
     labels = [(backbone.id, backbone.variables) for backbone in study.backbones]
     wanted = [study.title, study.comparisons, study.slopes, study.report]
-    monitors = [backbone.monitor for backbone in study.backbones if backbone.monitor]
+    monitors = [watch.key for step in steps if (watch := step.arguments.get("watch"))]
     return fingerprint([results, labels, wanted, str(folder.root), *monitors])
 
 
@@ -177,7 +177,12 @@ def _analyse(study: Study, steps: list[Step], rows: dict[str, Table], folder: St
     if not fitted:
         return [_analysis_row(_ANALYSIS, "skipped") | {"error": "Not run, since no probe was fitted."}]
     ranked = {step.backbone.name for step in finished if step.kind == "rank"}
-    outcomes = list(Cluster().run(analysis_jobs(study, folder, fitted, ranked)))
+    watched = {
+        step.backbone.name
+        for step in finished
+        if (watch := step.arguments.get("watch")) and watch.is_in(folder.backbone(step.backbone.name))
+    }
+    outcomes = list(Cluster().run(analysis_jobs(study, folder, fitted, ranked, watched)))
     if len(finished) == len(steps) and all(outcome.error is None for outcome in outcomes):
         outputs = [name for name in OUTPUTS if (folder.root / name).exists()]
         folder.remember(_ANALYSIS, _analysis_key(study, steps, folder), {"outputs": outputs})

@@ -7,6 +7,8 @@ import polars as pl
 import pytest
 import timm
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from small_extractions import start, status_of
 from torch import nn
 from trainings import DATA, OPTIONS, assert_equal_states, network, on_rank, train
@@ -79,12 +81,17 @@ def test_threads_and_precision_settings_are_kept_and_do_not_reach_the_probes(tmp
     assert pl.read_parquet(tmp_path / "probes.parquet")["backbone_id"].n_unique() == 1
 
 
-def test_a_compiled_model_trains_alike_and_is_not_compiled_again(tmp_path):
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_compiled_model_trains_alike_and_is_not_compiled_again(whole, tmp_path):
     graphs = []
 
     def compiled():
         torch.compiler.reset()
-        return torch.compile(network(), backend=lambda graph, _: graphs.append(graph) or graph)
+        model, backend = network(), lambda graph, _: graphs.append(graph) or graph
+        if whole:
+            return torch.compile(model, backend=backend)
+        model[1] = torch.compile(model[1], backend=backend)
+        return model
 
     plain, count, model = train(compiled()), len(graphs), compiled()
     assert_equal_states(plain, train(model, Monitor(model, DATA, tmp_path, **OPTIONS).probe))
@@ -107,6 +114,42 @@ def test_what_a_model_keeps_for_evaluation_does_not_outlive_a_step(tmp_path):
     monitor = Monitor(Tokens(), DATA, tmp_path, size=8, layers="attention", l2=[0.1])
     monitor.probe(0)
     assert attention.attention_bias_cache == {}
+
+
+def test_half_precision_weights_keep_the_hooks_that_share_their_gradients(tmp_path):
+    model, seen = network().bfloat16(), []
+    accumulator = torch.autograd.graph.get_gradient_edge(model[0][0].weight).node
+    accumulator.register_hook(lambda *_: seen.append(1))  # as DistributedDataParallel does
+    Monitor(model, DATA, tmp_path, **OPTIONS).probe(0)
+    model(torch.rand(2, 3, 8, 8).bfloat16()).sum().backward()
+    assert seen == [1]
+
+
+def test_attributes_that_a_pass_or_a_mode_sets_are_put_back(tmp_path):
+    class Merging(nn.Identity):
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+        def forward(self, values):
+            self.cached = values
+            return values
+
+    model = network()
+    model[0].append(part := Merging().eval())
+    Monitor(model, DATA, tmp_path, **OPTIONS).probe(0)
+    assert part.merged and not hasattr(part, "cached")
+
+
+def test_accelerates_mixed_precision_does_not_reach_the_features(tmp_path):
+    model = network()
+    Monitor(model, DATA, tmp_path, **OPTIONS).probe(0)
+    model = Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    wrapped = model.forward
+    Monitor(model, DATA, tmp_path, **OPTIONS).probe(1)
+    assert "forward" in vars(model) and model.forward is wrapped
+    assert pl.read_parquet(tmp_path / "probes.parquet")["backbone_id"].n_unique() == 1
 
 
 def test_of_two_ranks_the_first_probes(tmp_path):
@@ -133,10 +176,11 @@ def test_on_a_gpu_training_is_alike_and_probes_agree_with_the_cpu(tmp_path):
     np.testing.assert_allclose(on_gpu["log_loss"], on_cpu["log_loss"], rtol=0.02)
 
 
-def test_a_batch_that_does_not_fit_is_halved(tmp_path):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("can't allocate memory")])
+def test_a_batch_that_does_not_fit_is_halved(error, tmp_path):
     def limit(_, arguments):
         if len(arguments[0]) > 10:
-            raise torch.OutOfMemoryError
+            raise error
 
     model = network()
     Monitor(model, DATA, tmp_path / "whole", **OPTIONS).probe(0)

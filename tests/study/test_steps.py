@@ -5,7 +5,7 @@ import pytest
 import torch
 from report_pages import section
 
-from tunnelprobe import InputError, run_study
+from tunnelprobe import InputError, TunnelprobeWarning, run_study
 from tunnelprobe.backbones.paper import build_paper_model
 from tunnelprobe.study.checkpoints import checkpoints
 
@@ -22,8 +22,8 @@ id = "own"
 """
 
 
-def run(folder, text, **options):
-    (folder / "study.toml").write_text(DATASETS + text)
+def run(folder, text, head=DATASETS, **options):
+    (folder / "study.toml").write_text(head + text)
     return run_study(folder / "study.toml", folder / "out", **options)
 
 
@@ -35,6 +35,11 @@ def run(folder, text, **options):
         (["e1-loss0.52.pt", "e2-loss0.41.pt"], "*", [1, 2]),
         (["run7/checkpoint-500/m.bin", "run7/checkpoint-1000/m.bin"], "run7/checkpoint-*/m.bin", [500, 1000]),
         (["r18_epoch3.pt"], "*.pt", [3]),
+        (["val_loss=0.91-epoch=1.ckpt", "val_loss=0.52-epoch=2.ckpt"], "*", [1, 2]),
+        (["acc71_ep1.pt", "acc80_ep2.pt", "acc78_ep3.pt"], "*", [1, 2, 3]),
+        (["0.91-1.pt", "0.52-2.pt"], "*", [1, 2]),
+        (["r50-3-loss0.52.pt"], "*", [3]),
+        (["ckpt-500", "ckpt-1.5k", "ckpt-2K"], "*", [500, 1500, 2000]),
     ],
 )
 def test_a_glob_gives_its_files_in_numeric_order(names, pattern, steps, tmp_path):
@@ -43,6 +48,22 @@ def test_a_glob_gives_its_files_in_numeric_order(names, pattern, steps, tmp_path
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
     assert list(checkpoints(pattern, tmp_path / "[a]").items()) == list(zip(steps, paths, strict=True))
+
+
+@pytest.mark.parametrize(
+    "names", [["epoch0-step80.pt", "epoch1-step40.pt"], ["71-1.pt", "80-2.pt", "78-3.pt"]]
+)
+def test_numbers_that_disagree_on_the_order_are_refused(names, tmp_path):
+    for name in names:
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match="different orders"):
+        checkpoints("*.pt", tmp_path)
+
+
+def test_a_trainers_folders_give_the_weights_in_them(tmp_path):
+    (weights := tmp_path / "checkpoint-5/model.safetensors").parent.mkdir()
+    weights.touch()
+    assert checkpoints("checkpoint-*", tmp_path) == {5: weights}
 
 
 def test_saved_checkpoints_are_one_backbone_and_a_new_one_adds_only_its_jobs(tmp_path):
@@ -88,3 +109,18 @@ def test_a_study_monitors_its_trainings_and_compares_the_entropy_term(tmp_path):
     assert "last step, 2" in section(tmp_path / "out/steps.html", "steps")
     with pytest.raises(InputError, match=r'train.monitor: "others" is not in \[datasets\]'):
         run(tmp_path, text.replace('monitor = "other"', 'monitor = "others"'))
+    with pytest.raises(InputError, match=r"train.monitor: .* no \[\[fit\]\] applies to them all"):
+        run(tmp_path, text, DATASETS.replace("[[fit]]", '[[fit]]\ndatasets = "other"'))
+    with pytest.warns(TunnelprobeWarning, match="The steps leave out"):
+        run(tmp_path, text, DATASETS.replace("digits:3-5", "digits:5-9"))
+    assert not (tmp_path / "out/steps.csv").exists()
+    assert len(list(tmp_path.glob("out/backbones/*/probes.parquet"))) == 2
+
+
+def test_a_monitor_tests_only_on_the_datasets_that_it_has(tmp_path):
+    more = 'again = { source = "digits:0-5", per_class = 10 }\n[[fit]]\ntest_on = "again"'
+    jobs = run(
+        tmp_path, 'train = { size = 8, epochs = 1, monitor = "other" }', DATASETS.replace("[[fit]]", more)
+    )
+    assert set(jobs["status"]) == {"ran"}
+    assert pl.read_parquet(tmp_path / "out/steps.parquet")["test_on"].count() == 0
