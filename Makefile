@@ -5,7 +5,7 @@ TREE ?= build/tree
 LOWEST ?= build/lowest
 TESTS ?= -n 2 -m "not slow"
 
-.PHONY: install demo test test-all test-lowest gpu-check lint types
+.PHONY: install demo test test-long test-all test-lowest gpu-check lint types
 
 install: .venv/installed
 
@@ -18,8 +18,12 @@ demo: install
 	$(BIN)/tunnelprobe demo --out demo-output
 
 test: install
-	$(BIN)/pytest -n 2 -m "not slow"
-	$(BIN)/pytest -n 2 -m "gpu and not slow" --simulate-gpu
+	$(BIN)/pytest -n 2 -m "not long and not slow"
+	$(BIN)/pytest -n 2 -m "gpu and not long and not slow" --simulate-gpu
+
+test-long: install
+	$(BIN)/pytest -n 2 -m "long and not slow"
+	$(BIN)/pytest -n 2 -m "gpu and long and not slow" --simulate-gpu
 
 test-all: install
 	$(BIN)/pytest -n 2

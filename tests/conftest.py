@@ -24,6 +24,10 @@ def pytest_collection(session):
         simulated_cuda.install()
 
 
+def pytest_collection_finish(session):
+    gc.freeze()  # or each collection would walk all that the libraries hold
+
+
 def pytest_itemcollected(item):
     if "simulated_gpu" in item.fixturenames:
         item.add_marker("gpu")

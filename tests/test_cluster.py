@@ -144,6 +144,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.long
 def test_a_worker_has_its_gpu_before_it_imports_the_users_script_and_after_a_restart(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "4,5,6"}

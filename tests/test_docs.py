@@ -23,6 +23,7 @@ def blocks(page, language):
 
 
 @pytest.mark.pretrained
+@pytest.mark.long
 def test_the_readmes_examples_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_images(tmp_path / "data/pets", train=5, test=2)

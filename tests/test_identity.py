@@ -96,29 +96,30 @@ class LaterPreprocessing(Preprocessing):
 
 @dataclass(frozen=True)
 class LaterArchitecture(Architecture):
-    projector: bool = added(False)
+    gated: bool = added(False)
 
 
 @dataclass(frozen=True)
 class LaterRecipe(Recipe):
-    entropy: float = added(0.0)
+    mixup: float = added(0.0)
 
 
-def later_recipe(*arguments, entropy=0.0, projector=False, **options):
+def later_recipe(*arguments, mixup=0.0, gated=False, **options):
     recipe = make_recipe(*arguments, **options)
     parts = {
-        "architecture": LaterArchitecture(**vars(recipe.architecture), projector=projector),
+        "architecture": LaterArchitecture(**vars(recipe.architecture), gated=gated),
         "preprocessing": LaterPreprocessing(**vars(recipe.preprocessing)),
     }
-    return LaterRecipe(**vars(recipe) | parts, entropy=entropy)
+    return LaterRecipe(**vars(recipe) | parts, mixup=mixup)
 
 
 def test_an_identity_is_the_fields_as_json_and_added_ones_count_only_once_changed():
     today = json.loads(json.dumps(asdict(make_recipe("paper:vit-t"))))
+    del today["entropy"], today["architecture"]["projector"]  # added since the release
     assert identity(later_recipe("paper:vit-t")) == today
-    assert identity(later_recipe("paper:vit-t", entropy=0.05)) == today | {"entropy": 0.05}
-    nested = identity(later_recipe("paper:vit-t", projector=True))
-    assert nested == today | {"architecture": today["architecture"] | {"projector": True}}
+    assert identity(later_recipe("paper:vit-t", mixup=0.05)) == today | {"mixup": 0.05}
+    nested = identity(later_recipe("paper:vit-t", gated=True))
+    assert nested == today | {"architecture": today["architecture"] | {"gated": True}}
 
 
 def test_an_added_field_survives_storage():
@@ -153,8 +154,8 @@ def test_a_backbone_notices_an_added_option_only_once_it_is_changed_or_changed_b
     before = contents(folder)
     train()
     assert contents(folder) == before
-    with pytest.raises(tunnelprobe.InputError, match="projector at its default, not True"):
-        train(projector=True)
-    train(entropy=0.5, overwrite=True)
-    with pytest.raises(tunnelprobe.InputError, match=r"entropy 0\.5, not at its default"):
+    with pytest.raises(tunnelprobe.InputError, match="gated at its default, not True"):
+        train(gated=True)
+    train(mixup=0.5, overwrite=True)
+    with pytest.raises(tunnelprobe.InputError, match=r"mixup 0\.5, not at its default"):
         train()

@@ -45,6 +45,7 @@ def huge_grid(folder):
 
 
 @pytest.mark.parametrize("make", [huge_image, huge_idx, zip_bomb, huge_table, huge_grid])
+@pytest.mark.long
 def test_the_refusal_names_the_limit_and_takes_little_memory(tmp_path, make):
     assert status_of(start(run_measured, tmp_path, make(tmp_path).split())) == 2
     assert "limit" in (tmp_path / "errors").read_text()

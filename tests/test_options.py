@@ -139,6 +139,7 @@ assert run(["fit", cache, *flags.split()]) == 0
 """
 
 
+@pytest.mark.long
 def test_a_new_option_of_fit_takes_one_declaration_and_its_use(tmp_path):
     (tmp_path / "study.toml").write_text(STUDY)
     subprocess.run([sys.executable, "-c", WITH_A_NEW_OPTION], cwd=tmp_path, check=True)

@@ -74,6 +74,7 @@ def test_an_interval_of_groups_is_the_jackknife_of_scikit_learns_score(score, me
         ("average_precision", None),
     ],
 )
+@pytest.mark.long
 def test_six_speakers_or_none_give_intervals_that_cover_the_true_gain(score, sizes):
     rng, groups = np.random.default_rng(0), None if sizes is None else np.repeat(range(6), sizes)
 
@@ -127,6 +128,7 @@ def test_intervals_cover_the_true_gain_95_times_in_100(n):
 
 
 @pytest.mark.parametrize("on_test", [False, True])
+@pytest.mark.long
 def test_a_flat_curve_is_rarely_called_significant(on_test):
     rng, called, naive = np.random.default_rng(0), [], []
     for _ in range(500):

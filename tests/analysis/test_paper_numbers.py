@@ -31,6 +31,7 @@ def run(cli, reference_data, tmp_path):
 @pytest.mark.parametrize(
     ("target", "column", "scale", "r2"), [(RETAINED, 0, 100, 0.6242), ("ID OOD Alignment", 1, 1, 0.4444)]
 )
+@pytest.mark.long
 def test_shap_slopes(run, target, column, scale, r2):
     table, result = run("shap", "--target", target, "--variables", ",".join(SLOPES), "--resamples", 0)
     found = dict(zip(table["variable"], table["slope"] / scale, strict=True))

@@ -28,6 +28,7 @@ def slopes(table, **options):
     return shap_slope(table, **{"target": "score", "variables": list(EFFECTS), "resamples": 0} | options)
 
 
+@pytest.mark.long
 def test_planted_effects_are_recovered_in_sign_order_and_size():
     found = slopes(planted(0), resamples=10)
     assert found["variable"].to_list() == list(EFFECTS)

@@ -33,6 +33,7 @@ def test_tokens_of_an_oblong_image_are_pooled_on_its_grid(tmp_path, rows, column
         ("hiera_tiny_224", {"stages": (1, 1, 1, 1)}, "blocks.2", "grid:2"),
     ],
 )
+@pytest.mark.long
 def test_a_grid_over_positions_in_windows_is_refused(name, arguments, layer, pool):
     backbone = load_backbone(timm.create_model(name, img_size=128, **arguments), size=128, mean=0.5)
     with pytest.raises(InputError, match=f"--pool {pool}: the positions of {layer} .* Use mean"):

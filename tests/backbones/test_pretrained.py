@@ -51,6 +51,7 @@ def compare(images, tmp_path):
 
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", slow("resnet50.a1_in1k")])
 @torch.no_grad()
+@pytest.mark.long
 def test_timm_resnet(images, compare, name):
     import timm
 
@@ -81,6 +82,7 @@ def test_transformers_resnet_50(images, compare):
 
 @pytest.mark.parametrize("repository", ["facebook/dinov2-small", slow("google/vit-base-patch16-224")])
 @torch.no_grad()
+@pytest.mark.long
 def test_transformers_vit(images, compare, repository):
     pixels, outputs = by_transformers(repository, images)
     means = [tokens[:, 1:].mean(1) for tokens in (*outputs.hidden_states, outputs.last_hidden_state)]

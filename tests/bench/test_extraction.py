@@ -12,6 +12,7 @@ from tunnelprobe.bench.extraction import BARE, PEER, TAPPED, TUNED_PEER, bench_e
 from tunnelprobe.errors import InputError
 
 
+@pytest.mark.long
 def test_every_timed_method_computes_the_same_features():
     events = []
     table = bench_extract(n_images=8, size=32, device="cpu", progress=events.append)
@@ -61,7 +62,7 @@ def test_each_precision_leads_with_its_best_peer_and_is_compared_with_that(monke
 @pytest.mark.gpu
 def test_on_a_gpu_no_method_gets_tf32_or_is_timed_on_a_shape_that_it_has_not_met(monkeypatch):
     timing, warm, timed, modes = [], set(), [], set()
-    time, convolve = extraction._Job.timed, torch.nn.functional.conv2d
+    time, convolve = extraction._Setup.timed, torch.nn.functional.conv2d
 
     def watched_time(job, work):
         timing.append(set())
@@ -76,7 +77,7 @@ def test_on_a_gpu_no_method_gets_tf32_or_is_timed_on_a_shape_that_it_has_not_met
             modes.add((torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision))
         return convolve(images, *arguments)
 
-    monkeypatch.setattr(extraction._Job, "timed", watched_time)
+    monkeypatch.setattr(extraction._Setup, "timed", watched_time)
     monkeypatch.setattr(torch.nn.functional, "conv2d", watched_convolve)
     monkeypatch.setattr(extraction, "has_bfloat16", lambda _: False)
     monkeypatch.setattr(extraction, "is_installed", lambda _: False)

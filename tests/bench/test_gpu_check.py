@@ -67,6 +67,7 @@ def test_no_gpu_is_said_plainly(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("body", "status"), [("pass", "passed"), ("assert 0", "failed")])
+@pytest.mark.long
 def test_pytests_results_are_read_and_a_missing_library_is_no_failure(tmp_path, body, status):
     (tmp_path / "test_a.py").write_text(f"def test_one(): pass\ndef test_two(): {body}")
     (tmp_path / "test_b.py").write_text("import a_library_that_is_absent")

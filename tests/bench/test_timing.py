@@ -10,6 +10,7 @@ from tunnelprobe.bench.timing import time_calls
 run = partial(time_calls, processes=2, threads=1, preload=["tunnelprobe.bench.peer_runs"])
 
 
+@pytest.mark.long
 def test_values_come_back_in_order_from_other_processes():
     timing = run([*(partial(pow, 2, power) for power in range(5)), os.getpid])
     assert timing.values[:-1] == [1, 2, 4, 8, 16]

@@ -43,6 +43,7 @@ def scheduler():
         yield cluster.scheduler_address
 
 
+@pytest.mark.long
 def test_workers_write_what_one_process_does(images, cache, tmp_path, scheduler):
     (images / "train/ant/05.bmp").write_bytes(b"")  # moves the rows of every later job
     events = []

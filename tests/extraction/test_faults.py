@@ -74,6 +74,7 @@ SCENARIOS = ["fresh", "changed images", "changed size"]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.long
 def test_a_killed_run_resumes_to_equal_a_clean_one(images, tmp_path, scenario):
     moments = sorted(random.Random(0).sample(range(100), 6))
     assert kill_and_resume(images, tmp_path, scenario, moments) == 6
@@ -85,6 +86,7 @@ def test_a_kill_at_every_moment_resumes_to_equal_a_clean_run(images, tmp_path, s
     assert 50 < kill_and_resume(images, tmp_path, scenario, range(0, 2000, 2)) < 1000
 
 
+@pytest.mark.long
 def test_ctrl_c_stops_within_seconds_and_fit_refuses_until_resumed(cli, images, cache, tmp_path):
     make_images(images, train=200)  # 45 s of sleep in the forward pass
     flags = (*MODEL, "--data", f"pets={images}")
@@ -171,6 +173,7 @@ subprocess.run(["cp", "-r", cache, copy], check=True)
 """
 
 
+@pytest.mark.long
 def test_a_full_disk_resumes_and_a_read_only_one_can_be_fitted(cli, images, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     private = ["unshare", "--map-root-user", "--mount"]

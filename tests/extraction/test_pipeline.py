@@ -120,6 +120,7 @@ def test_reading_and_writing_stay_within_a_bounded_distance(tmp_path, small_shar
 
 @settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(bad=st.sets(st.integers(0, 26), min_size=1, max_size=12), batch_size=st.integers(1, 30))
+@pytest.mark.long
 def test_skipped_images_leave_the_cache_that_their_absence_would(
     tmp_path_factory, small_shards, bad, batch_size
 ):

@@ -100,6 +100,7 @@ def test_a_damaged_shard_is_named_and_repaired_alone(cli, images, cache, damage)
 
 @pytest.mark.parametrize("damage", ["deleted", "emptied"])
 @pytest.mark.filterwarnings("ignore:.*leaves out")
+@pytest.mark.long
 def test_any_lost_file_is_repaired(images, cache, damage):
     (images / "train/ant/03.bmp").write_bytes(b"")
     options = {"store": "uint8", "on_error": "skip", "layers": ["first"]}

@@ -106,6 +106,7 @@ def test_an_empty_text_stops_the_run_or_is_left_out(made, tmp_path):
 
 
 @pytest.mark.parametrize("noun", ["texts", pytest.param("clips", marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_workers_make_the_same_cache(noun, made, tmp_path):
     model, source, whole = made[noun]
     tunnelprobe.extract(model, {"d": source}, tmp_path / "c.zarr", workers=1, **FLOAT32)

@@ -144,6 +144,7 @@ def test_attributes_that_a_pass_or_a_mode_sets_are_put_back(tmp_path):
 def test_accelerates_mixed_precision_does_not_reach_the_features(tmp_path):
     model = network()
     Monitor(model, DATA, tmp_path, **OPTIONS).probe(0)
+    AcceleratorState._reset_state(reset_partial_state=True)  # it is global, and a Trainer sets it too
     model = Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
     AcceleratorState._reset_state(reset_partial_state=True)
     wrapped = model.forward
@@ -152,6 +153,7 @@ def test_accelerates_mixed_precision_does_not_reach_the_features(tmp_path):
     assert pl.read_parquet(tmp_path / "probes.parquet")["backbone_id"].n_unique() == 1
 
 
+@pytest.mark.long
 def test_of_two_ranks_the_first_probes(tmp_path):
     ranks = [start(on_rank, rank, tmp_path) for rank in (0, 1)]
     assert list(map(status_of, ranks)) == [0, 0]

@@ -200,6 +200,7 @@ def test_load_probe_says_what_is_missing(cache, tmp_path):
             load_probe(table, **wanted)
 
 
+@pytest.mark.long
 def test_workers_give_the_in_process_result(cache, tmp_path):
     write_layers(cache, 3, dataset="other", counts=(20,) * 4)
     table = fit(cache, workers=2, out=tmp_path / "p.csv")
@@ -207,6 +208,7 @@ def test_workers_give_the_in_process_result(cache, tmp_path):
     assert len(list((tmp_path / "p.csv.store" / "results").iterdir())) == 6
 
 
+@pytest.mark.long
 def test_fit_imports_neither_timm_nor_torchvision():
     code = (
         "import sys, tunnelprobe; tunnelprobe.fit; sys.exit(bool({'timm', 'torchvision'} & set(sys.modules)))"
@@ -215,6 +217,7 @@ def test_fit_imports_neither_timm_nor_torchvision():
 
 
 @pytest.mark.parametrize("rounds", [2, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_a_fit_that_is_killed_or_interrupted_resumes_to_the_clean_result(tmp_path, rounds):
     cache, out, shots = (
         write_layers(tmp_path / "c.zarr", 2, counts=(160,) * 8),  # enough rows for every count of shots
@@ -227,7 +230,11 @@ def test_a_fit_that_is_killed_or_interrupted_resumes_to_the_clean_result(tmp_pat
     for number in range(rounds):
         stop, goal = (signal.SIGKILL, signal.SIGINT)[number % 2], kept + chance.randint(1, 4)
         with subprocess.Popen(
-            command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
+            command,
+            stderr=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
         ) as process:
             while kept < goal and process.poll() is None:
                 time.sleep(0.002)

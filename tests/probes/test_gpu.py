@@ -101,6 +101,7 @@ def test_a_layer_is_read_ahead_in_pieces_while_another_job_solves(gpu, tmp_path,
 
 
 @pytest.mark.parametrize(("solver", "share"), [("logistic", 0.6), ("logistic", 0.2), ("adamw", 0.3)])
+@pytest.mark.long
 def test_a_device_with_less_room_than_it_claims_gets_smaller_batches(gpu, cache, caplog, solver, share):
     options = {"solver": solver, "device": "cuda"} | ({"epochs": 1} if solver == "adamw" else {"l2": 0.1})
     before, expected = gpu.allocated, fit(cache, **options)
@@ -111,6 +112,7 @@ def test_a_device_with_less_room_than_it_claims_gets_smaller_batches(gpu, cache,
     assert table["accuracy"].to_list() == pytest.approx(expected["accuracy"].to_list(), abs=0.0051)
 
 
+@pytest.mark.long
 def test_a_full_device_is_one_message_and_finished_probes_are_kept(gpu, cache, tmp_path, cli):
     def fill(event):
         if event.done:

@@ -32,6 +32,7 @@ def test_small_jobs_run_side_by_side_though_a_large_one_takes_the_whole_budget(t
     assert budgets == {"large": 20 * 10**6, "a": 10**7, "b": 10**7}
 
 
+@pytest.mark.long
 def test_a_job_that_the_allocator_refuses_goes_on_in_smaller_batches(tmp_path, monkeypatch):
     cache, solve, solved = write_layers(tmp_path / "c.zarr", 4), solving.solve, []
     expected = fit(cache, l2=0.1, device="cpu")
@@ -47,6 +48,7 @@ def test_a_job_that_the_allocator_refuses_goes_on_in_smaller_batches(tmp_path, m
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space that holds")
+@pytest.mark.long
 def test_under_ulimit_v_a_layer_is_streamed(tmp_path):
     cache = make_data((12_000,) * 5, width=1024, signal=0.3).write(tmp_path / "c.zarr", store="float16")
     script = f"""
@@ -64,6 +66,7 @@ print(*tunnelprobe.fit({str(cache)!r}, **options).select("converged", "objective
     assert float(objective) == pytest.approx(fit(cache, l2=1, device="cpu")["objective"][0], rel=1e-3)
 
 
+@pytest.mark.long
 def test_a_schedulers_jobs_are_sized_for_its_workers_device(tmp_path, monkeypatch):
     pytest.importorskip("distributed")
     cache, group, asked = write_layers(tmp_path / "c.zarr", 2), run.group_jobs, []

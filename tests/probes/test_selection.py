@@ -56,6 +56,7 @@ def held_out_accuracy(data, sample, l2):
 @pytest.mark.parametrize(
     "seeds", [range(16), *(pytest.param(range(n, n + 72), marks=pytest.mark.slow) for n in (16, 88))]
 )
+@pytest.mark.long
 def test_the_default_search_is_within_a_point_of_a_full_one(tmp_path, seeds):
     """Held-out and test rows are both samples, so a penalty is a point better only if both say so."""
     behind, work = [], []
@@ -74,6 +75,7 @@ def test_the_default_search_is_within_a_point_of_a_full_one(tmp_path, seeds):
 @pytest.mark.parametrize(
     ("rows", "width", "loud", "shared_signal"), [(100, 128, 20, 0), (300, 400, 100, 0), (200, 100, 40, 0.25)]
 )
+@pytest.mark.long
 def test_a_signal_under_loud_factors_is_found_past_a_plateau_or_a_dip(
     tmp_path, rows, width, loud, shared_signal, precision
 ):
@@ -93,6 +95,7 @@ def test_a_signal_under_loud_factors_is_found_past_a_plateau_or_a_dip(
     )
 
 
+@pytest.mark.long
 def test_with_many_classes_a_strong_penalty_is_ranked_by_its_converged_accuracy(tmp_path):
     random, width = np.random.default_rng(0), 64
     mixing = np.arange(1, width + 1)[:, None] ** -0.5 * np.linalg.qr(random.normal(size=(width, width)))[0]

@@ -45,6 +45,7 @@ def tall():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("solver", "store"), [*((one, "float32") for one in SOLVERS), ("logistic", "uint8")])
+@pytest.mark.long
 def test_a_streamed_layer_gives_the_resident_result(tmp_path, tall, rows_read, solver, store, device):
     cache = tall.write(tmp_path / "c.zarr", store=store)
     chunk = open_cache(cache).dataset("data").split("train").features("a")
@@ -68,6 +69,7 @@ def test_a_streamed_layer_gives_the_resident_result(tmp_path, tall, rows_read, s
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("disk", ["roomy", "absent", "filling"])
+@pytest.mark.long
 def test_blocks_past_the_budget_wait_on_disk_if_there_is_room(
     tmp_path, tall, rows_read, monkeypatch, disk, precision
 ):
@@ -184,6 +186,7 @@ for options in json.loads(sys.argv[3]):
 
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak of memory")
+@pytest.mark.long
 def test_the_measured_peak_follows_the_budget_and_not_the_layer(tmp_path):
     """The layer takes 123 MB as float32."""
     small = make_data(width=512).write(tmp_path / "small.zarr")

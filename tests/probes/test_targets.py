@@ -156,6 +156,7 @@ def test_selection_follows_the_score(tmp_path, score):
     ("target", "solver"),
     [("tags", "logistic"), ("tags", "ridge"), ("tags", "knn"), ("age", "ridge"), ("age", "knn")],
 )
+@pytest.mark.long
 def test_a_streamed_layer_gives_the_same(tmp_path, monkeypatch, target, solver):
     cache = write_rows(tmp_path / "c.zarr", *make_rows(width=64))
     options = {"target": target, "solver": solver, "folds": 2, "group": "patient"}

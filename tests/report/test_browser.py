@@ -78,6 +78,7 @@ def test_a_hundred_layers_stay_readable_with_the_answer_on_the_first_screen(visi
     ("options", "n_backbones"),
     [({"resolutions": (32,), "families": ("cnn",)}, 8), pytest.param({}, 64, marks=pytest.mark.slow)],
 )
+@pytest.mark.long
 def test_many_backbones_stay_readable_and_tables_sort_and_filter(visit, tmp_path, options, n_backbones):
     effects = n_backbones == 64 or None
     page = visit(write_report(grid(**options), tmp_path / "r.html", by="augmentation", effects=effects))

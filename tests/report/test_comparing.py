@@ -117,6 +117,7 @@ def test_shap_slope_runs_only_when_asked_for(monkeypatch):
         work_out(FigureOptions(table, effects=True))
 
 
+@pytest.mark.long
 def test_figures_keep_their_released_names(monkeypatch):
     monkeypatch.setattr("tunnelprobe.report.contents._curves", lambda _: ())  # slow, and beside the point
     assert "shap-retained" in figures(grid((3,), (32, 64), (10, 100), ("cnn",), 1))

@@ -158,6 +158,7 @@ def test_a_dataset_with_no_classes_has_rank_and_tsne_but_no_collapse(tmp_path):
     assert (len(drawn["rank"].axes), len(drawn["tsne-net"].axes[0].lines[0].get_xdata())) == (2, 20)
 
 
+@pytest.mark.long
 def test_tables_from_compare_and_shap_are_plotted(cli, tmp_path):
     probes, table, tests, slopes, page = (
         tmp_path / name for name in ("p.csv", "m.csv", "c.csv", "s.csv", "r.html")

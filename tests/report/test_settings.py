@@ -6,6 +6,7 @@ from html import unescape
 from pathlib import Path
 
 import polars as pl
+import pytest
 import torch
 from report_pages import section
 from small_extractions import make_images
@@ -20,6 +21,7 @@ def net(width, kind):
 """
 
 
+@pytest.mark.long
 def test_the_pages_commands_repeat_the_run_with_no_cache_at_hand(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_images(tmp_path / "my pets", train=6, test=3)

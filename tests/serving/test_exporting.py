@@ -89,6 +89,7 @@ def export_of_texts(folder):
         pytest.param(["vit", "labels"], ["bert", "llama", "t5"], marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long
 def test_programs_agree_with_predict_where_only_torch_can_be_imported(photos, tmp_path, of_images, of_texts):
     expected = {tmp_path / name: export_of_images(photos, tmp_path / name) for name in of_images}
     expected |= {tmp_path / name: export_of_texts(tmp_path / name) for name in of_texts}

@@ -1,6 +1,8 @@
 import polars as pl
+import pytest
 
 
+@pytest.mark.long
 def test_the_demo_shows_a_real_tunnel(cli, tmp_path):
     result = cli("demo", "--out", tmp_path)
     assert result.status == 0

@@ -81,6 +81,7 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("save", [factory, checkpoint, hugging_face_folder, hub])
+@pytest.mark.long
 def test_other_weights_are_noticed_and_the_same_ones_saved_again_are_not(run, tmp_path, save):
     def saved(seed):
         torch.manual_seed(seed)

@@ -79,6 +79,7 @@ def sweep(quick, full):
 
 
 @sweep(3, 100)
+@pytest.mark.long
 def test_training_killed_at_any_moment_resumes_to_the_same_weights(killed_at, tmp_path, kills):
     command = "train --model paper:vggm-11,depth=6,width=0.0625 --data digits:0-1 --per-class 24 --size 8"
     command = [*command.split(), "--augment", "--epochs", 4, "--batch-size", 16, "--out"]
@@ -93,6 +94,7 @@ def test_training_killed_at_any_moment_resumes_to_the_same_weights(killed_at, tm
 
 
 @sweep(5, 40)
+@pytest.mark.long
 def test_a_study_killed_again_and_again_equals_a_clean_one(killed_at, clean, tmp_path, kills):
     folder, changes = clean
     command = ["study", folder / "study.toml", "--out", tmp_path, "--drop-caches"]
@@ -124,6 +126,7 @@ def wait_for(condition):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="compares with a run on the CPU")
+@pytest.mark.long
 def test_two_workers_equal_one_process_also_when_one_is_killed_mid_job(clean, tmp_path, monkeypatch):
     folder, _ = clean
     monkeypatch.setattr("tunnelprobe.devices.usable_cores", lambda: 2)

@@ -239,6 +239,7 @@ def test_the_wanted_comparisons_and_slopes_are_written(finished, no_report):
     assert not (finished / "out/compare.csv").exists()
 
 
+@pytest.mark.long
 def test_the_papers_study_counts_its_backbones_and_probes_without_data(cli, tmp_path):
     study = shutil.copy(EXAMPLES / "paper-study.toml", tmp_path)
     result = cli("study", study, "--out", tmp_path / "out", "--dry-run")

@@ -92,6 +92,7 @@ def test_saved_checkpoints_are_one_backbone_and_a_new_one_adds_only_its_jobs(tmp
         run(tmp_path, text)
 
 
+@pytest.mark.long
 def test_a_study_monitors_its_trainings_and_compares_the_entropy_term(tmp_path):
     text = """train = { size = 8, epochs = 2, keep = "last", entropy = [0, 0.5], monitor = "other" }
     [[compare]]
