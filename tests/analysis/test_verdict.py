@@ -128,7 +128,11 @@ def test_one_shot_says_that_its_layer_is_picked_on_test(cli, tmp_path):
         (curves({"pets": PETS}, random_init=True), "control", "it is a control"),
         (aimed({"pets": PETS}, "accuracy", control="shuffled labels"), "control", "it is a control"),
         (curves({"pets": PETS, "id": PETS}), "ID falls too", "worse on the ID set too"),
-        (curves({"pets": PETS, "id": [0.5, 0.9, 0.8]}), "ID falls too", "worse on the ID set too"),
+        (
+            curves({"pets": PETS, "id": [0.5, 0.9, 0.8]}, n_test=2000),
+            "ID falls too",
+            "worse on the ID set too",
+        ),
         (curves({"pets": [0.5, 0.62, 0.6]}), "within noise", "could be noise"),
         (curves({"pets": [0.5, 0.6]}), "no drop", "net has no tunnel"),
         (curves({"pets": PETS}, n_test=None), "untested", "could not be tested"),
