@@ -129,7 +129,7 @@ def test_one_shot_says_that_its_layer_is_picked_on_test(cli, tmp_path):
         (aimed({"pets": PETS}, "accuracy", control="shuffled labels"), "control", "it is a control"),
         (curves({"pets": PETS, "id": PETS}), "ID falls too", "worse on the ID set too"),
         (
-            curves({"pets": PETS, "id": [0.5, 0.9, 0.8]}, n_test=2000),
+            curves({"pets": PETS, "id": [0.5, 0.9, 0.85, 0.8]}, n_test=2000),
             "ID falls too",
             "worse on the ID set too",
         ),
