@@ -16,21 +16,22 @@ pytestmark = [pytest.mark.slow, pytest.mark.pretrained, pytest.mark.filterwarnin
 MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
 
 
-def logistic(features, labels, l2):
-    return LogisticRegression(C=1 / (l2 * len(labels)), max_iter=2000).fit(features, labels)
+def logistic(features, labels, l2, tol=1e-4):
+    return LogisticRegression(C=1 / (l2 * len(labels)), tol=tol, max_iter=5000).fit(features, labels)
 
 
 def all_rows(cache, table, row_of):
     """Layers × rows × width, standardised, and the table's rows in that order."""
     (train, train_ids), (test, test_ids) = stored(cache), stored(cache, "test")
-    layers = [StandardScaler().fit_transform(one) for one in np.concatenate([train, test]).swapaxes(0, 1)]
+    rows = np.concatenate([train, test], dtype=float)
+    layers = [StandardScaler().fit_transform(one) for one in rows.swapaxes(0, 1)]
     return layers, table[[row_of(one) for one in train_ids + test_ids]]
 
 
 def test_banking77(reference_data, tmp_path):
     source, cache = reference_data("banking77.tar.gz"), tmp_path / "c.zarr"
     tunnelprobe.extract(MINILM, {"d": source}, cache, label_column="category")
-    train, test = (stored(cache, split)[0] for split in ("train", "test"))
+    train, test = (stored(cache, split)[0].astype(float) for split in ("train", "test"))
     labels, truth = (
         pl.read_csv(source / f"{split}.csv")["category"].to_numpy() for split in ("train", "test")
     )
@@ -66,6 +67,7 @@ def test_spoken_digits_with_a_speaker_left_out(reference_data, tmp_path):
     truth, probes = rows["label"].to_numpy(), tunnelprobe.fit(cache, group="speaker", folds=6, l2=[0.01])
     for features, ours in zip(layers, probes["accuracy"], strict=True):
         folds = LeaveOneGroupOut().split(features, groups=rows["speaker"])
-        theirs = [logistic(features[a], truth[a], 0.01).score(features[b], truth[b]) for a, b in folds]
+        # At its usual tolerance, scikit-learn stops up to a point short of its own answer here.
+        theirs = [logistic(features[a], truth[a], 0.01, 1e-7).score(features[b], truth[b]) for a, b in folds]
         assert ours == pytest.approx(np.mean(theirs), abs=0.01)
     assert probes["accuracy"].max() > probes["accuracy"][-1] + 0.05  # the tunnel
