@@ -232,6 +232,10 @@ def tapped(
             backbone, plan, precision, [*backbone.module.parameters(), *backbone.module.buffers(), *kernels]
         )
         taps.attach(stack)
+        if backbone.encoder.modality == TEXT and precision == "float32":
+            # oneDNN then serves only GELU, and its record of each new shape splits the heap, which grows.
+            stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         if by_length:
             yield ByLength(taps.run, taps.exact, backbone, device, batch_size)
         else:

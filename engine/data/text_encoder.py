@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -36,6 +37,8 @@ _TRIAL_TEXTS = ("the", *_SAMPLES[::-1], " ".join(_SAMPLES * 16))  # from one tok
 _ODD_TEXT = " Two  Cafés\tcost 1,234.50 €\n東京 ﬁn 🙂"
 _WINDOW_CHARACTERS = 1 << 18
 _MAX_WINDOW, _MAX_PADDED_TOKENS = 4096, 1 << 22
+# A tokenizer keeps the limit of its last call, and trial inputs are made while a thread reads ahead.
+_TOKENISING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ class TextEncoder(SequenceEncoder):
     def _examples(self, texts: list[str], limit: int) -> list[Example]:
         if not texts:
             return []
-        found = self.processor(texts, truncation=True, max_length=limit, return_attention_mask=True)
+        with _TOKENISING:
+            found = self.processor(texts, truncation=True, max_length=limit, return_attention_mask=True)
         return [
             Example(
                 {name: np.array(values, np.int64) for name, values in zip(self.names, row, strict=True)},

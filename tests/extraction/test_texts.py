@@ -1,7 +1,10 @@
 """Texts through `extract`, against transformers run on one text at a time."""
 
 import logging
+import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -22,6 +25,7 @@ from sequence_models import (
 from torch import nn
 
 import tunnelprobe
+from tunnelprobe.backbones.loading import load_backbone
 from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning
 
 TRAIN, TEST = sentences(40), sentences(8, seed=1)
@@ -241,3 +245,23 @@ def test_pretrained_models_equal_transformers(name, tmp_path):
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
     exact = expected(model, transformers.AutoTokenizer.from_pretrained(name), rows=rows)
     assert (np.linalg.norm(found - exact, axis=2) / np.linalg.norm(exact, axis=2)).max() < 2e-5
+
+
+def test_a_trial_input_does_not_cut_the_texts_that_another_thread_tokenises(monkeypatch):
+    model, tokenizer = text_model()
+    encoder, texts = load_backbone(model, tokenizer=tokenizer).encoder, [text for text, _ in sentences(20)]
+    whole = [one.extent.length for one in encoder.encode(texts)]
+    set_limit, is_set = type(tokenizer).set_truncation_and_padding, threading.Event()
+
+    def slowly(*arguments, **options):
+        set_limit(*arguments, **options)
+        if threading.current_thread() is not threading.main_thread():
+            is_set.set()
+            time.sleep(0.1)
+
+    monkeypatch.setattr(type(tokenizer), "set_truncation_and_padding", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(encoder.encode, texts)
+        assert is_set.wait(30)
+        encoder.samples(3)
+    assert [one.extent.length for one in ahead.result()] == whole and max(whole) > 7
