@@ -1,5 +1,6 @@
 """What the hardware offers: devices, number formats, cores and free memory."""
 
+import errno
 import re
 import resource
 from collections.abc import Iterator
@@ -76,6 +77,8 @@ def free_memory(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has no type for it on a CPU, nor in CUDA's libraries."""
     words = "can't allocate memory|out of memory|ALLOC_FAILED|bad_alloc"
+    if isinstance(error, OSError):  # a file could not be mapped
+        return error.errno == errno.ENOMEM
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and re.search(words, str(error)) is not None
     )

@@ -1,6 +1,9 @@
+import mmap
+import os
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -33,12 +36,13 @@ def test_small_jobs_run_side_by_side_though_a_large_one_takes_the_whole_budget(t
 
 
 @pytest.mark.long
-def test_a_job_that_the_allocator_refuses_goes_on_in_smaller_batches(tmp_path, monkeypatch):
+@pytest.mark.parametrize("take", [lambda size: torch.empty(size, dtype=torch.uint8), partial(mmap.mmap, -1)])
+def test_a_job_that_is_refused_memory_goes_on_in_smaller_batches(tmp_path, monkeypatch, take):
     cache, solve, solved = write_layers(tmp_path / "c.zarr", 4), solving.solve, []
     expected = fit(cache, l2=0.1, device="cpu")
 
     def hungry(batch, chosen):
-        torch.empty(2**60 if len(batch) > 1 else 1, dtype=torch.uint8)
+        take(2**60 if len(batch) > 1 else 1)
         solved.append(len(batch))
         return solve(batch, chosen)
 
@@ -59,7 +63,11 @@ tunnelprobe.fit({str(cache)!r}, shots=5, **options)
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 200 * 10**6, -1))
 print(*tunnelprobe.fit({str(cache)!r}, **options).select("converged", "objective").row(0))
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    # glibc reserves 64 MB of addresses for each new thread, and the libraries start a varying number.
+    env = os.environ | {"MALLOC_ARENA_MAX": "1"}
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=env, check=False
+    )
     assert result.returncode == 0, result.stderr
     converged, objective = result.stdout.split()
     assert converged == "True"
