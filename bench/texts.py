@@ -4,6 +4,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -27,6 +28,7 @@ from tunnelprobe.progress import Progress, Tally, without_notes
 
 MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"
 IN_ORDER, SORTED, OURS = "transformers, in file order", "transformers, sorted by length", "extract"
+TUNED = "the same, after to_mkldnn"
 
 _ROUNDS = 3
 _BATCH_SIZES = {"cpu": (8, 16, 32, 64, 128), "cuda": (128, 256, 512, 1024)}
@@ -39,6 +41,7 @@ def bench_texts(table: PathLike, model: str | None, device: str, progress: Progr
     """The methods take turns, and each time is the median of three. None includes loading the model.
 
     `speedup` is over the loop in file order, and `error` the largest relative difference of a layer from it.
+    `over_sorted` is over the fastest sorted loop.
     """
     target, rows = resolve_device(device), list_unlabelled(Path(table), TEXT)
     texts = [text for row in range(len(rows)) if isinstance(text := rows.read(row), str) and text]
@@ -46,13 +49,15 @@ def bench_texts(table: PathLike, model: str | None, device: str, progress: Progr
         raise InputError(Flag("texts"), f" {table} has too few to time. Give a table of 8 or more.")
     backbone = load_backbone(model or MODEL, modality=TEXT.name)
     backbone.module.to(target)
-    tally = Tally(progress, "bench extract", 2 + 3 * _ROUNDS, "runs")
+    peers = [IN_ORDER, SORTED, *[TUNED] * (target.type == "cpu" and torch.backends.mkldnn.is_available())]
+    tally = Tally(progress, "bench extract", len(peers) + (len(peers) + 1) * _ROUNDS, "runs")
     with tempfile.TemporaryDirectory() as scratch, without_notes(), warnings.catch_warnings(action="ignore"):
-        loop, folder = _Loop(backbone, target), Path(scratch)
+        folder = Path(scratch)
         methods: dict[str, tuple[str, Callable[[], Callable[[], Features]]]] = {}
-        for name in (IN_ORDER, SORTED):
-            size = loop.best_size(texts, by_length=name == SORTED)
-            methods[name] = f"batch {size}", partial(loop.run, texts, size, name == SORTED, folder)
+        for name in peers:
+            loop = _Loop(backbone, target, onednn=name == TUNED)
+            size = loop.best_size(texts, by_length=name != IN_ORDER)
+            methods[name] = f"batch {size}", partial(loop.run, texts, size, name != IN_ORDER, folder)
             tally.add()
         _ours(backbone, _as_dataset(texts[:64], folder / "warm-up.csv"), target)
         methods[OURS] = "its own", partial(_ours, backbone, _as_dataset(texts, folder / "texts.csv"), target)
@@ -72,7 +77,7 @@ def bench_texts(table: PathLike, model: str | None, device: str, progress: Progr
             "settings": settings,
             "texts_per_s": rates[name],
             "speedup": rates[name] / rates[IN_ORDER],
-            "over_sorted": rates[name] / rates[SORTED],
+            "over_sorted": rates[name] / max(rates[peer] for peer in peers[1:]),
             "error": max(
                 np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found[name], exact, strict=True)
             ),
@@ -84,9 +89,13 @@ def bench_texts(table: PathLike, model: str | None, device: str, progress: Progr
 class _Loop:
     """The usual script: tokenise a batch with padding, and take each hidden state's mean over real tokens."""
 
-    def __init__(self, backbone: Backbone, device: torch.device) -> None:
+    def __init__(self, backbone: Backbone, device: torch.device, onednn: bool = False) -> None:
         assert isinstance(backbone.encoder, TextEncoder)
         self._model, self._keywords, self._device = backbone.module.eval(), backbone.call_options, device
+        if onednn:
+            from torch.utils.mkldnn import to_mkldnn  # it warns on import
+
+            self._model = to_mkldnn(deepcopy(self._model))
         tokenizer = backbone.encoder.processor
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         self._tokenise = partial(tokenizer, truncation=True, max_length=backbone.encoder.max_length)

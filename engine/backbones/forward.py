@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor
 from tunnelprobe.backbones.folding import folded
 from tunnelprobe.backbones.layers import Layer, LayerPlan
 from tunnelprobe.backbones.lengths import ByLength, Run
+from tunnelprobe.backbones.linear import OnednnLinear, mkl_is_slow
 from tunnelprobe.backbones.pooling import pool
 from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.modalities import IMAGE, TEXT
@@ -41,6 +42,7 @@ class _Taps:
         self._n_tokens: int | None = None
         self._mask: Tensor | None = None
         self._channels_last = True
+        self.products: AbstractContextManager[object] = nullcontext()  # how linear layers are computed
 
     def attach(self, stack: ExitStack) -> None:
         for path, side in {(path, side) for path, side, _ in self._layers}:
@@ -148,7 +150,7 @@ class _Taps:
         self._features, self._n_rows, self._mask = {}, len(inputs), inputs.mask
         self._n_tokens = inputs.arguments[0].shape[1] if self._backbone.encoder.modality == TEXT else None
         autocast = torch.autocast(inputs.arguments[0].device.type, torch.bfloat16, enabled=self._bfloat16)
-        with torch.no_grad(), exact_float32(), autocast, suppress(_Finished):
+        with torch.no_grad(), exact_float32(), autocast, self.products, suppress(_Finished):
             self._backbone(
                 inputs.mapped(lambda one: one.contiguous(memory_format=_format(one, self._channels_last)))
             )
@@ -232,8 +234,10 @@ def tapped(
             backbone, plan, precision, [*backbone.module.parameters(), *backbone.module.buffers(), *kernels]
         )
         taps.attach(stack)
+        if device.type == "cpu" and precision == "float32" and not compile and mkl_is_slow():
+            taps.products = OnednnLinear(rows_vary=by_length)
         if backbone.encoder.modality == TEXT and precision == "float32":
-            # oneDNN then serves only GELU, and its record of each new shape splits the heap, which grows.
+            # torch then calls oneDNN only for GELU, whose record of each new shape makes the heap grow.
             stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         if by_length:

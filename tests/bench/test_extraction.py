@@ -96,7 +96,7 @@ def test_a_folder_with_no_images_is_refused(tmp_path):
 def test_every_timed_method_computes_the_same_features_of_texts(tmp_path):
     pl.DataFrame(sentences(60), ["text", "label"], orient="row").write_csv(tmp_path / "t.csv")
     table = bench_extract(texts=tmp_path / "t.csv", model=saved(text_model(), tmp_path / "m"), device="cpu")
-    in_order, by_length, ours = table["error"]
+    in_order, *by_length, ours = table["error"]
     assert in_order == 0
-    assert by_length < 1e-5 < ours < 1e-3  # stored as float16
-    assert table["speedup"][0] == table["over_sorted"][1] == 1
+    assert max(by_length) < 1e-5 < ours < 1e-3  # stored as float16
+    assert table["speedup"][0] == table["over_sorted"][1:-1].max() == 1
