@@ -27,6 +27,8 @@ class MonitorCallback(LoggedMonitor, _CALLBACK):  # type: ignore[misc, valid-typ
             control.should_log = due
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        handler = self._trainer.callback_handler  # go last, to see whether another callback stops the run
+        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is self)
         self.start(model, state.global_step)
         self._log(state, control)
 
