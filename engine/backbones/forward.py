@@ -13,7 +13,7 @@ from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor
 from tunnelprobe.backbones.folding import folded
 from tunnelprobe.backbones.layers import Layer, LayerPlan
 from tunnelprobe.backbones.lengths import ByLength, Run
-from tunnelprobe.backbones.linear import OnednnLinear, mkl_is_slow
+from tunnelprobe.backbones.linear import OnednnLinear, gains
 from tunnelprobe.backbones.pooling import pool
 from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.modalities import IMAGE, TEXT
@@ -234,7 +234,7 @@ def tapped(
             backbone, plan, precision, [*backbone.module.parameters(), *backbone.module.buffers(), *kernels]
         )
         taps.attach(stack)
-        if device.type == "cpu" and precision == "float32" and not compile and mkl_is_slow():
+        if device.type == "cpu" and precision == "float32" and not compile and gains(backbone.module):
             taps.products = OnednnLinear(rows_vary=by_length)
         if backbone.encoder.modality == TEXT and precision == "float32":
             # torch then calls oneDNN only for GELU, whose record of each new shape makes the heap grow.

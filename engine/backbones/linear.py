@@ -13,12 +13,18 @@ from tunnelprobe.kernels.products import ONEDNN_FROM, has_onednn, onednn_product
 
 # oneDNN keeps code for each shape that it meets, so rows that vary in number are padded to a multiple.
 _ROW_STEP = 32
+_HEAD_MATRICES = 3  # as in VGG
 
 
 @cache
 def mkl_is_slow() -> bool:
     """On AMD's processors with AVX-512. With AVX2 alone, oneDNN's lead does not pay for the padding."""
     return has_onednn() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+
+
+def gains(module: nn.Module) -> bool:
+    """Watching every call costs a small CNN up to 6%, which its head's few matrices do not win back."""
+    return mkl_is_slow() and sum(weight.ndim == 2 for weight in module.parameters()) > _HEAD_MATRICES
 
 
 class OnednnLinear(TorchFunctionMode):

@@ -7,11 +7,11 @@ import pytest
 import timm
 import torch
 from sequence_models import sentences, stored, text_model, text_states
-from tapping import assert_same, features, hooked, noise
+from tapping import assert_same, features, hooked, noise, small_resnet
 from torch.nn import functional
 
 import tunnelprobe
-from tunnelprobe.backbones import forward, linear
+from tunnelprobe.backbones import linear
 from tunnelprobe.backbones.linear import OnednnLinear
 
 pytestmark = [
@@ -24,7 +24,7 @@ pytestmark = [
 def products(monkeypatch):
     """The number of rows in each product that oneDNN is given."""
     seen, product = [], linear.onednn_product
-    monkeypatch.setattr(forward, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(linear, "mkl_is_slow", lambda: True)
     monkeypatch.setattr(linear, "onednn_product", lambda a, *rest: seen.append(len(a)) or product(a, *rest))
     return seen
 
@@ -93,3 +93,7 @@ def test_texts_equal_each_text_alone_in_few_shapes(kind, width, products, tmp_pa
     expected = np.stack([text_states(model, own, text).mean(1) for text, _ in rows])
     assert_same(torch.tensor(stored(tmp_path / "c.zarr")[0]), torch.tensor(expected), 1e-5)
     assert {count % 32 for count in products} == {0}
+
+
+def test_a_cnn_is_not_watched_for_the_sake_of_its_head(products):
+    assert not linear.gains(small_resnet())
