@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor
 from tunnelprobe.backbones.folding import folded
+from tunnelprobe.backbones.lanes import Run, side_by_side, twin_of
 from tunnelprobe.backbones.layers import Layer, LayerPlan
-from tunnelprobe.backbones.lengths import ByLength, Run
+from tunnelprobe.backbones.lengths import ByLength
 from tunnelprobe.backbones.linear import OnednnLinear, gains
 from tunnelprobe.backbones.pooling import pool
 from tunnelprobe.data.encoder import Inputs
@@ -230,17 +231,24 @@ def tapped(
     with ExitStack() as stack:
         stack.enter_context(borrowed(backbone.module, device, channels_last=True))
         kernels = [stack.enter_context(folded(backbone.module, *pair)) for pair in plan.folds]
-        taps = _Taps(
-            backbone, plan, precision, [*backbone.module.parameters(), *backbone.module.buffers(), *kernels]
-        )
-        taps.attach(stack)
-        if device.type == "cpu" and precision == "float32" and not compile and gains(backbone.module):
-            taps.products = OnednnLinear(rows_vary=by_length)
+        weights = [*backbone.module.parameters(), *backbone.module.buffers(), *kernels]
+        kernels = [
+            one for one in weights if one.ndim == 4
+        ]  # a pass may change their format, so none is shared
+        plain_cpu = device.type == "cpu" and precision == "float32" and not compile
+        twin = twin_of(backbone) if by_length and plain_cpu and not kernels else None
+        lanes = [_Taps(one, plan, precision, kernels) for one in (backbone, twin) if one is not None]
+        for taps in lanes:
+            taps.attach(stack)
+            if plain_cpu and gains(backbone.module):
+                taps.products = OnednnLinear(rows_vary=by_length)
+        taps = lanes[0]
         if backbone.encoder.modality == TEXT and precision == "float32":
             # torch then calls oneDNN only for GELU, whose record of each new shape makes the heap grow.
             stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         if by_length:
-            yield ByLength(taps.run, taps.exact, backbone, device, batch_size)
+            in_pairs = stack.enter_context(side_by_side([one.run for one in lanes])) if twin else None
+            yield ByLength(taps.run, taps.exact, backbone, device, batch_size, in_pairs)
         else:
             yield _Compiled(taps.run) if compile else taps.run

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
@@ -11,41 +11,60 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.backbones.backbone import Backbone
+from tunnelprobe.backbones.lanes import Run, RunAll
 from tunnelprobe.data.encoder import Extent, Inputs
 from tunnelprobe.errors import Flag, InputError
 
-Run = Callable[[Inputs], dict[str, Tensor]]
-
 _log = logging.getLogger(__name__)
 
-_BUDGET = {"cpu": 2048, "cuda": 32768}  # positions in one pass, padding included
+_BUDGET = {"cpu": 2048, "cuda": 32768}  # positions under way at once, padding included
 _PASS_COST = {"cpu": 64, "cuda": 4096}  # what one more pass costs, as positions
 _TOLERANCE = 1e-4  # of a row's norm; float32 rounding stays under a tenth of it
 
 
 class ByLength:
-    """Wraps a pass. `exact` is the same pass in float32, on which the model is tried."""
+    """Wraps a pass. `exact` is the same pass in float32, on which the model is tried.
+
+    `in_pairs` runs batches two at a time, so each has half the budget.
+    """
 
     def __init__(
-        self, run: Run, exact: Run, backbone: Backbone, device: torch.device, most_rows: int | None
+        self,
+        run: Run,
+        exact: Run,
+        backbone: Backbone,
+        device: torch.device,
+        most_rows: int | None,
+        in_pairs: RunAll | None = None,
     ) -> None:
         self._run, self._exact, self._backbone, self._device = run, exact, backbone, device
-        self._budget, self._most_rows = _BUDGET[device.type], most_rows
+        self._most_rows, self._in_pairs = most_rows, in_pairs
+        self._budget = _BUDGET[device.type] // (2 if in_pairs else 1)
 
     def __call__(self, inputs: Inputs) -> dict[str, Tensor]:
         inputs = inputs.mapped(lambda tensor: tensor.to(self._device))
         if inputs.extents is None:
             return self._run(inputs)
         while True:
-            batches = list(self._batches(inputs.extents))
+            batches = self._largest_first(inputs.extents)
             with suppress(torch.OutOfMemoryError):
-                found = [self._run(inputs.take(rows)) for rows in batches]
+                found = self._run_all([inputs.take(rows) for rows in batches])
                 back = torch.tensor([row for rows in batches for row in rows]).argsort().to(self._device)
                 return {name: torch.cat([one[name] for one in found])[back] for name in found[0]}
             self._halve(batches)
 
+    def _run_all(self, batches: list[Inputs]) -> list[dict[str, Tensor]]:
+        """A row that is over the budget runs alone."""
+        alone = sum(_positions(one.extents or ()) > self._budget for one in batches)
+        if self._in_pairs is None or len(batches) - alone < 2:
+            return list(map(self._run, batches))
+        return [*map(self._run, batches[:alone]), *self._in_pairs(batches[alone:])]
+
+    def _largest_first(self, extents: Sequence[Extent]) -> list[list[int]]:
+        """Later passes then reuse its memory, and two that run side by side end close together."""
+        return sorted(self._batches(extents), key=lambda rows: -_positions([extents[row] for row in rows]))
+
     def _batches(self, extents: Sequence[Extent]) -> Iterator[list[int]]:
-        """The longest first, so that later passes reuse its memory."""
         order = sorted(range(len(extents)), key=lambda row: -extents[row].length)
         runs = [list(rows) for _, rows in groupby(order, lambda row: extents[row].length)]
         if len(runs) > 1 and self._takes_padding:
@@ -116,3 +135,7 @@ class ByLength:
         gc.collect()  # the failed pass's activations may hang in its traceback's cycles
         torch.cuda.empty_cache()
         _log.info("%s ran out of memory. Going on with batches of %d positions.", self._device, self._budget)
+
+
+def _positions(batch: Sequence[Extent]) -> int:
+    return len(batch) * max(one.positions for one in batch)
