@@ -22,7 +22,7 @@ from tunnelprobe.extras import is_installed
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import COUNT, choice
 from tunnelprobe.names import as_names
-from tunnelprobe.probes.options import PENALTIES, PRECISION
+from tunnelprobe.probes.settings import PENALTIES, PRECISION
 from tunnelprobe.progress import Progress, Tally
 
 PEERS = (*best_peer.NAMES, *LOOPS, "cuml")

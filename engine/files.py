@@ -6,7 +6,7 @@ import logging
 import os
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tunnelprobe.errors import Flag, InputError
@@ -55,11 +55,31 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def write_file(path: PathLike, content: bytes) -> None:
+    """Write a whole file or none of it, as `replacing` does. Thousands are written, so it makes no `Path`."""
+    folder = os.path.dirname(path) or "."  # noqa: PTH120
+    temporary = f"{folder}/.partial-{os.urandom(16).hex()}"
+    try:
+        if not os.path.isdir(folder):  # noqa: PTH112
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        with open(temporary, "wb") as file:  # noqa: PTH123
+            file.write(content)
+        os.replace(temporary, path)  # noqa: PTH105
+    except BaseException as error:
+        with suppress(OSError):
+            Path(temporary).unlink()
+        if isinstance(error, OSError):  # a failed write names no file, and a failed open the temporary one
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        raise
+
+
 def write_json(path: Path, value: object) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=1), encoding="utf-8")
+    write_file(path, json.dumps(value, indent=1).encode())
+
+
+_sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 def fingerprint(value: object) -> str:
     """A stable 128-bit hash of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_sorted_json(value).encode()).hexdigest()[:32]

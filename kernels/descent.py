@@ -42,7 +42,7 @@ class Curvature:
     edges: Tensor  # (problems, 2): the eigenvalue to take outside the basis, for steps and for the gap
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DescentState:
     """In the order of the kernels' arguments. A shape starts with (problems, classes) unless it is given."""
 

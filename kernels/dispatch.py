@@ -14,6 +14,7 @@ from tunnelprobe.kernels.checks import disagreements
 from tunnelprobe.kernels.descent import DescentState
 from tunnelprobe.kernels.fused import Argument, CpuPasses, FusedPasses, cuda_source, sized
 from tunnelprobe.kernels.native import Call, best_build
+from tunnelprobe.kernels.scoring import Scored
 
 
 class Passes(Protocol):
@@ -52,6 +53,8 @@ class Passes(Protocol):
     def advance_descent(self, descent: DescentState) -> None: ...
 
     def place_trial(self, descent: DescentState) -> None: ...
+
+    def score_classes(self, outputs: Tensor, labels: Tensor, probabilistic: bool) -> Scored: ...
 
 
 def cupy_passes(device: torch.device) -> FusedPasses:

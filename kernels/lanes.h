@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #ifdef __AVX512F__
@@ -38,10 +39,14 @@ static inline real at(const float* place) { return *reinterpret_cast<const real*
 static inline real spread(float value) { return value - real{}; }
 static inline real magnitude(real x) { return (real)((whole)x & 0x7fffffff); }
 
+// The sum of the lanes.
 static inline float across(real x) {
-    float sum = 0;
-    _Pragma("omp simd reduction(+ : sum)") for (int lane = 0; lane < LANES; ++lane) sum += x[lane];
-    return sum;
+#ifdef __AVX512F__
+    return _mm512_reduce_add_ps(x);
+#else
+    const __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1), two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+#endif
 }
 
 template <int N>
@@ -50,8 +55,8 @@ static inline void team_sums(const real (&own)[N], float* out) {
 }
 
 // exp(x) for x <= 0, within 3e-7. The floor keeps subnormals, which are slow, out of all that follows.
-static inline real exp_of_negative(real x) {
-    x = x < -50.0f ? spread(-50.0f) : x;
+static inline real exp_of_negative(real x, float floor = -50.0f) {
+    x = x < floor ? spread(floor) : x;
     const real shifted = x * 1.44269504f + 12582912.0f, power = shifted - 12582912.0f;  // rounds to a whole
     const real r = x - power * 0.693359375f + power * 2.12194440e-4f;
     const real series = 1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));

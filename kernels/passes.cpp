@@ -5,6 +5,10 @@
 #include "formats.h"
 #include "softmax.h"
 #include "tiles.h"
+#include "stored.h"
+#include "integers.h"
+#include "blocks.h"
+#include "scoring.h"
 #include "descent.h"
 
 template <typename T>
@@ -29,7 +33,7 @@ static void softmax_residual(index_t threads, T* product, float* kept, const flo
                 SIMD for (index_t i = 0; i < count; ++i) logit[i] = load(in[i]);
             }
         }
-        softmax_tile(tile.data(), bias + problem * classes, label, weight, classes, smoothing, losses, misses);
+        softmax_tile(tile.data(), bias + problem * classes, label, weight, classes, TILE, smoothing, losses, misses);
         for (index_t c = 0; c < classes; ++c) {
             SIMD for (index_t i = 0; i < count; ++i) store(product + first + c * rows + i, tile[c * TILE + i]);
         }
@@ -49,40 +53,14 @@ static void add_sums(index_t threads, const T* residual, const float* weights, c
     }
 }
 
-// Eight values at once, by the processor's own conversion where there is one.
-template <typename T>
-static inline __m256 load_eight(const T* from) {
-    __m256 values = {};
-    SIMD for (int k = 0; k < 8; ++k) values[k] = load(from[k]);
-    return values;
-}
-static inline __m256 load_eight(const float* from) { return _mm256_loadu_ps(from); }
-static inline __m256 load_eight(const float16* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
-
 // `out` is in tiles of `tall` rows by `wide` columns; a plain matrix is one tile across, and one row tall.
 template <typename In, typename Out>
 static void standardize(index_t threads, const In* stored, const index_t* rows, const float* scale,
                         const float* offset, const index_t* chunk_of_row, const float* center, const float* factor,
                         Out* out, index_t count, index_t width, index_t padded, index_t tall, index_t wide) {
-    PARALLEL for (index_t i = 0; i < count; ++i) {
-        const In* from = stored + rows[i] * width;
-        for (index_t first = 0; first < padded; first += wide) {
-            Out* to = out + (i - i % tall) * padded + first * tall + i % tall * wide - first;
-            const index_t stop = std::clamp(width, first, first + wide);
-            if (scale) {  // a code and a scale have 8 significant bits each, so their product is exact
-                const index_t chunk = chunk_of_row[rows[i]] * width;
-                SIMD for (index_t j = first; j < stop; ++j)
-                    store(to + j, (load(from[j]) * scale[chunk + j] + offset[chunk + j] - center[j]) * factor[j]);
-            } else {
-                index_t j = first;
-                if constexpr (sizeof(Out) == 4)
-                    for (; j + 8 <= stop; j += 8)
-                        _mm256_storeu_ps(to + j, (load_eight(from + j) - load_eight(center + j)) * load_eight(factor + j));
-                for (; j < stop; ++j) store(to + j, (load(from[j]) - center[j]) * factor[j]);
-            }
-            for (index_t j = stop; j < first + wide; ++j) store(to + j, 0);
-        }
-    }
+    const StoredMatrix matrix{stored, rows, scale, offset, chunk_of_row, center, factor, width, sizeof(In)};
+    PARALLEL for (index_t i = 0; i < count; ++i)
+        standardize_row<In>(matrix, i, out + (i - i % tall) * padded + i % tall * wide, padded, tall, wide);
 }
 
 KERNEL(adamw_update, float* weights, float* gradient, float* first, float* second, const index_t* number,

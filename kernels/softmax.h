@@ -2,10 +2,11 @@
 
 constexpr index_t TILE = 64;
 
-// Logits (classes, TILE), less their bias, become weighted residuals. Each row's loss and miss are written out.
+// The first `count` rows of logits (classes, TILE), less their bias, become weighted residuals. Each row's loss
+// and miss are written out.
 static void softmax_tile(float* logits, const float* bias, const index_t* labels, const float* weights,
-                         index_t classes, float smoothing, float* losses, float* misses) {
-    for (index_t i = 0; i < TILE; i += LANES) {
+                         index_t classes, index_t count, float smoothing, float* losses, float* misses) {
+    for (index_t i = 0; i < count; i += LANES) {
         whole own;
         for (int lane = 0; lane < LANES; ++lane) own[lane] = (int)labels[i + lane];
         const real weight = at(weights + i), zero = {}, one = spread(1);

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tunnelprobe.kernels.descent import advance_descent as advance_descent
 from tunnelprobe.kernels.descent import place_trial as place_trial
+from tunnelprobe.kernels.scoring import score_classes as score_classes
 
 UNSURE = 0.5  # a loss above which a row is not yet learnt
 

@@ -39,8 +39,13 @@ class HeldSplit(CachedSplit):
     def columns(self) -> dict[str, pl.Series]:
         return {} if self._columns is None else self._columns.to_dict()
 
-    def read(self, name: str, start: int, stop: int, dtype: Any = None) -> NDArray[Any]:
-        return np.array(self._arrays[name][start:stop], dtype)
+    def read(
+        self, name: str, start: int, stop: int, dtype: Any = None, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
+        if out is None:
+            return np.array(self._arrays[name][start:stop], dtype)
+        out[:] = self._arrays[name][start:stop]
+        return out
 
 
 class HeldDataset(CachedDataset):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunnelprobe.errors import CacheError, InputError
-from tunnelprobe.files import replacing
+from tunnelprobe.files import write_file
 
 FORMAT = "tunnelprobe-cache"
 FORMAT_VERSION = 1
@@ -75,14 +75,6 @@ def write_node(node: Path, metadata: Mapping[str, Any]) -> None:
 
 def write_group(group: Path, attributes: Mapping[str, Any] | None = None) -> None:
     write_node(group, {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}})
-
-
-def write_file(path: Path, content: bytes) -> None:
-    try:
-        with replacing(path) as temporary:
-            temporary.write_bytes(content)
-    except OSError as error:  # a failed write names no file, and a failed open names the temporary one
-        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def read_root(cache: Path) -> Attributes:

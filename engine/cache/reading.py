@@ -19,6 +19,7 @@ from tunnelprobe.cache.layout import (
     read_root,
 )
 from tunnelprobe.cache.records import ShardRecord, array_of, read_record, record_folder
+from tunnelprobe.cache.shards import ShardedArray
 from tunnelprobe.errors import CacheError, InputError, suggest
 from tunnelprobe.files import PathLike, fingerprint, printable
 
@@ -42,13 +43,15 @@ class CachedSplit:
         except KeyError:
             raise CacheError(f"{path / METADATA} is damaged. {REPAIR}") from None
         self.n_rows = self.grid.n_rows
+        self._arrays_read: dict[str, ShardedArray] = {}
 
     def labels(self) -> NDArray[np.int64]:
         """Indices into the dataset's classes."""
         return self.read("labels", 0, self.n_rows)
 
     def sample_ids(self) -> list[str]:
-        return list(self.read("sample_ids", 0, self.n_rows))
+        ids: list[str] = self.read("sample_ids", 0, self.n_rows).tolist()
+        return ids
 
     def columns(self) -> dict[str, pl.Series]:
         return read_columns(self.path, self.sample_ids)
@@ -69,11 +72,16 @@ class CachedSplit:
             records.append(record)
         return records
 
-    def read(self, name: str, start: int, stop: int, dtype: Any = None) -> NDArray[Any]:
-        """Rows of any array of the split, decompressed a chunk at a time into the result."""
-        array = array_of(self.path, name, self.grid, self.records[0].arrays[name])
-        step, shard_rows = array.grid.chunk_rows, array.grid.shard_rows
-        out = array.empty(stop - start, dtype)
+    def read(
+        self, name: str, start: int, stop: int, dtype: Any = None, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
+        """Return rows of any array of the split, decompressed a chunk at a time into `out` or a new array."""
+        if name not in self._arrays_read:
+            self._arrays_read[name] = array_of(self.path, name, self.grid, self.records[0].arrays[name])
+        array = self._arrays_read[name]
+        step = array.grid.chunk_rows
+        shard_rows = array.grid.shard_rows
+        out = array.empty(stop - start, dtype) if out is None else out
         for shard in range(start // shard_rows, -(-stop // shard_rows)):
             entry, base = self.records[shard].arrays[name], shard * shard_rows
             if entry["dtype"] != array.dtype:
@@ -117,11 +125,11 @@ class StoredFeatures:
         return values
 
     def read_stored(
-        self, start: int = 0, stop: int | None = None
+        self, start: int = 0, stop: int | None = None, out: NDArray[Any] | None = None
     ) -> tuple[NDArray[Any], Scales | None, Scales | None, NDArray[np.int64] | None]:
         """Rows with uint8 left as codes: value = code * scale[block_of_row] + offset[block_of_row]."""
         start, stop = self._bounds(start, stop)
-        values = self._split.read(f"features/{self._layer}", start, stop, self.dtype)
+        values = self._split.read(f"features/{self._layer}", start, stop, self.dtype, out)
         if self.dtype != np.uint8:
             return values, None, None, None
         block_of_row = np.arange(start, stop, dtype=np.int64) // self.block_rows - start // self.block_rows

@@ -15,8 +15,9 @@ import numpy as np
 from numcodecs import VLenUTF8, blosc
 from numpy.typing import NDArray
 
-from tunnelprobe.cache.layout import REPAIR, Grid, write_file
+from tunnelprobe.cache.layout import REPAIR, Grid
 from tunnelprobe.errors import CacheError
+from tunnelprobe.files import write_file
 
 blosc.use_threads = False  # as zarr-python sets it: Blosc's own threads make the bytes vary between runs
 
@@ -81,7 +82,7 @@ class ShardedArray:
         step = self.grid.chunk_rows
         parts = [self._encode(values[start : start + step]) for start in range(0, len(values), step)]
         chunks = [[len(part), int.from_bytes(part[-4:], "little")] for part in parts]
-        write_file(Path(self.file(shard)), b"".join([*parts, self._index(chunks)]))
+        write_file(self.file(shard), b"".join([*parts, self._index(chunks)]))
         return chunks
 
     def fetch(self, shard: int, chunks: Chunks, wanted: Iterable[int]) -> Iterator[bytes]:

@@ -41,6 +41,7 @@ from tunnelprobe.probes.calls import record_call
 from tunnelprobe.probes.memory import check_budget
 from tunnelprobe.probes.requests import list_tasks
 from tunnelprobe.probes.run import solve_tasks
+from tunnelprobe.probes.solving import needs_of
 from tunnelprobe.probes.table import tabulate, warn_of_doubts
 from tunnelprobe.probes.tasks import fits_of
 from tunnelprobe.progress import Tally, without_notes
@@ -118,7 +119,7 @@ class Monitor:
         for name in blank.datasets:
             warn_about_rows(blank.dataset(name))
         tasks = list_tasks([blank], self._fit)
-        check_budget(self._memory, {(fit.shape, fit.options) for fit in fits_of(tasks)}, given=True)
+        check_budget(self._memory, needs_of(fits_of(tasks), _CPU), given=True)
         unknown = {task.key: dict.fromkeys(["backbone_id", "probe_key"]) for task in tasks}
         self._rows = tabulate(tasks, unknown, [blank], None)
         settings = self._header.settings | {

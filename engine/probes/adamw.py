@@ -15,8 +15,9 @@ from tunnelprobe.kernels.replay import Replay
 from tunnelprobe.kernels.twins import AdamWRule, Sums, Targets
 from tunnelprobe.probes.batch import Batch, Part
 from tunnelprobe.probes.features import Features, RowWeights
+from tunnelprobe.probes.memory import Needs, Shape
 from tunnelprobe.probes.objective import measure
-from tunnelprobe.probes.reader import LayerReader
+from tunnelprobe.probes.reader import StreamedLayer
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.scoring import Affine, Columns, Solution, condensed, judge, linear_solution
 from tunnelprobe.probes.settings import AdamWOptions
@@ -47,9 +48,7 @@ def _scans(batch: Batch, orders: Indices, unit: int, spare: int) -> Iterator[tup
     are collected in one scan of the cache.
     """
     train, n_rows = [matrix.parts["train"] for matrix in batch.matrices], orders.shape[1]
-    readers = [
-        part.reader for part in train if isinstance(part.reader, LayerReader) and not part.reader.resident
-    ]
+    readers = [part.reader for part in train if isinstance(part.reader, StreamedLayer)]
     row_bytes = sum(reader.width * reader.features.dtype.itemsize + 64 for reader in readers)
     scan = max(1, spare // row_bytes // unit) * unit if readers else n_rows
     for first in range(0, n_rows, scan):
@@ -124,7 +123,12 @@ class _Training:
             self._replay(self._step)
 
 
-def solve_adamw(batch: Batch, options: AdamWOptions) -> Solution:
+def needs(shape: Shape, options: AdamWOptions, device: torch.device) -> Needs:
+    minibatch_bytes = aligned(min(options.batch_size, shape.n_train)) * Needs(shape).row_bytes
+    return Needs(shape, 10 * shape.weight_bytes + minibatch_bytes)
+
+
+def solve(batch: Batch, options: AdamWOptions) -> Solution:
     draws, n_train = [Draws(matrix.seeds[0]) for matrix in batch.matrices], batch.n_rows("train")
     starts = [one.start(batch.n_classes, batch.width, options.preset) for one in draws]
     weights, bias = (to_device(torch.stack(parts), batch.device) for parts in zip(*starts, strict=True))

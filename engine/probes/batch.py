@@ -1,4 +1,4 @@
-"""What a solver sees: a batch of equal-shaped feature matrices, each with the probes that share it.
+"""What a solver sees: a batch of feature matrices with as many rows as one another, each with its probes.
 
 A problem is a matrix, labels and weights for its rows, and a penalty. Hold-outs, folds, missing labels and
 padding are all row weights, and a matrix's problems are the columns of one product. Shapes throughout the
@@ -18,14 +18,21 @@ from torch import Tensor
 
 from tunnelprobe.devices import to_host
 from tunnelprobe.errors import InputError
+from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.kernels.layouts import StoredBlock, Tiled, aligned, best_layout
 from tunnelprobe.probes.memory import MemoryPlan
-from tunnelprobe.probes.reader import LayerReader, StoredRows
+from tunnelprobe.probes.reader import Reader
 from tunnelprobe.probes.sampling import Indices, Sample
 from tunnelprobe.scores import SCORES, Array, is_known
 
 LEARNT = ("train", "val")  # a solver is only asked about any other part
 DEAD_COLUMN = 1e-6
 _CACHED_VALUES = 2**17  # that stay in a processor's cache from one operation to the next
+
+
+def padded(places: Indices) -> Indices:
+    """Padding repeats the last row, and gets no weight."""
+    return places[..., np.minimum(np.arange(aligned(places.shape[-1])), places.shape[-1] - 1)]
 
 
 class Stopped(Exception):
@@ -52,7 +59,7 @@ class Aim:
 
 @dataclass(frozen=True)
 class Part:
-    reader: LayerReader | StoredRows
+    reader: Reader
     rows: Indices
     labels: Array  # (columns, rows): the labels of each probe, as scores.py has them
 
@@ -95,9 +102,20 @@ class Batch:
     def tests(self) -> list[str]:
         return [part for part in self.matrices[0].parts if part not in LEARNT]
 
+    @cached_property
+    def widths(self) -> list[int]:
+        return [matrix.parts["train"].reader.width for matrix in self.matrices]
+
     @property
     def width(self) -> int:
-        return self.matrices[0].parts["train"].reader.width
+        """The widest matrix's. The others are padded with columns of zeros, which no solver uses."""
+        return max(self.widths)
+
+    @cached_property
+    def tiled(self) -> Tiled | None:
+        """The CPU's own float32 products, where this device has them."""
+        layout = best_layout(passes_for(self.device), self.device, torch.float32)
+        return layout if isinstance(layout, Tiled) else None
 
     @property
     def n_folds(self) -> int:
@@ -146,6 +164,17 @@ class Batch:
             matrix.parts[part].reader.standardize(matrix.parts[part].rows[own], *arguments)
         return out
 
+    def stored_block(self, part: str, places: Indices, scaling: Scaling) -> StoredBlock | None:
+        """Return the rows that `gather` would, with no copy. None unless `tiled` can read them where they are."""
+        if self.tiled is None:
+            return None
+        self.check_running()
+        parts = [matrix.parts[part] for matrix in self.matrices]
+        places = np.broadcast_to(places, (len(parts), places.shape[-1]))
+        found = [part.reader.in_memory(part.rows[rows]) for part, rows in zip(parts, places, strict=True)]
+        stored = [matrix for matrix in found if matrix is not None]
+        return StoredBlock.of(stored, scaling.center, scaling.factor) if len(stored) == len(parts) else None
+
     def spans(self, part: str, most: int | None = None) -> Iterator[Indices]:
         """The part's places, a block at a time."""
         n_rows = self.n_rows(part)
@@ -170,13 +199,7 @@ class Batch:
         column a deviation of exactly 0. Blocks are centred in float32 and merged in float64.
         """
         origin = self.gather("train", np.zeros(1, np.int64), self.unscaled)[:, 0]
-        total, squares = torch.zeros((2, *origin.shape), dtype=torch.float64, device=self.device)
-        most = max(512, _CACHED_VALUES // self.width) if self.device.type == "cpu" else None
-        for places in self.spans("train", most):
-            rows = self.gather("train", places, Scaling(origin, self.unscaled.factor))
-            mean = rows.mean(1)
-            squares += rows.sub_(mean.unsqueeze(1)).square_().sum(1) + len(places) * mean.double().square()
-            total += len(places) * mean.double()
+        total, squares = self._moments(Scaling(origin, self.unscaled.factor))
         shift = total / self.n_rows("train")
         deviation = (squares / self.n_rows("train") - shift.square()).clamp_min(0).sqrt()
         for matrix, finite in zip(self.matrices, to_host(deviation.isfinite().all(1))[0], strict=True):
@@ -185,3 +208,18 @@ class Batch:
         typical = deviation.where(deviation > 0, torch.nan).nanmedian(1, keepdim=True).values
         factor = torch.where(deviation >= DEAD_COLUMN * typical, 1 / deviation, 0)
         return Scaling((origin + shift).float(), factor.float())
+
+    def _moments(self, scaling: Scaling) -> Tensor:
+        """Return each column's sum and sum of squares over train, as (2, matrices, width) in float64."""
+        stored = self.stored_block("train", np.arange(self.n_rows("train")), scaling)
+        if self.tiled is not None and stored is not None:
+            return self.tiled.moments(stored)[..., : self.width]
+        moments = torch.zeros((2, *scaling.center.shape), dtype=torch.float64, device=self.device)
+        total, squares = moments
+        most = max(512, _CACHED_VALUES // self.width) if self.device.type == "cpu" else None
+        for places in self.spans("train", most):
+            rows = self.gather("train", places, scaling)
+            mean = rows.mean(1)
+            squares += rows.sub_(mean.unsqueeze(1)).square_().sum(1) + len(places) * mean.double().square()
+            total += len(places) * mean.double()
+        return moments

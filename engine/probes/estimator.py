@@ -15,10 +15,10 @@ from torch import Tensor
 from tunnelprobe.devices import to_device
 from tunnelprobe.errors import InputError
 from tunnelprobe.extras import require
+from tunnelprobe.probes import logistic
 from tunnelprobe.probes.batch import Batch, Scaling
 from tunnelprobe.probes.features import Features
 from tunnelprobe.probes.lbfgs import Mask, Minimum, Values
-from tunnelprobe.probes.logistic import solve_logistic
 from tunnelprobe.probes.optimizer import Goal, Optimizer
 from tunnelprobe.probes.scoring import Solution
 from tunnelprobe.probes.settings import LogisticOptions
@@ -97,10 +97,13 @@ def solve_with_estimator(batch: Batch, options: LogisticOptions, estimator: Call
             "and under 2³¹ values. Use --solver logistic, which streams."
         )
     batch = replace(batch, memory=replace(batch.memory, spare_bytes=batch.memory.spare_bytes - copy_bytes))
-    return solve_logistic(batch, options, partial(EstimatorOptimizer, build=estimator))
+    return logistic.solve(batch, options, partial(EstimatorOptimizer, build=estimator))
 
 
-def solve_cuml(batch: Batch, options: LogisticOptions) -> Solution:
+needs = logistic.needs
+
+
+def solve(batch: Batch, options: LogisticOptions) -> Solution:
     estimator = partial(require("cuml", "--solver cuml").LogisticRegression, output_type="numpy")
     with require("cupy", "--solver cuml").cuda.Device(batch.device.index):
         return solve_with_estimator(batch, options, estimator)

@@ -1,5 +1,6 @@
 """A batch's rows in blocks that are laid out for many passes, and the row weights that make them problems."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,15 +10,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.special import entr
-from torch import Tensor
 
 from tunnelprobe.devices import to_device
 from tunnelprobe.kernels.dispatch import passes_for
-from tunnelprobe.kernels.layouts import aligned, best_layout
+from tunnelprobe.kernels.layouts import FEW_LINES, Block, StoredBlock, Tiled, aligned, best_layout
 from tunnelprobe.kernels.twins import Targets
-from tunnelprobe.probes.batch import Batch, Scaling
+from tunnelprobe.probes.batch import Batch, Scaling, padded
+from tunnelprobe.probes.memory import n_lines
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.shelf import Shelf
+
+_USES_OF_A_COPY = 8  # standardising a block for so many passes costs as much as keeping it would
 
 
 def _cut(batch: Batch, split: str) -> list[Indices]:
@@ -39,11 +42,6 @@ def _cut(batch: Batch, split: str) -> list[Indices]:
         for kind, step in zip(kinds, steps, strict=True)
     )
     return [places for places in blocks if places.size]
-
-
-def padded(places: Indices) -> Indices:
-    """Padding repeats the last row, and gets no weight."""
-    return places[..., np.minimum(np.arange(aligned(places.shape[-1])), places.shape[-1] - 1)]
 
 
 @dataclass(frozen=True)
@@ -97,17 +95,43 @@ class Features:
     """Scaled rows in one number format. Blocks are kept while the shelf has room, and else made again."""
 
     def __init__(self, batch: Batch, scaling: Scaling, dtype: torch.dtype, shelf: Shelf) -> None:
-        self.batch, self.scaling, self.shelf = batch, scaling, shelf
+        self.batch = batch
+        self.scaling = scaling
+        self.shelf = shelf
         self.layout = best_layout(passes_for(batch.device), batch.device, dtype)
         self.width = aligned(batch.width)
+        self._stored: dict[tuple[str, int], StoredBlock | None] = {}
+        self._uses = Counter[tuple[str, int]]()
 
-    def __getitem__(self, block: Weighted) -> Tensor:
-        key = (*block.key, self.layout.dtype)
+    def __getitem__(self, block: Weighted) -> Block:
         self.batch.check_running()
-        if (rows := self.shelf.get(key)) is None:
-            rows = self.layout.empty(len(block.places), block.places.shape[1], self.width)
-            self.shelf.put(key, self.batch.gather(block.key[0], block.places, self.scaling, rows))
+        key = (*block.key, self.layout.dtype)
+        if (rows := self.shelf.get(key)) is not None:
+            return rows
+        part = block.key[0]
+        if block.key not in self._stored and isinstance(self.layout, Tiled):
+            self._stored[block.key] = self.batch.stored_block(part, block.places, self.scaling)
+        stored = self._stored.get(block.key)
+        if stored is not None and self._serves_as_stored(block, stored):
+            return stored
+        if stored is None or self.layout.dtype == torch.float32:
+            room = self.layout.empty(*block.places.shape, self.width)
+            rows = self.layout.convert(self.batch.gather(part, block.places, self.scaling, room))
+        else:
+            rows = self.layout.convert(stored)
+        self.shelf.put(key, rows)
         return rows
+
+    def _serves_as_stored(self, block: Weighted, stored: StoredBlock) -> bool:
+        """Few lines are fastest on the rows as stored. For more, a copy pays only once it is used often."""
+        if self.layout.dtype != torch.float32:
+            return False
+        self._uses[block.key] += 1
+        lines = block.targets.weights.shape[1] * n_lines(self.batch.n_classes)
+        if lines <= FEW_LINES and not stored.has_codes:
+            return True
+        copy_bytes = 4 * block.places.size * self.width
+        return self._uses[block.key] <= _USES_OF_A_COPY or not self.shelf.has_memory_for(copy_bytes)
 
     def stay(self, weights: RowWeights) -> bool:
         """Whether all these blocks are in memory, where they will remain."""

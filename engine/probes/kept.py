@@ -24,32 +24,31 @@ class Kept:
     fold_val_scores: list[float | None] | None = None  # each found without that fold's rows
 
 
-def to_arrays(kept: Kept, score: str, numbering: Array | None) -> Arrays:
-    """`numbering` gives the cache's own number for each class."""
-    found = kept.predictions
-    named = vars(found) | {"task": None, "groups": kept.groups, "folds": kept.folds}
-    arrays = {name: array for name, array in named.items() if array is not None}
-    if found.task == "multilabel":
-        arrays |= {name: arrays[name].astype(np.int8) for name in ("labels", "predicted")}
-        if len(found.labels) > _FLOAT32_UP_TO:
-            arrays |= {
-                n: a.clip(-6e4, 6e4).astype(np.float16) for n, a in arrays.items() if a.dtype.kind == "f"
-            }
-        return arrays
-    arrays |= {
-        name: arrays[name][0] for name in ("labels", "predicted", "losses", "in_top5") if name in arrays
-    }
-    if found.scores is None:
-        return arrays
-    if len(found.scores) > (_WHOLE_IF_RANKED if SCORES[score].needs == "scores" else _ALWAYS_WHOLE):
-        by_row = np.ascontiguousarray(arrays.pop("scores").T)
-        top = np.argpartition(by_row, -5)[:, -5:]
-        arrays |= {"top_classes": top.T, "top_scores": np.take_along_axis(by_row, top, 1).T}
-    if numbering is not None:
-        arrays["numbering"] = numbering
-    for name in arrays.keys() & {"labels", "predicted", "top_classes"}:
-        arrays[name] = (arrays[name] if numbering is None else numbering[arrays[name]]).astype(np.int32)
-    return arrays
+def keeps_every_score(n_classes: int, score: str) -> bool:
+    """Return whether a row's score for each class is kept. If not, its best five are."""
+    return n_classes <= (_WHOLE_IF_RANKED if SCORES[score].needs == "scores" else _ALWAYS_WHOLE)
+
+
+def to_arrays(
+    task: str, predictions: Arrays, groups: Array | None, folds: Array | None, numbering: Array | None
+) -> Arrays:
+    """Return an entry's arrays. `numbering` gives the cache's own number for each class."""
+    arrays = dict(predictions)
+    if task == "multilabel":
+        for name in ("labels", "predicted"):
+            arrays[name] = arrays[name].astype(np.int8)
+        for name in arrays.keys() & {"scores", "losses"} if len(arrays["labels"]) > _FLOAT32_UP_TO else ():
+            arrays[name] = arrays[name].clip(-6e4, 6e4).astype(np.float16)
+    else:
+        for name in arrays.keys() & {"labels", "predicted", "losses", "in_top5"}:
+            arrays[name] = arrays[name][0]
+    if task == "classes":
+        renumbered = numbering is not None and numbering[-1] != len(numbering) - 1
+        for name in arrays.keys() & {"labels", "predicted", "top_classes"}:
+            classes = numbering[arrays[name]] if numbering is not None and renumbered else arrays[name]
+            arrays[name] = classes.astype(np.int32)
+    optional = {"groups": groups, "folds": folds, "numbering": numbering}
+    return arrays | {name: array for name, array in optional.items() if array is not None}
 
 
 def _from_arrays(arrays: Arrays, record: Record) -> Kept:

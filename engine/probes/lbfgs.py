@@ -16,6 +16,7 @@ from torch import Tensor
 from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.kernels.descent import SCALARS, STATE_SIZE, Curvature, DescentState
 from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.kernels.layouts import best_layout
 from tunnelprobe.kernels.replay import Replay
 from tunnelprobe.kernels.twins import Sums
 from tunnelprobe.probes.features import Features, RowWeights
@@ -60,9 +61,13 @@ def _runs(active: Mask) -> tuple[slice, ...]:
 
 class Descent:
     def __init__(self, rows: RowWeights, spectrum: Spectrum, model: Curvature) -> None:
-        self._rows, self._vectors, self._shape = rows, spectrum.vectors, rows.weights.shape[:2]
+        self._rows = rows
+        self._shape = rows.weights.shape[:2]
         self._state = state = DescentState.zeros(model, spectrum.vectors.shape[2])
         self._passes = passes_for(state.bias.device)
+        layout = best_layout(self._passes, state.bias.device, torch.float32)
+        self._into_basis = layout.rotation(spectrum.vectors.mT)
+        self._out_of_basis = layout.rotation(spectrum.vectors)
         self._gradient, self._inner, self._moved = map(
             self._by_matrix, (state.gradient, state.inner, state.moved)
         )
@@ -85,11 +90,9 @@ class Descent:
 
     def _step(self, objective: Objective, runs: tuple[slice, ...]) -> None:
         objective(self._active, runs)
-        for run in runs:
-            torch.bmm(self._gradient[run], self._vectors[run].mT, out=self._inner[run])
+        self._into_basis(self._gradient, self._inner, self._active, runs)
         self._passes.advance_descent(self._state)
-        for run in runs:
-            torch.bmm(self._inner[run], self._vectors[run], out=self._moved[run])
+        self._out_of_basis(self._inner, self._moved, self._active, runs)
         self._passes.place_trial(self._state)
 
     def _repeat(self, objective: Objective, runs: tuple[slice, ...], count: int) -> None:

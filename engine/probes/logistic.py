@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.devices import has_bfloat16
+from tunnelprobe.kernels.descent import HISTORY
 from tunnelprobe.kernels.dispatch import passes_for
-from tunnelprobe.kernels.layouts import best_layout
+from tunnelprobe.kernels.fused import CpuPasses
+from tunnelprobe.kernels.layouts import FEW_LINES, aligned
 from tunnelprobe.probes.batch import Batch
 from tunnelprobe.probes.features import RowWeights
 from tunnelprobe.probes.lbfgs import Values
+from tunnelprobe.probes.memory import FIRST_RANK, Needs, Shape, n_lines
 from tunnelprobe.probes.objective import split
 from tunnelprobe.probes.optimizer import Goal, Optimizer
 from tunnelprobe.probes.scoring import Affine, Columns, Solution, linear_solution
@@ -21,15 +24,55 @@ from tunnelprobe.probes.settings import LogisticOptions
 from tunnelprobe.probes.span import find_span
 
 TOLERANCE = 3e-4  # the estimated relative gap under which a probe counts as converged
-_BFLOAT16_FROM = 2**17  # values in a matrix; below it the products are not what takes the time
+_NARROW_FROM = 2**17  # values in a matrix; below it the products are not what takes the time
+_INTEGERS_FROM = 8  # lines; fewer are multiplied at the rate of memory as they are stored
+# Ranks of a class's own covariance, by the values in a matrix from which each saves more passes than it
+# costs. A GPU decomposes many matrices at once only up to a side of 32.
+_OWN_RANKS = {"cpu": {2**20: 32, 2**23: 64}, "cuda": {2**20: 32}}
+_SPAN_UNDER = 1500  # rows; the Gram matrix of more would cost more than the span saves
 
 
-def product_type(precision: str, n_rows: int, width: int, device: torch.device) -> torch.dtype:
-    """On a CPU, only AMX's bfloat16 is chosen over the tiled float32 products."""
-    automatic = precision == "auto" and n_rows * width >= _BFLOAT16_FROM and has_bfloat16(device)
-    if automatic and best_layout(passes_for(device), device, torch.float32).skips_finished:
-        automatic = bool(torch.cpu._is_amx_tile_supported())
-    return torch.bfloat16 if automatic or precision == "bfloat16" else torch.float32
+def _has_tiles(device: torch.device) -> bool:
+    return isinstance(passes_for(device), CpuPasses)
+
+
+def product_type(precision: str, n_values: int, lines: int, device: torch.device) -> torch.dtype:
+    """Return the number format of the products, for a matrix of so many values and lines of weights."""
+    if precision != "auto" or n_values < _NARROW_FROM:
+        return torch.bfloat16 if precision == "bfloat16" else torch.float32
+    if not _has_tiles(device):
+        return torch.bfloat16 if has_bfloat16(device) else torch.float32
+    if lines < _INTEGERS_FROM:
+        return torch.float32
+    # Only AMX multiplies bfloat16 faster than the CPU kernels do integers.
+    return torch.bfloat16 if has_bfloat16(device) and torch.cpu._is_amx_tile_supported() else torch.int16
+
+
+def _own_rank(shape: Shape, device: torch.device) -> int:
+    if not 2 < shape.n_classes <= shape.n_train / 20:
+        return 0
+    values = shape.n_train * min(shape.width, shape.n_train)
+    return max((rank for least, rank in _OWN_RANKS[device.type].items() if values >= least), default=0)
+
+
+def needs(shape: Shape, options: LogisticOptions, device: torch.device) -> Needs:
+    lines = shape.columns * n_lines(shape.n_classes)
+    dtype = product_type(options.precision, shape.n_train * shape.width, lines, device)
+    value_bytes = 2 if dtype == torch.bfloat16 else 4  # integers are kept in two arrangements
+    if dtype == torch.float32 and lines <= FEW_LINES and shape.stored_bytes > 1 and _has_tiles(device):
+        value_bytes = 0
+    span_pays = aligned(shape.n_train) < min(aligned(shape.width), _SPAN_UNDER)
+    return Needs(
+        shape,
+        state_bytes=(2 * HISTORY + 18) * shape.weight_bytes + shape.basis_bytes(FIRST_RANK),
+        row_copies=2,
+        long_blocks=options.precision != "bfloat16",
+        value_bytes=value_bytes,
+        keeps_logits=dtype == torch.bfloat16,
+        widens_basis=True,
+        span_bytes=span_pays * shape.n_train * (12 * shape.width + 24 * shape.n_train + 8 * shape.n_val),
+        own_rank=_own_rank(shape, device),
+    )
 
 
 def _select(optimizer: Optimizer, options: LogisticOptions, all_rows: RowWeights) -> tuple[Choice, Values]:
@@ -79,14 +122,14 @@ def _select_and_fit(optimizer: Optimizer, options: LogisticOptions) -> tuple[Ten
     return final.points, {name: values.ravel().tolist() for name, values in columns.items()}
 
 
-def solve_logistic(
-    batch: Batch, options: LogisticOptions, kind: Callable[..., Optimizer] = Optimizer
-) -> Solution:
+def solve(batch: Batch, options: LogisticOptions, kind: Callable[..., Optimizer] = Optimizer) -> Solution:
     scaling = batch.measure_scaling()
     trace = (scaling.factor > 0).sum(1)  # live columns have unit variance
     span = find_span(batch, scaling) if batch.memory.in_span else None
     solved = (span.batch, span.batch.unscaled) if span else (batch, scaling)
-    dtype = product_type(options.precision, batch.n_rows("train"), solved[0].width, batch.device)
+    n_problems = batch.folds.shape[1] * batch.aim.n_labels * max(1, batch.n_folds)
+    n_values = batch.n_rows("train") * solved[0].width
+    dtype = product_type(options.precision, n_values, n_problems * n_lines(batch.n_classes), batch.device)
     points, columns = _select_and_fit(kind(*solved, trace, dtype), options)
     if batch.n_classes == 2:
         points = torch.cat([torch.zeros_like(points), points], dim=2)

@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 
 from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.probes.batch import Batch, Scaling
+from tunnelprobe.probes.memory import Needs, Shape
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.scoring import Columns, Solution, condensed, judge
 from tunnelprobe.probes.settings import NeighborOptions
@@ -108,7 +109,11 @@ class _Neighborhood:
             yield self._votes(batch.gather("train", places, self._scaling), folds)
 
 
-def solve_neighbors(batch: Batch, options: NeighborOptions) -> Solution:
+def needs(shape: Shape, options: NeighborOptions, device: torch.device) -> Needs:
+    return Needs(shape, compares_blocks=True)
+
+
+def solve(batch: Batch, options: NeighborOptions) -> Solution:
     train, columns = _Neighborhood(batch, options), Columns(converged=[True] * len(batch))
     if batch.n_folds or batch.n_rows("val"):
         if batch.n_folds:

@@ -14,10 +14,6 @@ from tunnelprobe.probes.features import Features, RowWeights
 from tunnelprobe.probes.shelf import Shelf
 
 
-def n_lines(n_classes: int) -> int:
-    return 1 if n_classes == 2 else n_classes
-
-
 def split(points: Tensor) -> tuple[Tensor, Tensor]:
     """The weights (matrices, lines, width) and the bias (matrices, lines), with the columns side by side."""
     return points[..., :-1].flatten(1, 2).contiguous(), points[..., -1].flatten(1).contiguous()

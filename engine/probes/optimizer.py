@@ -11,8 +11,7 @@ from tunnelprobe.kernels.descent import Curvature
 from tunnelprobe.probes.batch import Batch, Scaling
 from tunnelprobe.probes.features import Features, RowWeights
 from tunnelprobe.probes.lbfgs import Descent, Mask, Minimum, Referee, Values
-from tunnelprobe.probes.memory import FIRST_RANK
-from tunnelprobe.probes.objective import n_lines
+from tunnelprobe.probes.memory import FIRST_RANK, n_lines
 from tunnelprobe.probes.preconditioner import model_curvature
 from tunnelprobe.probes.shelf import Shelf
 from tunnelprobe.probes.spectrum import Spectrum, complete_spectrum, sketch_spectrum

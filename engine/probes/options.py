@@ -1,4 +1,4 @@
-"""The options of `fit`. One that is declared in a solver's class reaches that solver and its probes' keys."""
+"""The options of `fit`. Those of single solvers are declared in settings.py."""
 
 import os
 from collections.abc import Sequence
@@ -13,27 +13,33 @@ from tunnelprobe.kinds import (
     COUNT,
     FLAG,
     NAMES,
-    NOT_NEGATIVE,
     PATH,
-    POSITIVE,
     TEXT,
     Kind,
     choice,
-    number,
     several,
     whole,
 )
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.options import ClusterOptions, Option, Options, ProtocolOptions
+from tunnelprobe.probes.settings import (
+    PENALTIES,
+    DescentOptions,
+    EpochOptions,
+    PenaltyOptions,
+    ProductOptions,
+    SolverOptions,
+    VoteOptions,
+    WeightOptions,
+    describe,
+)
+from tunnelprobe.probes.solvers import SOLVERS, TASKS
 
-TASKS = ("classes", "multilabel", "regression")
 # Those of scores.py, which imports NumPy.
 SCORE_NAMES = (
     *("accuracy", "top5", "balanced_accuracy", "auroc", "average_precision", "macro_f1", "log_loss"),
     *("r2", "mae", "correlation"),
 )
-PENALTIES = several(number("a penalty from 1e-12 to 1e6", lambda l2: 1e-12 <= l2 <= 1e6))
-PRECISION = choice("auto", "float32", "bfloat16")
 _TABLE = replace(
     PATH.named("TABLE"),
     read=lambda given: PATH.read(given) if isinstance(given, str | os.PathLike) else given,
@@ -54,63 +60,6 @@ _SHOTS = several(
         read=lambda count: None if count in ("all", None) else COUNT.read(count),
     )
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class PenaltyOptions(Options):
-    title = "Probes"
-
-    l2: Annotated[
-        float | str | Sequence[float] | None,
-        Option(PENALTIES, "Penalties to choose from. Default: 1 to 1e-4, extended as needed."),
-    ] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class DescentOptions(Options):
-    title = "The logistic and cuml solvers"
-
-    max_iterations: Annotated[int | None, Option(COUNT, "For each fit. Default: 1000.")] = None
-    inner_folds: Annotated[
-        int | None,
-        Option(whole(1, 100), "Folds that choose the penalty; 1 holds a fifth out. Default: by size."),
-    ] = None
-    search: Annotated[str | None, Option(choice("auto", "full"), "full solves every penalty.")] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProductOptions(Options):
-    title = DescentOptions.title
-
-    precision: Annotated[str | None, Option(PRECISION, "Of logistic's products.")] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class VoteOptions(Options):
-    title = "The knn solver"
-
-    metric: Annotated[str | None, Option(choice("cosine", "euclidean"), "Default: cosine.")] = None
-    neighbors: Annotated[int | None, Option(COUNT, "Default: 20 for cosine, 1 for euclidean.")] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class EpochOptions(Options):
-    title = "The adamw solver"
-
-    preset: Annotated[str | None, Option(choice("cnn", "vit"), "Default: the backbone's kind.")] = None
-    learning_rate: Annotated[float | None, Option(POSITIVE, "In place of the preset's.")] = None
-    weight_decay: Annotated[float | None, Option(NOT_NEGATIVE, "In place of the preset's.")] = None
-    batch_size: Annotated[int | None, Option(COUNT, "In place of the preset's.")] = None
-    epochs: Annotated[int | None, Option(COUNT, "Default: 30.")] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class WeightOptions(Options):
-    title = "Targets"
-
-    class_weight: Annotated[
-        str | None, Option(choice("balanced"), "Give each class, or each side of a label, the same say.")
-    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,20 +100,6 @@ class SplitOptions(Options):
     ] = None
 
 
-SOLVER_TASKS = {
-    **dict.fromkeys(["logistic", "cuml"], ("classes", "multilabel")),
-    **dict.fromkeys(["ridge", "knn"], TASKS),
-    "adamw": ("classes",),
-}
-SOLVERS: dict[str, tuple[type[Options], ...]] = {
-    "logistic": (PenaltyOptions, DescentOptions, ProductOptions, WeightOptions),
-    "ridge": (PenaltyOptions, WeightOptions),
-    "knn": (VoteOptions, WeightOptions),
-    "adamw": (EpochOptions,),
-    "cuml": (PenaltyOptions, DescentOptions, WeightOptions),
-}
-
-
 @dataclass(frozen=True, kw_only=True)
 class ProbeOptions(
     EpochOptions,
@@ -195,9 +130,10 @@ class ProbeOptions(
             if isinstance(value := getattr(self, name), str | list | tuple) and not value:
                 object.__setattr__(self, name, None)
         super().__post_init__()
-        used = {part for solver in self.solvers for part in SOLVERS[solver]}
-        for solver, parts in SOLVERS.items():
-            for name in (name for part in parts if part not in used for name in self.changed(part)):
+        used = {part for solver in self.solvers for part in SOLVERS[solver].options}
+        for solver, record in SOLVERS.items():
+            unused = [part for part in record.options if part not in used]
+            for name in (name for part in unused for name in self.changed(part)):
                 raise InputError(
                     *(Flag(name), " has no effect on ", Flag("solver"), f" {','.join(self.solvers)}. "),
                     *("Leave it out, or use ", Flag("solver"), f" {solver}."),
@@ -212,8 +148,19 @@ class ProbeOptions(
         """None stands for all rows."""
         return tuple(_SHOTS.read(self.shots))
 
-    def given_to(self, solver: str) -> dict[str, Any]:
-        return {name: value for part in SOLVERS[solver] for name, value in self.changed(part).items()}
+    def for_solver(self, name: str, family: str | None) -> SolverOptions:
+        """Return what a solver is given: its own options, with its defaults for a backbone of this family."""
+        solver = SOLVERS[name]
+        given = {option: value for part in solver.options for option, value in self.changed(part).items()}
+        if "l2" in given:
+            given["grid"] = tuple(sorted(PENALTIES.read(given.pop("l2")), reverse=True))
+        return solver.with_defaults(given, self.conventions, family)
+
+    def describe(self, solver: SolverOptions, group: str | None = None) -> str:
+        """Return the table's `settings`: the solver's own, and the columns of groups and folds."""
+        splits = {"group": group, "folds": self.folds if isinstance(self.folds, str) else None}
+        words = [describe(solver), *(f"{name}={column}" for name, column in splits.items() if column)]
+        return " ".join(filter(None, words))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tunnelprobe.devices import to_device
 from tunnelprobe.kernels.descent import BIAS, Curvature
 from tunnelprobe.kernels.products import multiply
 from tunnelprobe.probes.features import Features, RowWeights
-from tunnelprobe.probes.objective import n_lines
+from tunnelprobe.probes.memory import n_lines
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.spectrum import Spectrum, symmetric_eigen
 

@@ -1,10 +1,11 @@
 """The probes that a call of `fit` asks for: one for each layer, target, solver, number of shots and seed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache as remembered
 from functools import partial
 from itertools import product
+from statistics import fmean
 
 import numpy as np
 
@@ -13,13 +14,16 @@ from tunnelprobe.columns import SHUFFLED, UNTRAINED
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.names import as_names, match_names
-from tunnelprobe.probes.options import SOLVER_TASKS, FitOptions
+from tunnelprobe.probes.batch import LEARNT
+from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.partition import Partition
-from tunnelprobe.probes.problems import Design
+from tunnelprobe.probes.problems import Design, Trial
 from tunnelprobe.probes.rows import CachedRows
-from tunnelprobe.probes.settings import LogisticOptions, describe, solver_identity, solver_options
+from tunnelprobe.probes.settings import describe
+from tunnelprobe.probes.solvers import SOLVERS, solver_identity
+from tunnelprobe.probes.store import Record
 from tunnelprobe.probes.targets import Target, announce, read_targets
-from tunnelprobe.probes.tasks import LayerFit, ProbedLayer, Task
+from tunnelprobe.probes.tasks import Assignment, LayerFit, ProbedLayer, Task
 from tunnelprobe.probes.views import features_of
 from tunnelprobe.scores import DEFAULT_SCORES, SCORES
 
@@ -97,16 +101,18 @@ def _solvers(design: Design, options: FitOptions) -> list[str]:
     target, task = design.target, design.target.task
     solvers = ["ridge"] if task == "regression" and options.solver is None else options.solvers
     for solver in solvers:
-        if task not in SOLVER_TASKS[solver]:
-            others = " or ".join(name for name, tasks in SOLVER_TASKS.items() if task in tasks)
+        if task not in SOLVERS[solver].tasks:
+            others = " or ".join(name for name, other in SOLVERS.items() if task in other.tasks)
             problem = (
                 f' {solver} cannot fit "{target.name}", whose task is {task}. Give {others}, or another '
             )
             raise InputError(Flag("solver"), problem, Flag("task"), ".")
     if options.class_weight and task == "regression":
         raise InputError(Flag("class_weight"), f' needs classes, and "{target.name}" is a regression.')
-    if design.score == "log_loss" and "ridge" in solvers:
-        raise InputError(Flag("score"), " log_loss needs probabilities, which ridge lacks. Use logistic.")
+    for solver in solvers:
+        if design.score == "log_loss" and not SOLVERS[solver].has_probabilities:
+            problem = f" log_loss needs probabilities, which {solver} lacks. Use logistic."
+            raise InputError(Flag("score"), problem)
     return solvers
 
 
@@ -118,65 +124,98 @@ def _warn_of_short_classes(design: Design, shots: Sequence[int | None]) -> None:
         )
 
 
+@dataclass(frozen=True)
+class _Request:
+    """A probe that every layer of a dataset gets. Its `key` and its `row` lack what a layer adds."""
+
+    assignments: tuple[Assignment, ...]  # one for each outer fold
+    exported: Assignment | None
+    trial: Trial
+    target: Target
+    sources: tuple[str, ...]  # whose features decide its result
+    key: str
+    row: Record
+
+
+def _design_requests(cache: Cache, design: Design, options: FitOptions) -> Iterator[_Request]:
+    _warn_of_short_classes(design, options.shot_counts)
+    target = design.target
+    group = design.partition.group
+    controls = [UNTRAINED] * cache.untrained + [SHUFFLED] * options.shuffle_labels
+    trials = remembered(partial(design.trials, shuffle=options.shuffle_labels, export=options.export))
+    for name in _solvers(design, options):
+        solver = SOLVERS[name]
+        given = options.for_solver(name, cache.family)
+        assign = remembered(partial(Assignment, given))
+        identity = solver_identity(given)
+        common = {
+            "n_classes": None if target.task == "regression" else len(target.names),
+            "solver": name,
+            "settings": options.describe(given, group.name if group else None),
+            "solver_settings": describe(given),
+            "target": target.name,
+            "task": target.task,
+            "score_name": design.score,
+            "control": ", ".join(controls) or None,
+            "train_rows": design.train_rows,
+        }
+        for shots, seed in product(options.shot_counts, range(options.seeds)):
+            found = trials(shots, seed, getattr(given, "inner_folds", None), sharing=solver.weighs_rows)
+            for test_on, trial in found.items():
+                row = common | {
+                    "n_train": round(fmean([problem.n_train for problem in trial.problems])),
+                    "n_test": len(trial.tested.rows),
+                    "shots": shots,
+                    "seed": seed,
+                    "folds": len(trial.problems) if len(trial.problems) > 1 else None,
+                    "chance": trial.chance,
+                    "test_on": test_on,
+                    "n_groups": None if trial.groups is None else len(np.unique(trial.groups)),
+                    "test_rows": design.test_rows[test_on],
+                }
+                learnt = [part.source for name, part in trial.problems[0].parts.items() if name in LEARNT]
+                yield _Request(
+                    assignments=tuple(map(assign, trial.problems)),
+                    exported=assign(trial.exported) if trial.exported and solver.has_weights else None,
+                    trial=trial,
+                    target=target,
+                    sources=(*learnt, trial.tested.source),
+                    key=fingerprint([identity, target.names, trial.fingerprint, trial.chance]),
+                    row=row,
+                )
+
+
 def _dataset_tasks(
     cache: Cache, dataset: str, designs: list[Design], layers: list[tuple[str, ...]], options: FitOptions
 ) -> Iterator[Task]:
-    asked = []
-    for design in designs:
-        _warn_of_short_classes(design, options.shot_counts)
-        trials = remembered(partial(design.trials, shuffle=options.shuffle_labels, export=options.export))
-        for name, shots, seed in product(
-            _solvers(design, options), options.shot_counts, range(options.seeds)
-        ):
-            solver = solver_options(options, name, cache.family)
-            inner = solver.inner_folds if isinstance(solver, LogisticOptions) else None
-            for test_on, trial in trials(
-                shots, seed, inner, sharing=isinstance(solver, LogisticOptions)
-            ).items():
-                group, target = design.partition.group, design.target
-                row = {
-                    "n_classes": None if target.task == "regression" else len(target.names),
-                    "n_train": round(np.mean([problem.n_train for problem in trial.problems])),
-                    "n_test": len(trial.tested.rows),
-                    "solver": name,
-                    "shots": shots,
-                    "seed": seed,
-                    "settings": describe(solver, options, group.name if group else None),
-                    "target": target.name,
-                    "task": target.task,
-                    "folds": len(trial.problems) if len(trial.problems) > 1 else None,
-                    "score_name": design.score,
-                    "chance": trial.chance,
-                    "test_on": test_on,
-                    "control": ", ".join([UNTRAINED] * cache.untrained + [SHUFFLED] * options.shuffle_labels)
-                    or None,
-                    "n_groups": None if trial.groups is None else len(np.unique(trial.groups)),
-                    "solver_settings": describe(solver),
-                    "train_rows": design.train_rows,
-                    "test_rows": design.test_rows[test_on],
-                }
-                key = fingerprint([solver_identity(solver), target.names, trial.fingerprint, trial.chance])
-                asked.append((solver, trial, target, key, row))
+    requests = [request for design in designs for request in _design_requests(cache, design, options)]
+    assignments = {assignment for request in requests for assignment in request.assignments}
+    assignments |= {request.exported for request in requests if request.exported}
+    where = str(cache.path / dataset)
+    numbers = {name: number for number, name in enumerate(cache.layers, start=1)}
     for names in layers:
         sources = {name: features_of(splits, names) for name, splits in designs[0].sources.items()}
-        layer = ProbedLayer(f'The layer "{"+".join(names)}" of {cache.path / dataset}', sources)
-        fit = remembered(partial(LayerFit, layer))
+        layer = ProbedLayer(f'The layer "{"+".join(names)}" of {where}', sources)
+        fits = {assignment: LayerFit(layer, assignment) for assignment in assignments}
         common = {
             "backbone": cache.backbone,
             "dataset": dataset,
             "layer": "+".join(names),
-            "layer_index": None if names[1:] else cache.layers.index(names[0]) + 1,
+            "layer_index": None if names[1:] else numbers[names[0]],
             "n_features": next(iter(sources.values())).shape[1],
             "id_dataset": cache.id_dataset,
             "last_layer": cache.last_layer,
             "n_layers": len(cache.layers),
             "backbone_id": cache.identity,
         }
-        for solver, trial, target, key, row in asked:
-            used = [part.source for name, part in trial.problems[0].parts.items() if name in ("train", "val")]
-            key = fingerprint([key, [sources[name].fingerprint for name in (*used, trial.tested.source)]])
-            fits = tuple(fit(solver, problem) for problem in trial.problems)
-            exported = fit(solver, trial.exported) if trial.exported and solver.name != "knn" else None
+        for request in requests:
+            key = fingerprint([request.key, [sources[name].fingerprint for name in request.sources]])
             yield Task(
-                fits, exported, trial, target.names, target.numbering, key, common | row | {"probe_key": key}
+                fits=tuple([fits[assignment] for assignment in request.assignments]),
+                exported=request.exported and fits[request.exported],
+                trial=request.trial,
+                names=request.target.names,
+                numbering=request.target.numbering,
+                key=key,
+                row={**common, **request.row, "probe_key": key},
             )

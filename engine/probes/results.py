@@ -1,22 +1,26 @@
-"""From the solutions of batches to each probe's scores, and its files in the store."""
+"""From the solutions of batches to each probe's scores and predictions, which are found on the device."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import isnan
 from statistics import fmean, median_high
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from tunnelprobe.devices import to_host
+from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.errors import InputError
-from tunnelprobe.probes.kept import Kept, to_arrays
+from tunnelprobe.kernels.dispatch import passes_for
+from tunnelprobe.kernels.scoring import CLASS_MEASURES, VALUE_MEASURES, score_values
+from tunnelprobe.probes.kept import keeps_every_score
 from tunnelprobe.probes.problems import Problem
 from tunnelprobe.probes.scoring import Solution
-from tunnelprobe.probes.settings import NeighborOptions
-from tunnelprobe.probes.store import Record
+from tunnelprobe.probes.store import Arrays, Record
 from tunnelprobe.probes.tasks import LayerFit, Task
-from tunnelprobe.scores import SCORES, Array, predict
+from tunnelprobe.scores import SCORES, Array
 
 # How the values of a probe's outer folds become one. A column that is not here is null under folds.
 _OVER_FOLDS: dict[str, Callable[[list[Any]], Any]] = {
@@ -27,79 +31,186 @@ _OVER_FOLDS: dict[str, Callable[[list[Any]], Any]] = {
     "l2_at_edge": any,
     "converged": all,
 }
+# Outputs that are scored at once: a CPU's stay in its cache, and a GPU's sort takes 40 bytes for each.
+_SCORED_VALUES = {"cpu": 2**18, "cuda": 2**26}
+_BUDGET_A_VALUE = 100
 
 
 @dataclass(frozen=True)
-class Solved:
-    """One fit's share of a solution, on the host."""
+class Finished:
+    """A probe's values for the table, and on the host, the arrays that the store keeps of it."""
 
-    tests: dict[str, Array]  # (labels, classes, rows)
+    task: Task
     record: Record
-    probabilistic: bool
-    affine: Sequence[Array]  # the weights and the bias, if exported
+    predictions: Arrays  # each is (labels, rows), or (classes or five, rows) for the scores of classes
+    exported: Arrays | None
 
 
-def fetch(solution: Solution, count: int, seconds: float, export: bool) -> list[Solved]:
-    """With one wait for the device."""
-    raw = solution.affine.on_raw_features() if export and solution.affine else ()
-    tensors = [*solution.tests.values(), *raw]
-    hosted = to_host(*tensors) if tensors[0].is_cuda else [tensor.numpy() for tensor in tensors]
-    if solution.affine and not all(np.isfinite(array).all() for array in hosted):
-        raise InputError("A probe's scores overflowed. Rescale the features, or lower --learning-rate.")
-    each = zip(*(array.reshape(count, -1, *array.shape[2:]) for array in hosted), strict=True)
-    return [
-        Solved(
-            dict(zip(solution.tests, arrays, strict=False)),
-            {name: values[index] for name, values in solution.columns.items()} | {"seconds": seconds},
-            solution.probabilistic,
-            arrays[len(solution.tests) :],
-        )
-        for index, arrays in enumerate(each)
-    ]
+@dataclass
+class _Solved:
+    """One fit's share of a solution: the `place`-th of the batch's."""
+
+    solution: Solution
+    place: int
+    record: Record
+    affine: Sequence[Array] = ()  # the weights and the bias, if they are exported
+
+    def outputs(self, part: str, n_labels: int) -> Tensor:
+        """Return (labels, classes, rows)."""
+        return self.solution.tests[part].flatten(0, 1)[self.place * n_labels : (self.place + 1) * n_labels]
 
 
 class Assembly:
-    """Holds a job's solved fits until each task that needs them is complete."""
+    """Holds a job's solved fits until each task that needs them is complete, and then scores the task."""
 
-    def __init__(self, tasks: Sequence[Task]) -> None:
-        self._solved: dict[LayerFit, Solved] = {}
+    def __init__(self, tasks: Sequence[Task], budget: int) -> None:
+        self._budget = budget
+        self._exports = any(task.exported for task in tasks)
+        self._solved: dict[LayerFit, _Solved] = {}
         self._users: dict[LayerFit, list[Task]] = defaultdict(list)
-        self._missing = Counter[Task]()
+        self._missing: dict[Task, int] = {}
         for task in tasks:
-            for fit in dict.fromkeys(task.needs):
+            fits = set(task.needs)
+            self._missing[task] = len(fits)
+            for fit in fits:
                 self._users[fit].append(task)
-                self._missing[task] += 1
 
-    def add(self, fits: Sequence[LayerFit], solved: Sequence[Solved]) -> dict[str, Record]:
-        """The records, by key, of the tasks that these fits complete."""
-        self._solved.update(zip(fits, solved, strict=True))
-        records = {}
-        for task in (task for fit in fits for task in self._users[fit]):
-            self._missing[task] -= 1
-            if not self._missing[task]:
-                records[task.key] = _finish(task, self._solved)
-        for fit in [fit for fit in self._solved if not any(self._missing[task] for task in self._users[fit])]:
-            del self._solved[fit]
-        return records
+    def add(self, fits: Sequence[LayerFit], solution: Solution, seconds: float) -> list[Finished]:
+        """Return the tasks that these fits complete, after one wait for the device."""
+        affine = solution.affine.on_raw_features() if self._exports and solution.affine else ()
+        # A sum is not finite if any of its terms is not.
+        checked = [*solution.tests.values(), *affine] if solution.affine else []
+        sums = [tensor.sum() for tensor in checked]
+        # The device may now free the weights, and all that they were scaled by.
+        outputs = Solution(solution.tests, {}, None, solution.probabilistic)
+        complete = []
+        for place, fit in enumerate(fits):
+            record = {name: values[place] for name, values in solution.columns.items()}
+            self._solved[fit] = _Solved(outputs, place, record | {"seconds": seconds})
+            for task in self._users[fit]:
+                self._missing[task] -= 1
+                if not self._missing[task]:
+                    complete.append(task)
+
+        groups = list(self._scored_together(complete))
+        scored = [self._score(tasks) for tasks in groups]
+        hosted = iter(_on_host([*sums, *affine, *(tensor for named in scored for tensor in named.values())]))
+        if not all([np.isfinite(next(hosted)) for _ in sums]):
+            raise InputError("A probe's scores overflowed. Rescale the features, or lower --learning-rate.")
+        if affine:
+            weights, bias = (next(hosted).reshape(len(fits), -1, *tensor.shape[2:]) for tensor in affine)
+            for place, fit in enumerate(fits):
+                self._solved[fit].affine = (weights[place, :, : fit.shape.width], bias[place])
+        finished = []
+        for tasks, named in zip(groups, scored, strict=True):
+            finished += self._finish(tasks, {name: next(hosted) for name in named})
+        for fit in (fit for task in complete for fit in task.needs):
+            if not any(self._missing[task] for task in self._users[fit]):
+                self._solved.pop(fit, None)
+        return finished
+
+    def _scored_together(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
+        """Yield lists of tasks whose outputs have one shape and meaning, and fit in memory together."""
+        alike = defaultdict(list)
+        for task in tasks:
+            aim = task.fits[0].problem.aim
+            n_values = len(task.names) * task.trial.fold.size * (2 if aim.task == "multilabel" else 1)
+            alike[n_values, len(task.names), aim.task, aim.score, task.options.name].append(task)
+        for (n_values, *_), group in alike.items():
+            solution = self._solved[group[0].fits[0]].solution
+            device_type = solution.tests[group[0].trial.part].device.type
+            size = max(1, min(_SCORED_VALUES[device_type], self._budget // _BUDGET_A_VALUE) // n_values)
+            yield from (group[start : start + size] for start in range(0, len(group), size))
+
+    def _score(self, tasks: Sequence[Task]) -> dict[str, Tensor]:
+        """Return the tasks' measures, and the predictions to keep. Each has a row for each label of each task."""
+        aim = tasks[0].fits[0].problem.aim
+        outputs = self._outputs(tasks)
+        labels = to_device(np.concatenate([task.trial.tested.labels for task in tasks]), outputs.device)
+        if aim.task == "regression":
+            scored = score_values(outputs[:, 0], labels.double())
+        else:
+            probabilistic = self._solved[tasks[0].fits[0]].solution.probabilistic
+            scored = passes_for(outputs.device).score_classes(outputs, labels.long(), probabilistic)
+        whole = keeps_every_score(outputs.shape[1], aim.score)
+        dropped = ("top_classes", "top_scores") if whole else ("scores",)
+        return {
+            name: value for name, value in vars(scored).items() if value is not None and name not in dropped
+        }
+
+    def _outputs(self, tasks: Sequence[Task]) -> Tensor:
+        """Return (tasks × labels, classes, tested rows), in the target's own units and classes."""
+        first = tasks[0]
+        aim = first.fits[0].problem.aim
+        shape = (len(first.names) if aim.task == "classes" else aim.n_classes, len(first.trial.fold))
+        outputs = {}
+        to_assemble = defaultdict(list)
+        for task in tasks:
+            outputs[task] = self._solved[task.fits[0]].outputs(task.trial.part, aim.n_labels)
+            if task.fits[1:] or aim.task == "regression" or outputs[task].shape[1:] != shape:
+                to_assemble[task.trial].append(task)
+        for layers in to_assemble.values():
+            outputs.update(zip(layers, self._assembled(layers, shape).split(aim.n_labels), strict=True))
+        return torch.cat(list(outputs.values())) if tasks[1:] else outputs[first]
+
+    def _assembled(self, tasks: Sequence[Task], shape: tuple[int, int]) -> Tensor:
+        """Join the folds of one trial, on several layers at once. A fold never says a class that it lacks."""
+        trial = tasks[0].trial
+        aim = trial.problems[0].aim
+        dtype = torch.float64 if aim.task == "regression" else torch.float32
+        outputs = None
+        for fold, problem in enumerate(trial.problems):
+            said = torch.cat(
+                [self._solved[task.fits[fold]].outputs(trial.part, aim.n_labels) for task in tasks]
+            )
+            if outputs is None:
+                outputs = said.new_full((len(said), *shape), -torch.inf, dtype=dtype)
+            rows = np.flatnonzero(trial.fold == fold)
+            places = problem.parts[trial.part].rows.searchsorted(trial.tested.rows[rows])
+            said = said.index_select(2, to_device(places, said.device)).to(dtype)
+            cells = to_device((problem.classes[:, None] * shape[1] + rows).ravel(), said.device)
+            mean, deviation = problem.unit
+            outputs.flatten(1).index_copy_(1, cells, said.flatten(1).mul_(deviation).add_(mean))
+        assert outputs is not None
+        return outputs
+
+    def _finish(self, tasks: Sequence[Task], arrays: Arrays) -> Iterator[Finished]:
+        aim = tasks[0].fits[0].problem.aim
+        all_scores = _table_scores(aim.task, arrays.pop("measures").reshape(len(tasks), aim.n_labels, -1))
+        by_task = {name: array.reshape(len(tasks), -1, array.shape[-1]) for name, array in arrays.items()}
+        for place, (task, scores) in enumerate(zip(tasks, all_scores, strict=True)):
+            record = _merged([_in_own_units(self._solved[fit].record, fit.problem) for fit in task.fits])
+            record |= scores
+            record["task"] = aim.task
+            record["score"] = record[aim.score]
+            if getattr(task.options, "neighbors", 5) < 5:  # so few votes cannot rank five classes
+                record["top5"] = None
+            if task.trial.part != "test":
+                record.pop("best_test_epoch_accuracy", None)
+            exported = None
+            if task.exported:
+                exported = _export(task.exported.problem, *self._solved[task.exported].affine)
+            yield Finished(task, record, {name: array[place] for name, array in by_task.items()}, exported)
 
 
-def _outputs(task: Task, solved: dict[LayerFit, Solved]) -> Array:
-    """For the tested rows, in the target's own units and classes. A fold never says a class it lacks."""
-    trial, regression = task.trial, task.row["task"] == "regression"
-    first = solved[task.fits[0]].tests[trial.part]
-    shape = len(first), len(task.names) if task.row["task"] == "classes" else first.shape[1], len(trial.fold)
-    if first.shape == shape and len(task.fits) == 1 and not regression:
-        return first
-    outputs = np.full(shape, -np.inf, np.float64 if regression else np.float32)
-    for fold, fit in enumerate(task.fits):
-        problem, rows = fit.problem, np.flatnonzero(trial.fold == fold)
-        own = solved[fit].tests[trial.part][
-            ..., problem.parts[trial.part].rows.searchsorted(trial.tested.rows[rows])
-        ]
-        outputs[:, problem.classes[:, None], rows] = (
-            own.astype(outputs.dtype) * problem.unit[1] + problem.unit[0]
-        )
-    return outputs
+def _on_host(tensors: Sequence[Tensor]) -> list[Array]:
+    return to_host(*tensors) if tensors and tensors[0].is_cuda else [tensor.numpy() for tensor in tensors]
+
+
+def _table_scores(task: str, measures: Array) -> list[Record]:
+    """Return every score of each probe, from its (probes, labels, measures). One that it lacks is None."""
+    names = VALUE_MEASURES if task == "regression" else CLASS_MEASURES
+    if task == "multilabel":  # a score is the mean over the labels for which it is defined
+        with np.errstate(invalid="ignore"):
+            measures = np.nansum(measures, 1, keepdims=True) / (~np.isnan(measures)).sum(1, keepdims=True)
+    places = {name: names.index(name) for name, score in SCORES.items() if task in score.tasks}
+    if task == "multilabel":
+        places["macro_f1"] = names.index("second_f1")
+    blank = dict.fromkeys(SCORES)
+    return [
+        blank | {name: values[place] for name, place in places.items() if not isnan(values[place])}
+        for values in measures[:, 0].tolist()
+    ]
 
 
 def _in_own_units(record: Record, problem: Problem) -> Record:
@@ -118,26 +229,9 @@ def _merged(records: Sequence[Record]) -> Record:
     return merged
 
 
-def _export(problem: Problem, weight: Array, bias: Array) -> dict[str, Array]:
+def _export(problem: Problem, weight: Array, bias: Array) -> Arrays:
     if problem.aim.task == "multilabel":
-        weight, bias = weight[1::2] - weight[::2], bias[1::2] - bias[::2]
-    return {"weight": weight * np.float32(problem.unit[1]), "bias": bias * problem.unit[1] + problem.unit[0]}
-
-
-def _finish(task: Task, solved: dict[LayerFit, Solved]) -> Record:
-    trial, aim, first = task.trial, task.fits[0].problem.aim, solved[task.fits[0]]
-    found = predict(aim.task, trial.tested.labels, _outputs(task, solved), probabilistic=first.probabilistic)
-    record = _merged([_in_own_units(solved[fit].record, fit.problem) for fit in task.fits])
-    record |= {name: found.score(name) for name in SCORES} | {"task": aim.task}
-    record["score"] = record[aim.score]
-    if isinstance(task.options, NeighborOptions) and task.options.neighbors < 5:
-        record["top5"] = None
-    if trial.part != "test":
-        record.pop("best_test_epoch_accuracy", None)
-    if task.store is not None:
-        if task.exported:
-            arrays = _export(task.exported.problem, *solved[task.exported].affine)
-            task.store.write("probes", task.key, arrays, {"classes": task.names, "task": aim.task})
-        kept = Kept(found, trial.groups, trial.fold if task.fits[1:] else None)
-        task.store.write("results", task.key, to_arrays(kept, aim.score, task.numbering), record)
-    return record
+        weight = weight[1::2] - weight[::2]
+        bias = bias[1::2] - bias[::2]
+    mean, deviation = problem.unit
+    return {"weight": weight * np.float32(deviation), "bias": bias * deviation + mean}

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.probes.batch import Batch, Scaling
+from tunnelprobe.probes.memory import Needs, Shape
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.scoring import Affine, Columns, Solution, condensed, judge, linear_solution
 from tunnelprobe.probes.selection import at_edge, unselected_penalty
@@ -155,7 +156,13 @@ class _Validation:
         return best, {name: [judged[at][name][probe] for probe, at in enumerate(best)] for name in judged[0]}
 
 
-def solve_ridge(batch: Batch, options: RidgeOptions) -> Solution:
+def needs(shape: Shape, options: RidgeOptions, device: torch.device) -> Needs:
+    decomposition_bytes = 40 * min(shape.n_train, shape.width) * shape.width
+    penalties = len(options.grid or WIDEST_GRID)
+    return Needs(shape, decomposition_bytes + 12 * shape.weight_bytes, judged_penalties=penalties)
+
+
+def solve(batch: Batch, options: RidgeOptions) -> Solution:
     scaling, grid, balanced = batch.measure_scaling(), options.grid or WIDEST_GRID, bool(options.class_weight)
     factors_for, sets = (
         lru_cache(1)(partial(_Factors, batch, scaling, balanced)),

@@ -19,6 +19,7 @@ from tunnelprobe.probes.calls import record_call
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.requests import list_tasks
 from tunnelprobe.probes.scheduling import GPU_JOBS, Resources, run_jobs
+from tunnelprobe.probes.solvers import SOLVERS
 from tunnelprobe.probes.store import Record, Store
 from tunnelprobe.probes.table import only_fit, replace_table, tabulate, warn_of_doubts, warn_of_other_rows
 from tunnelprobe.probes.tasks import Task, group_jobs
@@ -35,7 +36,8 @@ def fit(options: FitOptions) -> pl.DataFrame:
     `protocol="paper"`. With `out`, the table is written there and each probe is kept beside it as it
     finishes, so that a later call computes only what is missing. `export` keeps the weights too.
     """
-    if options.seeds > 1 and None in options.shot_counts and options.solvers != ["adamw"]:
+    solvers = [SOLVERS[name] for name in options.solvers]
+    if options.seeds > 1 and None in options.shot_counts and not all(solver.is_random for solver in solvers):
         warn(
             "With all rows, a seed changes at most the folds and the choice of penalty, except for adamw. "
             "Such seeds are not independent repeats, so do not pair by them. For repeats, use --shots."
@@ -45,7 +47,7 @@ def fit(options: FitOptions) -> pl.DataFrame:
         on_gpu = resolve_device(options.device).type == "cuda"
         if "cuml" in options.solvers and require("cuml", "--solver cuml") and not on_gpu:
             raise InputError("--solver cuml needs a CUDA device. On a CPU, use --solver logistic.")
-    if options.export and (options.out is None or options.solvers == ["knn"]):
+    if options.export and (options.out is None or not any(solver.has_weights for solver in solvers)):
         raise InputError(
             "--export needs --out, beside which the probes are kept, and a solver other than knn."
         )
@@ -69,17 +71,17 @@ def solve_tasks(
     tasks: Sequence[Task], caches: Sequence[Cache], options: FitOptions, store: Store | None
 ) -> tuple[pl.DataFrame, dict[str, Record]]:
     """The table, and each probe's record by its key."""
-    tasks = [replace(task, store=store) for task in tasks]
-    results = _solve_missing(tasks, options)
+    results = _solve_missing(tasks, options, store)
     return tabulate(tasks, results, caches, store), results
 
 
-def _solve_missing(tasks: Sequence[Task], options: FitOptions) -> dict[str, Record]:
+def _solve_missing(tasks: Sequence[Task], options: FitOptions, store: Store | None) -> dict[str, Record]:
     results: dict[str, Record] = {}
     resources = Resources(options.device, int(options.memory or 0) or None)
     distinct = list({task.key: task for task in tasks}.values())
+    kept = store.keys() if store else set()
     for task in distinct:
-        if task.store and (record := task.store.finished(task.key, with_weights=bool(task.exported))):
+        if store and task.key in kept and (record := store.finished(task.key, bool(task.exported))):
             results[task.key] = record
     if results:
         _log.info(f"{len(results):,} of {len(distinct):,} probes were already fitted, and are reused.")
@@ -94,12 +96,12 @@ def _solve_missing(tasks: Sequence[Task], options: FitOptions) -> dict[str, Reco
         ]
         jobs = [job for job in jobs if job]
         if cluster.in_process:
-            return results | run_jobs(jobs, resources, tally.add)
+            return results | run_jobs(jobs, resources, store, tally.add)
         resources, errors = replace(resources, neighbors=options.workers or 1), []
         # A GPU reads ahead only among the jobs that it gets at once.
         step = 1 if device_type == "cpu" else max(1, min(2 * GPU_JOBS, len(jobs) // (4 * cluster.size)))
         remote = [
-            Job(str(n), run_jobs, {"jobs": jobs[n : n + step], "resources": resources})
+            Job(str(n), run_jobs, {"jobs": jobs[n : n + step], "resources": resources, "store": store})
             for n in range(0, len(jobs), step)
         ]
         for outcome in cluster.run(remote):

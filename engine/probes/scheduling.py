@@ -1,7 +1,7 @@
 """Sharing cores and memory among jobs, each admitted by its own size.
 
 On a CPU a job per core beats all cores on one job, if memory allows. On a GPU one job solves while the next
-ones read ahead, each on a stream of its own.
+ones read ahead on every core, each on a stream of its own. One more thread stores what is finished.
 """
 
 import contextlib
@@ -18,15 +18,18 @@ import torch
 from tunnelprobe.devices import exact_float32, free_memory, is_out_of_memory, resolve_device, usable_cores
 from tunnelprobe.errors import TunnelprobeError
 from tunnelprobe.kernels.dispatch import passes_for
-from tunnelprobe.probes.memory import check_budget, least_bytes
+from tunnelprobe.probes.memory import check_budget
+from tunnelprobe.probes.saving import Saver
 from tunnelprobe.probes.shelf import disk_room
-from tunnelprobe.probes.solving import Workspace, job_bytes, solve_job
-from tunnelprobe.probes.store import Record
+from tunnelprobe.probes.solving import JobPlan, Workspace, needs_of, solve_job
+from tunnelprobe.probes.store import Record, Store
 from tunnelprobe.probes.tasks import Task, fits_of
 from tunnelprobe.sizes import format_size
 
 _log = logging.getLogger(__name__)
 _SHARE_OF_FREE = 0.7
+_POLL_SECONDS = 0.25
+_CPU = torch.device("cpu")
 GPU_JOBS = 3
 
 
@@ -41,7 +44,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class _Job:
-    tasks: Sequence[Task]
+    plan: JobPlan
     budget: int
     alone: bool = False  # it ran out of memory
 
@@ -64,90 +67,118 @@ def _seated(device: torch.device, seat: int, threads: int) -> Iterator[None]:
 
 
 class _Schedule:
-    def __init__(self, resources: Resources, n_jobs: int, count: Callable[[int], None] | None) -> None:
-        device, cpu = resolve_device(resources.device), torch.device("cpu")
-        host = int((resources.memory or _SHARE_OF_FREE * free_memory(cpu)) / resources.neighbors)
-        self.budget = host if device == cpu else resources.memory or int(_SHARE_OF_FREE * free_memory(device))
+    def __init__(
+        self, resources: Resources, n_jobs: int, saver: Saver, count: Callable[[int], None] | None
+    ) -> None:
+        device = resolve_device(resources.device)
+        host = int((resources.memory or _SHARE_OF_FREE * free_memory(_CPU)) / resources.neighbors)
         self._cores = min(torch.get_num_threads(), usable_cores())
-        self.seats = min(n_jobs, self._cores if device == cpu else GPU_JOBS)
-        if device == cpu:
-            shares, turn = (0, disk_room() // resources.neighbors), contextlib.nullcontext()
+        turn: contextlib.AbstractContextManager[object]
+        if device == _CPU:
+            self.budget = host
+            self.seats = min(n_jobs, self._cores)
+            host_budget = 0
+            disk_budget = disk_room() // resources.neighbors
+            turn = contextlib.nullcontext()
         else:
-            shares, turn = (host // self.seats, 0), threading.Lock()  # type: ignore[assignment]
-        self.space = Workspace(device, self.budget, *shares, threading.Event(), turn)
+            self.budget = resources.memory or int(_SHARE_OF_FREE * free_memory(device))
+            self.seats = min(n_jobs, GPU_JOBS)
+            host_budget = host // self.seats
+            disk_budget = 0
+            turn = threading.Lock()
+        read_threads = max(self._cores, usable_cores() // resources.neighbors)
+        stop = threading.Event()
+        self.space = Workspace(device, self.budget, host_budget, disk_budget, read_threads, stop, turn)
         self.results: dict[str, Record] = {}
-        self._count, self._lock = count, threading.Lock()
+        self._saver = saver
+        self._count = count
+        self._lock = threading.Lock()
 
-    def _work(self, job: _Job, seat: int) -> _Job | None:
-        """Returns what is left of a job that ran out of memory."""
+    def _work(self, job: _Job, seat: int) -> list[Task]:
+        """Return the tasks that are left, if the job ran out of memory."""
         company = 1 if job.alone else min(self.seats, self.budget // job.budget)
-        space = replace(self.space, budget=job.budget, disk_budget=self.space.disk_budget // company)
+        threads = max(1, self._cores // company)
+        space = replace(
+            self.space,
+            budget=job.budget,
+            disk_budget=self.space.disk_budget // company,
+            # Jobs on a CPU share its cores. Those that wait for a GPU have nothing else to do with them.
+            read_threads=threads if self.space.device == _CPU else self.space.read_threads,
+        )
         try:
-            with _seated(space.device, seat, max(1, self._cores // company)):
-                for records in solve_job(job.tasks, space):
+            with _seated(space.device, seat, threads):
+                for batch in solve_job(job.plan, space):
+                    self._saver.add(batch)
                     with self._lock:
-                        self.results.update(records)
+                        self.results.update({finished.task.key: finished.record for finished in batch})
                         if self._count is not None:
-                            self._count(len(records))
+                            self._count(len(batch))
         except Exception as error:
+            self._saver.check()  # no smaller batch would mend that
             if not is_out_of_memory(error):
                 raise
-            return replace(job, tasks=[task for task in job.tasks if task.key not in self.results])
-        return None
+            return [task for task in job.plan.tasks if task.key not in self.results]
+        return []
 
-    def _retry(self, job: _Job) -> _Job:
-        """With half the memory, which makes its batches smaller, and then streams them."""
-        least, device = (
-            max(least_bytes(fit.shape, fit.options) for fit in fits_of(job.tasks)),
-            self.space.device,
-        )
+    def _retry(self, job: _Job, left: Sequence[Task]) -> _Job:
+        """Return the rest of a job with half the memory, which makes its batches smaller, and then streams."""
+        device = self.space.device
+        least = max(needs.least_bytes for needs in needs_of(fits_of(left), device))
         if job.alone and job.budget <= least:
             remedy = "use --device cpu" if device.type == "cuda" else "raise this process's limit"
             raise TunnelprobeError(
-                f"{job.tasks[0].layer.name} ran out of memory on {device}, even when streamed. "
+                f"{left[0].layer.name} ran out of memory on {device}, even when streamed. "
                 f"Free some memory, or {remedy}. With --out, the finished probes are kept."
             )
         budget = max(least, job.budget // 2)
-        _log.info(f"{job.tasks[0].layer.name} ran out of memory. Trying it within {format_size(budget)}.")
-        return _Job(job.tasks, budget, alone=True)
+        _log.info(f"{left[0].layer.name} ran out of memory. Trying it within {format_size(budget)}.")
+        return _Job(JobPlan(left, device), budget, alone=True)
 
     def run(self, waiting: list[_Job], pool: ThreadPoolExecutor) -> None:
-        running: dict[Future[_Job | None], tuple[int, _Job]] = {}
+        running: dict[Future[list[Task]], tuple[int, _Job]] = {}
         while waiting or running:
-            seats, jobs = [seat for seat, _ in running.values()], [job for _, job in running.values()]
-            if waiting and self._admits(waiting[0], jobs):
-                job, seat = waiting.pop(0), min(set(range(self.seats)) - set(seats))
+            if waiting and self._admits(waiting[0], [job for _, job in running.values()]):
+                job = waiting.pop(0)
+                seat = min(set(range(self.seats)) - {seat for seat, _ in running.values()})
                 if job.alone:
                     gc.collect()  # the error's frames held the job's tensors
                 running[pool.submit(self._work, job, seat)] = seat, job
                 continue
             # Polars makes the system restart waits, so Ctrl-C would not end an untimed one.
-            for future in wait(running, timeout=0.1, return_when=FIRST_COMPLETED).done:
-                del running[future]
-                if (left := future.result()) is not None and left.tasks:
-                    waiting.insert(0, self._retry(left))
+            for future in wait(running, timeout=_POLL_SECONDS, return_when=FIRST_COMPLETED).done:
+                _, job = running.pop(future)
+                if left := future.result():
+                    waiting.insert(0, self._retry(job, left))
+            self._saver.check()
 
     def _admits(self, job: _Job, running: list[_Job]) -> bool:
         together = [job, *running]
-        fits = len(together) <= self.seats and sum(one.budget for one in together) <= self.budget
-        return not running or (fits and not any(one.alone for one in together))
+        fits = len(together) <= self.seats and sum(member.budget for member in together) <= self.budget
+        return not running or (fits and not any(member.alone for member in together))
 
 
 def run_jobs(
-    jobs: Sequence[Sequence[Task]], resources: Resources, count: Callable[[int], None] | None = None
+    jobs: Sequence[Sequence[Task]],
+    resources: Resources,
+    store: Store | None,
+    count: Callable[[int], None] | None = None,
 ) -> dict[str, Record]:
-    """Solve jobs in this process, telling `count` of finished probes. An error or Ctrl-C stops them all."""
-    schedule, torch_threads = _Schedule(resources, len(jobs), count), torch.get_num_threads()
-    device, budget = schedule.space.device, schedule.budget
-    check_budget(
-        budget, {(fit.shape, fit.options) for job in jobs for fit in fits_of(job)}, bool(resources.memory)
-    )
-    # A job gets an even share, or as much more as it needs.
-    sized = [
-        _Job(job, min(budget, max(budget // schedule.seats, job_bytes(fits_of(job), device)))) for job in jobs
-    ]
-    with exact_float32():
+    """Solve jobs in this process, telling `count` of finished probes. An error or Ctrl-C stops them all.
+
+    Every probe that was finished is in the `store` before this returns or raises.
+    """
+    torch_threads = torch.get_num_threads()
+    with contextlib.closing(Saver(store)) as saver, exact_float32():
+        schedule = _Schedule(resources, len(jobs), saver, count)
+        device = schedule.space.device
+        budget = schedule.budget
         passes_for(device)
+        all_fits = fits_of([task for job in jobs for task in job])
+        check_budget(budget, needs_of(all_fits, device), bool(resources.memory))
+        sized = []
+        for plan in (JobPlan(job, device) for job in jobs):
+            # A job gets an even share, or as much more as it needs.
+            sized.append(_Job(plan, min(budget, max(budget // schedule.seats, plan.comfortable_bytes))))
         pool = ThreadPoolExecutor(schedule.seats, thread_name_prefix="tunnelprobe-fit")
         try:
             schedule.run(sized, pool)

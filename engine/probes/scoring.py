@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tunnelprobe.kernels.products import multiply
-from tunnelprobe.probes.batch import Aim, Batch, Scaling
+from tunnelprobe.probes.batch import Aim, Batch, Scaling, padded
 from tunnelprobe.scores import Array, Predictions, predict
 
 Columns = dict[str, list[Any]]  # a value per probe, for some of the table's columns
@@ -32,8 +33,14 @@ class Affine:
 
     def outputs(self, batch: Batch, part: str) -> Tensor:
         weights, bias = self.weights.contiguous(), self.bias.unsqueeze(2)
-        blocks = [multiply(weights, rows.mT).add_(bias) for _, rows in batch.blocks(part, self.scaling)]
-        outputs = torch.cat(blocks, dim=2) if blocks[1:] else blocks[0]
+        n_rows = batch.n_rows(part)
+        stored = batch.stored_block(part, padded(np.arange(n_rows)), self.scaling)
+        if batch.tiled is not None and stored is not None:
+            products = batch.tiled.scores(stored, pad(weights, (0, stored.width - batch.width)))
+            outputs = products[..., :n_rows] + bias
+        else:
+            blocks = [multiply(weights, rows.mT).add_(bias) for _, rows in batch.blocks(part, self.scaling)]
+            outputs = torch.cat(blocks, dim=2) if blocks[1:] else blocks[0]
         return outputs.view(len(outputs), -1, batch.n_classes, outputs.shape[2])
 
 

@@ -1,26 +1,78 @@
-"""What a solver is given: the options that are declared for it, with its own defaults filled in."""
+"""The options of each solver, and what it is given: those options, with its own defaults filled in.
 
-from dataclasses import dataclass, fields, replace
-from typing import ClassVar
+An option that is declared in one of a solver's classes reaches that solver, and its probes' keys.
+"""
 
-from tunnelprobe.identity import added, identity
-from tunnelprobe.probes.options import (
-    PENALTIES,
-    DescentOptions,
-    EpochOptions,
-    ProbeOptions,
-    ProductOptions,
-    SplitOptions,
-    VoteOptions,
-    WeightOptions,
-)
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, ClassVar
 
-# Part of every probe's key, and of a study's. Raise one when its solver's results change, so that the kept
-# ones are fitted again.
-REVISIONS = {"logistic": 3, "ridge": 3, "knn": 3, "adamw": 3, "cuml": 3}
+from tunnelprobe.identity import added
+from tunnelprobe.kinds import COUNT, NOT_NEGATIVE, POSITIVE, choice, number, several, whole
+from tunnelprobe.options import Option, Options
+
+PENALTIES = several(number("a penalty from 1e-12 to 1e6", lambda l2: 1e-12 <= l2 <= 1e6))
+PRECISION = choice("auto", "float32", "bfloat16")
 DEFAULT_GRID = (1.0, 0.1, 0.01, 1e-3, 1e-4)
 # Every penalty that the default grid can grow to.
 WIDEST_GRID = (1000.0, 100.0, 10.0, *DEFAULT_GRID, 1e-5, 1e-6, 1e-7)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PenaltyOptions(Options):
+    title = "Probes"
+
+    l2: Annotated[
+        float | str | Sequence[float] | None,
+        Option(PENALTIES, "Penalties to choose from. Default: 1 to 1e-4, extended as needed."),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DescentOptions(Options):
+    title = "The logistic and cuml solvers"
+
+    max_iterations: Annotated[int | None, Option(COUNT, "For each fit. Default: 1000.")] = None
+    inner_folds: Annotated[
+        int | None,
+        Option(whole(1, 100), "Folds that choose the penalty; 1 holds a fifth out. Default: by size."),
+    ] = None
+    search: Annotated[str | None, Option(choice("auto", "full"), "full solves every penalty.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductOptions(Options):
+    title = DescentOptions.title
+
+    precision: Annotated[str | None, Option(PRECISION, "Of logistic's products.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VoteOptions(Options):
+    title = "The knn solver"
+
+    metric: Annotated[str | None, Option(choice("cosine", "euclidean"), "Default: cosine.")] = None
+    neighbors: Annotated[int | None, Option(COUNT, "Default: 20 for cosine, 1 for euclidean.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochOptions(Options):
+    title = "The adamw solver"
+
+    preset: Annotated[str | None, Option(choice("cnn", "vit"), "Default: the backbone's kind.")] = None
+    learning_rate: Annotated[float | None, Option(POSITIVE, "In place of the preset's.")] = None
+    weight_decay: Annotated[float | None, Option(NOT_NEGATIVE, "In place of the preset's.")] = None
+    batch_size: Annotated[int | None, Option(COUNT, "In place of the preset's.")] = None
+    epochs: Annotated[int | None, Option(COUNT, "Default: 30.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightOptions(Options):
+    title = "Targets"
+
+    class_weight: Annotated[
+        str | None, Option(choice("balanced"), "Give each class, or each side of a label, the same say.")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,32 +117,8 @@ PRESETS = {
 _ALWAYS_SHOWN = ("metric", "neighbors", "preset", "learning_rate", "weight_decay", "batch_size", "epochs")
 
 
-def solver_options(options: ProbeOptions, solver: str, family: str | None) -> SolverOptions:
-    """A backbone's family decides the AdamW preset."""
-    given = options.given_to(solver)
-    if "l2" in given:
-        given["grid"] = tuple(sorted(PENALTIES.read(given.pop("l2")), reverse=True))
-    match solver:
-        case "ridge":
-            return RidgeOptions(**given)
-        case "knn":
-            metric = given.setdefault("metric", options.conventions.knn_metric)
-            given.setdefault("neighbors", 20 if metric == "cosine" else 1)
-            return NeighborOptions(**given)
-        case "adamw":
-            return replace(PRESETS[options.preset or family or "cnn"], **given)
-        case "cuml":
-            return LogisticOptions(name="cuml", precision="float32", **given)
-    return LogisticOptions(**given)
-
-
-def solver_identity(options: SolverOptions) -> list[object]:
-    """All of a solver that decides its results."""
-    return [options.name, REVISIONS[options.name], identity(options)]
-
-
-def describe(options: SolverOptions, asked: SplitOptions | None = None, group: str | None = None) -> str:
-    """The table's `settings`: the penalties, and each option that tells this probe from a default one."""
+def describe(options: SolverOptions) -> str:
+    """Return the table's `solver_settings`: the penalties, and each option that is not the default."""
     words = []
     if isinstance(options, LogisticOptions | RidgeOptions):
         words.append("l2=" + ",".join([f"{l2:.12g}" for l2 in options.grid or ()] or ["auto"]))
@@ -98,5 +126,4 @@ def describe(options: SolverOptions, asked: SplitOptions | None = None, group: s
         value, hidden = getattr(options, field.name), field.name in ("name", "grid", "precision")
         if not hidden and (value != field.default or field.name in _ALWAYS_SHOWN):
             words.append(f"{field.name}={value:g}" if isinstance(value, float) else f"{field.name}={value}")
-    splits = {"group": group, "folds": asked.folds if asked and isinstance(asked.folds, str) else None}
-    return " ".join([*words, *(f"{name}={column}" for name, column in splits.items() if column)])
+    return " ".join(words)

@@ -44,6 +44,9 @@ class Shelf:
         """Whether the block is in memory."""
         return key in self._in_memory
 
+    def has_memory_for(self, n_bytes: int) -> bool:
+        return n_bytes <= self._memory_bytes
+
     def get(self, key: Hashable) -> Tensor | None:
         if key not in self._on_disk:
             return self._in_memory.get(key)
@@ -55,7 +58,7 @@ class Shelf:
 
     def put(self, key: Hashable, block: Tensor) -> bool:
         """Whether the block is kept."""
-        if block.nbytes <= self._memory_bytes:
+        if self.has_memory_for(block.nbytes):
             self._memory_bytes -= block.nbytes
             self._in_memory[key] = block
             return True

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tunnelprobe.devices import to_device
 from tunnelprobe.kernels.products import multiply
 from tunnelprobe.probes.features import Features, RowWeights
 
@@ -53,7 +54,8 @@ def sketch_spectrum(features: Features, everything: RowWeights, rank: int, trace
     root = _orthonormal(image.double(), core.double(), 1e-6 if layout.dtype == torch.float32 else 1e-3)
     values, rotation = (part.flip(-1) for part in symmetric_eigen(root @ root.mT))
     scale = torch.where(values > 1e-9 * values[:, :1], values.rsqrt(), 0)  # the others are only rounding
-    rest = (trace - values.sum(1)).clamp_min(0) / (batch.width - rank)
+    n_others = to_device(np.maximum(1, np.array(batch.widths) - rank), batch.device)
+    rest = (trace - values.sum(1)).clamp_min(0) / n_others
     return Spectrum(values.float(), ((rotation * scale.unsqueeze(1)).mT @ root).float(), rest.float())
 
 

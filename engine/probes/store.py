@@ -22,10 +22,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from tunnelprobe.errors import InputError
-from tunnelprobe.files import PathLike, fingerprint, replacing, write_json
+from tunnelprobe.files import PathLike, fingerprint, write_file, write_json
 
 FORMAT_VERSION = 1
 _MARKER = "format.json"
+_KEY = re.compile(r"[0-9a-f]+")
 
 Arrays = dict[str, NDArray[Any]]
 Record = dict[str, Any]
@@ -36,7 +37,7 @@ def store_beside(table: PathLike) -> Path:
 
 
 def _checksum(arrays: Arrays, record: Record) -> str:
-    return fingerprint([record, {name: crc32(array.tobytes()) for name, array in arrays.items()}])
+    return fingerprint([record, {name: crc32(array) for name, array in arrays.items()}])
 
 
 def read_entry(path: Path) -> tuple[Arrays, Record] | None:
@@ -77,15 +78,21 @@ class Store:
         write_json(self.folder / _MARKER, {"tunnelprobe_store": FORMAT_VERSION})
 
     def path(self, kind: str, key: str) -> Path:
-        if not re.fullmatch(r"[0-9a-f]+", key):
+        return Path(self._file(kind, key))
+
+    def _file(self, kind: str, key: str) -> str:
+        if not _KEY.fullmatch(key):
             raise InputError(f'"{key}" is not a probe_key. Use the table as fit wrote it.')
-        return self.folder / kind / f"{key}.safetensors"
+        return f"{self.folder}/{kind}/{key}.safetensors"
+
+    def keys(self) -> set[str]:
+        """Return the keys that have results, whether or not those are intact."""
+        return {path.stem for path in self.folder.glob("results/*.safetensors")}
 
     def write(self, kind: str, key: str, arrays: Arrays, record: Record) -> None:
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         metadata = {"record": json.dumps(record), "checksum": _checksum(arrays, record)}
-        with replacing(self.path(kind, key)) as temporary:
-            temporary.write_bytes(save(arrays, metadata))
+        write_file(self._file(kind, key), save(arrays, metadata))
 
     def adopt(self, other: "Store", keys: Iterable[str]) -> None:
         """Move results here from another store."""

@@ -33,8 +33,13 @@ class JoinedFeatures:
         ]
         return pieces[0] if len(pieces) == 1 else np.vstack(pieces)
 
-    def read_stored(self, start: int, stop: int) -> tuple[NDArray[Any], None, None, None]:
-        return self.read(start, stop), None, None, None
+    def read_stored(
+        self, start: int, stop: int, out: NDArray[Any] | None = None
+    ) -> tuple[NDArray[Any], None, None, None]:
+        values = self.read(start, stop)
+        if out is not None:
+            out[:] = values
+        return values, None, None, None
 
 
 LayerFeatures = StoredFeatures | JoinedFeatures

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -133,7 +133,7 @@ class ListedProbe:
         _log.info("%s, so it is fitted again.", lacking)
         with TemporaryDirectory() as folder:
             scratch, tally = Store(Path(folder)), Tally(progress, "fit", 1, "probes")
-            results = run_jobs([[replace(task, store=scratch)]], Resources(device, None), tally.add)
+            results = run_jobs([[task]], Resources(device, None), scratch, tally.add)
             entry = _weights_in(scratch.path("probes", task.key))
         assert entry is not None
         if (score := results[task.key]["score"]) is not None and row["score"] is not None:

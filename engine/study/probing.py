@@ -12,7 +12,8 @@ from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import given_identity
 from tunnelprobe.names import match_names
 from tunnelprobe.probes.options import FitOptions
-from tunnelprobe.probes.settings import describe, solver_identity, solver_options
+from tunnelprobe.probes.settings import describe
+from tunnelprobe.probes.solvers import solver_identity
 from tunnelprobe.study.keys import (
     Table,
     at_key,
@@ -68,13 +69,13 @@ def read_fits(tables: Any, protocol: str | None, folder: Path, datasets: list[st
                 applied = match_names(options.pop("datasets", None), datasets, "dataset", "[datasets]")
             with at_key(key):
                 request = FitOptions((), protocol=protocol, **options)
-                solvers = [solver_options(request, name, None) for name in request.solvers]
+                solvers = [request.for_solver(name, None) for name in request.solvers]
             parts = solvers, request.shot_counts, range(min(request.seeds, MAX_RUNS + 1))
             if (room := room - math.prod(map(len, parts))) < 0:
                 raise InputError(f"{key} passes the limit of {MAX_RUNS:,} probes a layer. Shorten its lists.")
             runs = [(solver.name, describe(solver), *rest) for solver, *rest in product(*parts)]
             if may_regress(options):
-                solvers.append(solver_options(request, "ridge", None))
+                solvers.append(request.for_solver("ridge", None))
             fit = Fit(key, options, list(map(solver_identity, solvers)), runs, applied)
             same = fingerprint([fit.solvers, applied, given_identity(FitOptions, map_paths(options, str))])
             if (first := fits.setdefault(same, fit).key) != key:

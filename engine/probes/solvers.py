@@ -1,0 +1,126 @@
+"""One record for each solver, with all that the rest of `fit` knows of it.
+
+A solver's own module is imported at first use, so that `--help` needs no torch. That module has:
+
+    needs(shape, options, device) -> Needs     what one matrix asks of memory
+    solve(batch, options) -> Solution          from features, labels and row weights to weights and outputs
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tunnelprobe.identity import identity
+from tunnelprobe.options import Options
+from tunnelprobe.probes.settings import (
+    PRESETS,
+    AdamWOptions,
+    DescentOptions,
+    EpochOptions,
+    LogisticOptions,
+    NeighborOptions,
+    PenaltyOptions,
+    ProductOptions,
+    RidgeOptions,
+    SolverOptions,
+    VoteOptions,
+    WeightOptions,
+)
+from tunnelprobe.protocols import Conventions
+
+if TYPE_CHECKING:
+    import torch
+
+    from tunnelprobe.probes.batch import Batch
+    from tunnelprobe.probes.memory import Needs, Shape
+    from tunnelprobe.probes.scoring import Solution
+
+TASKS = ("classes", "multilabel", "regression")
+
+
+@dataclass(frozen=True)
+class Solver:
+    module: str
+    # It is part of every probe's key, and of a study's. Raise it when the solver's results change, so that
+    # the kept ones are fitted again.
+    revision: int
+    tasks: tuple[str, ...]
+    options: tuple[type[Options], ...]
+    # From the options that were given, the protocol's conventions and the backbone's family, to its own.
+    with_defaults: Callable[[dict[str, Any], Conventions, str | None], SolverOptions]
+    has_weights: bool = True  # which can be exported
+    has_probabilities: bool = True
+    is_random: bool = False  # its start and its order of rows follow the seed, so a probe is a matrix
+    weighs_rows: bool = False  # folds and unused rows are row weights, so that many problems share a matrix
+    leaves_one_out: bool = False  # in place of folds, unless there are groups
+    pads_columns: bool = True  # columns of zeros change no result, so unlike widths can share a batch
+
+    def needs(self, shape: "Shape", options: SolverOptions, device: "torch.device") -> "Needs":
+        needs: Needs = import_module(self.module).needs(shape, options, device)
+        return needs
+
+    def solve(self, batch: "Batch", options: SolverOptions) -> "Solution":
+        solution: Solution = import_module(self.module).solve(batch, options)
+        return solution
+
+
+def _neighbor_defaults(given: dict[str, Any], conventions: Conventions, _: str | None) -> NeighborOptions:
+    metric = given.get("metric", conventions.knn_metric)
+    return NeighborOptions(**{"metric": metric, "neighbors": 20 if metric == "cosine" else 1} | given)
+
+
+def _adamw_defaults(given: dict[str, Any], _: Conventions, family: str | None) -> AdamWOptions:
+    return replace(PRESETS[given.get("preset") or family or "cnn"], **given)
+
+
+SOLVERS = {
+    "logistic": Solver(
+        module="tunnelprobe.probes.logistic",
+        revision=3,
+        tasks=("classes", "multilabel"),
+        options=(PenaltyOptions, DescentOptions, ProductOptions, WeightOptions),
+        with_defaults=lambda given, *_: LogisticOptions(**given),
+        weighs_rows=True,
+    ),
+    "ridge": Solver(
+        module="tunnelprobe.probes.ridge",
+        revision=3,
+        tasks=TASKS,
+        options=(PenaltyOptions, WeightOptions),
+        with_defaults=lambda given, *_: RidgeOptions(**given),
+        has_probabilities=False,
+        leaves_one_out=True,
+    ),
+    "knn": Solver(
+        module="tunnelprobe.probes.neighbors",
+        revision=3,
+        tasks=TASKS,
+        options=(VoteOptions, WeightOptions),
+        with_defaults=_neighbor_defaults,
+        has_weights=False,
+    ),
+    "adamw": Solver(
+        module="tunnelprobe.probes.adamw",
+        revision=3,
+        tasks=("classes",),
+        options=(EpochOptions,),
+        with_defaults=_adamw_defaults,
+        is_random=True,
+        pads_columns=False,
+    ),
+    "cuml": Solver(
+        module="tunnelprobe.probes.estimator",
+        revision=3,
+        tasks=("classes", "multilabel"),
+        options=(PenaltyOptions, DescentOptions, WeightOptions),
+        with_defaults=lambda given, *_: LogisticOptions(name="cuml", precision="float32", **given),
+        weighs_rows=True,
+        pads_columns=False,
+    ),
+}
+
+
+def solver_identity(options: SolverOptions) -> list[object]:
+    """Return all of a solver that decides its results."""
+    return [options.name, SOLVERS[options.name].revision, identity(options)]
