@@ -27,7 +27,7 @@ _MOST_TILES = 4  # as in tiles.h
 _FLOAT_TILES, _STORED_ROWS, _INTEGER_TILES = range(3)  # as in blocks.h
 
 Block = Any  # a tensor, or for `Tiled` also a `StoredBlock`; a slice of either is some of its matrices
-# Writes `lines @ basis` to `out`, for the (matrices, columns) that are active, or for all in the runs of matrices.
+# Writes `lines @ basis` to `out`, for the active (matrices, columns), or for some runs of whole matrices.
 Rotation = Callable[[Tensor, Tensor, Tensor, Sequence[slice]], None]
 
 
@@ -39,6 +39,7 @@ class Layout(Protocol):
     """It keeps scratch space from call to call, so it serves one thread."""
 
     dtype: torch.dtype
+    skips_finished: bool  # whether a problem that is not active costs nothing
 
     def empty(self, matrices: int, rows: int, width: int) -> Tensor:
         """Return room for the `standardize` kernel to write to."""
@@ -91,6 +92,8 @@ class _Scratch:
 
 class Dense:
     """A library's products. A block is (matrices, rows, width)."""
+
+    skips_finished = False
 
     def __init__(self, passes: "Passes", device: torch.device, dtype: torch.dtype) -> None:
         self.dtype, self._passes, self._device, self._scratch = dtype, passes, device, _Scratch(device)
@@ -215,6 +218,8 @@ class Tiled:
     own rows. `convert` packs either of those as 16-bit integers, if that is the layout's `dtype`.
     """
 
+    skips_finished = True
+
     def __init__(self, passes: CpuPasses, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype
         self._passes = passes
@@ -259,7 +264,10 @@ class Tiled:
         return out.transpose(2, 3).reshape(matrices, width, width)
 
     def moments(self, block: StoredBlock) -> Tensor:
-        """Return each column's sum and sum of squares, (2, matrices, width) in float64, for any rows."""
+        """Return each centred column's sum and sum of squares, as (2, matrices, width) in float64.
+
+        The block may have any number of rows, but no codes. Its `factor` is not used.
+        """
         out = torch.zeros((len(block.table), 2, block.width), dtype=torch.float64)
         sizes = (len(block.table), block.n_rows, block.width // ALIGN)
         self._passes.run_tiled("moments", block.table, doubles(out), *sizes)

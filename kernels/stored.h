@@ -4,9 +4,8 @@
 // both products while they are in the processor's cache, and the next few are fetched meanwhile. The scale of
 // each column is folded into the weights. Its centre is subtracted, since a large mean would swamp the sums.
 
-constexpr index_t FEW_LINES = 12;                 // above it, rows are first brought into float32 tiles
-constexpr int ROWS_TOGETHER = 4;                  // that share each load of the weights
-constexpr int FEW_GROUP = LANES == 16 ? 6 : 3;    // lines whose sums fit the registers
+constexpr index_t FEW_LINES = 12;               // above it, rows are first brought into float32 tiles
+constexpr int FEW_SUMS = LANES == 16 ? 24 : 12;  // that fit the registers
 
 // Some rows of one matrix. layouts.py's `StoredBlock` writes these fields, in this order.
 struct StoredMatrix {
@@ -62,22 +61,18 @@ static inline void standardize_row(const StoredMatrix& matrix, index_t i, Out* o
     }
 }
 
-// The same for any number format, into float32 tiles that are `tall` rows high. Rows end at `stop`.
-static inline void standardize_any(const StoredMatrix& matrix, index_t i, index_t stop, float* out, index_t padded,
-                                   index_t tall) {
-    if (i + 2 < stop) {  // the processor would find the start of each row late
-        const char* ahead = (const char*)matrix.values + matrix.rows[i + 2] * matrix.width * matrix.item_bytes;
-        UNROLL for (int line = 0; line < 8; ++line) __builtin_prefetch(ahead + 64 * line);
-    }
-    if (matrix.item_bytes == 1) standardize_row<unsigned char>(matrix, i, out, padded, tall, TILE);
-    if (matrix.item_bytes == 2) standardize_row<float16>(matrix, i, out, padded, tall, TILE);
-    if (matrix.item_bytes == 4) standardize_row<float>(matrix, i, out, padded, tall, TILE);
-}
-
 // Standardises `count` rows from `row` on into float32 tiles.
 static void fill_tiles(const StoredMatrix& matrix, index_t row, index_t count, index_t along, float* tiles) {
-    for (index_t i = 0; i < count; ++i)
-        standardize_any(matrix, row + i, row + count, tiles + i / TILE * along * AREA + i % TILE * TILE, along * TILE, TILE);
+    for (index_t i = 0; i < count; ++i) {
+        float* out = tiles + i / TILE * along * AREA + i % TILE * TILE;
+        if (i + 2 < count) {  // the processor would find the start of each row late
+            const char* ahead = (const char*)matrix.values + matrix.rows[row + i + 2] * matrix.width * matrix.item_bytes;
+            UNROLL for (int line = 0; line < 8; ++line) __builtin_prefetch(ahead + 64 * line);
+        }
+        if (matrix.item_bytes == 1) standardize_row<unsigned char>(matrix, row + i, out, along * TILE, TILE, TILE);
+        if (matrix.item_bytes == 2) standardize_row<float16>(matrix, row + i, out, along * TILE, TILE, TILE);
+        if (matrix.item_bytes == 4) standardize_row<float>(matrix, row + i, out, along * TILE, TILE, TILE);
+    }
 }
 
 // Multiplies stored rows by many lines, a band of float32 tiles at a time.
@@ -93,66 +88,94 @@ struct BandMultiplier : TileMultiplier {
     }
 };
 
-// Rows that are multiplied together, and two later ones that are fetched meanwhile.
+// Asks memory for rows one after the other, which it serves faster than several rows side by side.
 template <typename T>
-struct RowGroup {
-    const T *rows[ROWS_TOGETHER], *later[2];
-    const float* center;
-    index_t width, lines;
+struct Fetcher {
+    const StoredMatrix& matrix;
+    index_t row, n_rows;
+    const T *next, *end;
 
-    // Visits (place in a strip, centred values of each row) for each vector of columns.
-    template <typename Visit>
-    inline __attribute__((always_inline)) void each_vector(Visit visit) const {
-        real values[ROWS_TOGETHER];
+    Fetcher(const StoredMatrix& matrix, index_t row, index_t n_rows) : matrix(matrix), row(row), n_rows(n_rows) { begin_row(); }
+    void begin_row() {
+        next = matrix.row<T>(std::min(row++, n_rows - 1));
+        end = next + matrix.width;
+    }
+    template <int VALUES>
+    inline __attribute__((always_inline)) void fetch() {
+        UNROLL for (size_t byte = 0; byte < VALUES * sizeof(T); byte += 64) __builtin_prefetch((const char*)next + byte, 0, 2);
+        next += VALUES;
+        if (__builtin_expect(next >= end, false)) begin_row();
+    }
+};
+
+// A band of stored rows, which is multiplied by L lines a group of R rows at a time.
+template <typename T>
+struct RowBand {
+    const StoredMatrix& matrix;
+    index_t row, count, n_rows, lines;
+
+    // Visits (place in a strip, centred values of each row) for each vector of columns of the rows from `i` on.
+    // Meanwhile it fetches as many as FETCHED later rows: each of two products, one `half` of the next band.
+    template <int R, int FETCHED = R / 2, typename Visit>
+    inline __attribute__((always_inline)) void each_vector(index_t i, index_t half, Visit visit) const {
+        const T *rows[R];
+        UNROLL for (int r = 0; r < R; ++r) rows[r] = matrix.row<T>(row + i + r);
+        Fetcher<T> later(matrix, row + count + (half * count + i) / 2, n_rows);
+        const float* center = matrix.center;
+        const index_t width = matrix.width, stride = lines;
+        real values[R];
         index_t first = 0;
         for (; first + TILE <= width; first += TILE) {
             UNROLL for (index_t j = 0; j < TILE; j += LANES) {
-                if (j * sizeof(T) % 64 == 0)
-                    UNROLL for (const T* row : later) __builtin_prefetch(row + first + j, 0, 2);
+                later.template fetch<FETCHED * LANES>();
                 const real middle = at(center + first + j);
-                UNROLL for (int r = 0; r < ROWS_TOGETHER; ++r) values[r] = load_lanes(rows[r] + first + j) - middle;
-                visit(first * lines + j, values);
+                UNROLL for (int r = 0; r < R; ++r) values[r] = load_lanes(rows[r] + first + j) - middle;
+                visit(first * stride + j, values);
             }
         }
         for (index_t j = first; j < width; j += LANES) {
-            UNROLL for (int r = 0; r < ROWS_TOGETHER; ++r)
+            UNROLL for (int r = 0; r < R; ++r)
                 values[r] = (j + LANES <= width ? load_lanes(rows[r] + j) : load_end(rows[r] + j, width - j)) - at(center + j);
-            visit(first * lines + j - first, values);
+            visit(first * stride + j - first, values);
         }
     }
 
-    template <int L>
-    static void score(const RowGroup group, const float* weights, float* scores) {
-        real sums[L][ROWS_TOGETHER] = {};
-        group.each_vector([&](index_t place, const real* values) __attribute__((always_inline)) {
-            UNROLL for (int l = 0; l < L; ++l) {
-                const real weight = at(weights + place + l * TILE);
-                UNROLL for (int r = 0; r < ROWS_TOGETHER; ++r) sums[l][r] += weight * values[r];
-            }
-        });
-        UNROLL for (int l = 0; l < L; ++l)
-            UNROLL for (int r = 0; r < ROWS_TOGETHER; ++r) scores[l * TILE + r] = across(sums[l][r]);
+    template <int L, int R = 8 * L <= FEW_SUMS ? 8 : 4>
+    static void score(const RowBand& band, const float* weights, float* scores) {
+        for (index_t i = 0; i < band.count; i += R) {
+            real sums[L][R] = {};
+            band.each_vector<R>(i, 0, [&](index_t place, const real* values) __attribute__((always_inline)) {
+                UNROLL for (int l = 0; l < L; ++l) {
+                    const real weight = at(weights + place + l * TILE);
+                    UNROLL for (int r = 0; r < R; ++r) sums[l][r] += weight * values[r];
+                }
+            });
+            UNROLL for (int l = 0; l < L; ++l)
+                UNROLL for (int r = 0; r < R; ++r) scores[l * TILE + i + r] = across(sums[l][r]);
+        }
     }
 
-    template <int L>
-    static void gather(const RowGroup group, const float* residuals, float* sums) {
-        real factors[L][ROWS_TOGETHER];
-        UNROLL for (int l = 0; l < L; ++l)
-            UNROLL for (int r = 0; r < ROWS_TOGETHER; ++r) factors[l][r] = spread(residuals[l * TILE + r]);
-        group.each_vector([&](index_t place, const real* values) __attribute__((always_inline)) {
-            UNROLL for (int l = 0; l < L; ++l) {
-                real sum = at(sums + place + l * TILE);
-                UNROLL for (int r = 0; r < ROWS_TOGETHER; ++r) sum += factors[l][r] * values[r];
-                at(sums + place + l * TILE) = sum;
-            }
-        });
+    template <int L, int R = 8 * L <= FEW_SUMS ? 8 : 4>
+    static void gather(const RowBand& band, const float* residuals, float* sums) {
+        for (index_t i = 0; i < band.count; i += R) {
+            real factors[L][R];
+            UNROLL for (int l = 0; l < L; ++l)
+                UNROLL for (int r = 0; r < R; ++r) factors[l][r] = spread(residuals[l * TILE + i + r]);
+            band.each_vector<R>(i, 1, [&](index_t place, const real* values) __attribute__((always_inline)) {
+                UNROLL for (int l = 0; l < L; ++l) {
+                    real sum = at(sums + place + l * TILE);
+                    UNROLL for (int r = 0; r < R; ++r) sum += factors[l][r] * values[r];
+                    at(sums + place + l * TILE) = sum;
+                }
+            });
+        }
     }
 };
 
 // Multiplies stored rows by few lines, with no copy of them.
 template <typename T>
 struct RowMultiplier {
-    using Group = RowGroup<T>;
+    using Rows = RowBand<T>;
     const StoredMatrix& matrix;
     index_t n_rows, along, lines;
     index_t row = 0, count = 0;
@@ -169,30 +192,20 @@ struct RowMultiplier {
     }
     void move_to(index_t first, index_t size) { row = first, count = size; }
 
-    // Each of the two products fetches one half of the next rows.
-    Group group_at(index_t i, index_t half) const {
-        Group group{{}, {}, matrix.center, matrix.width, lines};
-        for (int r = 0; r < ROWS_TOGETHER; ++r) group.rows[r] = matrix.row<T>(row + i + r);
-        const index_t ahead = row + count + (half * count + i) / 2;
-        for (int r = 0; r < 2; ++r) group.later[r] = matrix.row<T>(std::min(n_rows - 1, ahead + r));
-        return group;
-    }
     void score(float* scores) const {
-        static constexpr decltype(&Group::template score<1>) by_size[] = {
-            Group::template score<1>, Group::template score<2>, Group::template score<3>,
-            Group::template score<4>, Group::template score<5>, Group::template score<6>};
-        each_group(lines, FEW_GROUP, [&](index_t line, index_t size) {
-            for (index_t i = 0; i < count; i += ROWS_TOGETHER)
-                by_size[size - 1](group_at(i, 0), weights + line * TILE, scores + line * TILE + i);
+        static constexpr decltype(&Rows::template score<1>) by_size[] = {
+            Rows::template score<1>, Rows::template score<2>, Rows::template score<3>,
+            Rows::template score<4>, Rows::template score<5>, Rows::template score<6>};
+        each_group(lines, FEW_SUMS / 4, [&](index_t line, index_t size) {
+            by_size[size - 1]({matrix, row, count, n_rows, lines}, weights + line * TILE, scores + line * TILE);
         });
     }
     void gather(float* residuals, float* sums) const {
-        static constexpr decltype(&Group::template gather<1>) by_size[] = {
-            Group::template gather<1>, Group::template gather<2>, Group::template gather<3>,
-            Group::template gather<4>, Group::template gather<5>, Group::template gather<6>};
-        each_group(lines, FEW_GROUP, [&](index_t line, index_t size) {
-            for (index_t i = 0; i < count; i += ROWS_TOGETHER)
-                by_size[size - 1](group_at(i, 1), residuals + line * TILE + i, sums + line * TILE);
+        static constexpr decltype(&Rows::template gather<1>) by_size[] = {
+            Rows::template gather<1>, Rows::template gather<2>, Rows::template gather<3>,
+            Rows::template gather<4>, Rows::template gather<5>, Rows::template gather<6>};
+        each_group(lines, FEW_SUMS / 4, [&](index_t line, index_t size) {
+            by_size[size - 1]({matrix, row, count, n_rows, lines}, residuals + line * TILE, sums + line * TILE);
         });
     }
     void finish(float* strips) const {
@@ -201,28 +214,35 @@ struct RowMultiplier {
     }
 };
 
-// out (matrices, 2, padded width) += each column's sum and sum of squares over `count` standardised rows
+// Adds R rows of one vector of columns to their sums and sums of squares. They are summed about their own mean.
+template <int R>
+static inline void add_moments(const real* values, double* totals, double* squares) {
+    real mean = {}, spread_out = {};
+    UNROLL for (int r = 0; r < R; ++r) mean += values[r];
+    mean /= (float)R;
+    UNROLL for (int r = 0; r < R; ++r) spread_out += (values[r] - mean) * (values[r] - mean);
+    SIMD for (int lane = 0; lane < LANES; ++lane) {
+        const double middle = mean[lane];
+        totals[lane] += R * middle;
+        squares[lane] += spread_out[lane] + R * middle * middle;
+    }
+}
+
+template <typename T>
+static void add_all_moments(const StoredMatrix& matrix, index_t count, double* totals, double* squares) {
+    constexpr int R = 8;
+    for (index_t row = 0; row + R <= count; row += R)
+        RowBand<T>{matrix, row, R, count, 1}.template each_vector<R, R>(0, 0, [&](index_t j, const real* values)
+            __attribute__((always_inline)) { add_moments<R>(values, totals + j, squares + j); });
+    for (index_t row = count / R * R; row < count; ++row)
+        RowBand<T>{matrix, row, 1, count, 1}.template each_vector<1, 1>(0, 0, [&](index_t j, const real* values)
+            __attribute__((always_inline)) { add_moments<1>(values, totals + j, squares + j); });
+}
+
+// out (matrices, 2, padded width) += each column's sum and sum of squares over `count` centred rows, not of codes
 KERNEL(tiled_moments, const StoredMatrix* block, double* out, index_t matrices, index_t count, index_t along) {
-    constexpr index_t TOGETHER = 16;  // rows that are summed in float32, about their own mean
     PARALLEL for (index_t m = 0; m < matrices; ++m) {
-        double *totals = out + 2 * m * along * TILE, *squares = totals + along * TILE;
-        const StoredMatrix& matrix = block[m];
-        const index_t padded = along * TILE;
-        std::vector<float> rows(TOGETHER * padded);
-        for (index_t first = 0; first < count; first += TOGETHER) {
-            const index_t size = std::min(TOGETHER, count - first);
-            for (index_t i = 0; i < size; ++i) standardize_any(matrix, first + i, count, &rows[i * TILE], padded, TOGETHER);
-            EACH_LANE(j, padded) {
-                const float* column = &rows[j / TILE * TOGETHER * TILE + j % TILE];
-                real sum = {}, spread_out = {};
-                for (index_t i = 0; i < size; ++i) sum += at(column + i * TILE);
-                const real mean = sum / (float)size;
-                for (index_t i = 0; i < size; ++i) spread_out += (at(column + i * TILE) - mean) * (at(column + i * TILE) - mean);
-                SIMD for (int lane = 0; lane < LANES; ++lane) {
-                    totals[j + lane] += (double)size * mean[lane];
-                    squares[j + lane] += spread_out[lane] + (double)size * mean[lane] * mean[lane];
-                }
-            }
-        }
+        double* totals = out + 2 * m * along * TILE;
+        (block[m].item_bytes == 2 ? add_all_moments<float16> : add_all_moments<float>)(block[m], count, totals, totals + along * TILE);
     }
 }

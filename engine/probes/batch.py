@@ -165,7 +165,7 @@ class Batch:
         return out
 
     def stored_block(self, part: str, places: Indices, scaling: Scaling) -> StoredBlock | None:
-        """Return the rows that `gather` would, with no copy. None unless `tiled` can read them where they are."""
+        """Return the rows that `gather` would, with no copy, if `tiled` can read them where they are."""
         if self.tiled is None:
             return None
         self.check_running()
@@ -199,7 +199,7 @@ class Batch:
         column a deviation of exactly 0. Blocks are centred in float32 and merged in float64.
         """
         origin = self.gather("train", np.zeros(1, np.int64), self.unscaled)[:, 0]
-        total, squares = self._moments(Scaling(origin, self.unscaled.factor))
+        total, squares = self._moments(origin)
         shift = total / self.n_rows("train")
         deviation = (squares / self.n_rows("train") - shift.square()).clamp_min(0).sqrt()
         for matrix, finite in zip(self.matrices, to_host(deviation.isfinite().all(1))[0], strict=True):
@@ -209,10 +209,11 @@ class Batch:
         factor = torch.where(deviation >= DEAD_COLUMN * typical, 1 / deviation, 0)
         return Scaling((origin + shift).float(), factor.float())
 
-    def _moments(self, scaling: Scaling) -> Tensor:
-        """Return each column's sum and sum of squares over train, as (2, matrices, width) in float64."""
+    def _moments(self, origin: Tensor) -> Tensor:
+        """Return the sums and sums of squares of train less `origin`, as (2, matrices, width) in float64."""
+        scaling = Scaling(origin, self.unscaled.factor)
         stored = self.stored_block("train", np.arange(self.n_rows("train")), scaling)
-        if self.tiled is not None and stored is not None:
+        if self.tiled is not None and stored is not None and not stored.has_codes:
             return self.tiled.moments(stored)[..., : self.width]
         moments = torch.zeros((2, *scaling.center.shape), dtype=torch.float64, device=self.device)
         total, squares = moments

@@ -53,6 +53,15 @@ class Weighted:
     targets: Targets
 
 
+def even_sample(batch: Batch, count: int) -> Weighted:
+    """Return a block of `count` rows that are spread evenly over train, with even weights."""
+    places = np.linspace(0, batch.n_rows("train") - 1, count).astype(np.int64)
+    shape = (len(batch.matrices), 1, count)
+    weights = torch.full(shape, 1 / count, device=batch.device)
+    targets = Targets(torch.zeros_like(weights, dtype=torch.int64), weights)
+    return Weighted(("train", -count), np.tile(places, (len(batch.matrices), 1)), targets)
+
+
 class RowWeights:
     """Weights (matrices, columns, rows) for the rows of a part. Iterating gives the blocks that have any."""
 

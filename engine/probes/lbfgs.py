@@ -7,6 +7,7 @@ The host only starts a descent, and looks now and then whether it has ended.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -53,7 +54,8 @@ class Minimum:
 
 def _runs(active: Mask) -> tuple[slice, ...]:
     """A few slices that cover the matrices which have an active problem."""
-    edges = np.flatnonzero(np.diff(active.any(1), prepend=False, append=False)).tolist()
+    busy = [False, *active.any(1).tolist(), False]
+    edges = [place for place, (before, now) in enumerate(pairwise(busy)) if before != now]
     if len(edges) > 2 * _MOST_RUNS:
         edges = [edges[0], edges[-1]]
     return tuple(map(slice, edges[::2], edges[1::2]))
@@ -142,23 +144,30 @@ class Descent:
         self._start(start, active, settings)
         work = self._gradient.numel() * self._rows.weights.shape[2]
         unwatched = _BETWEEN_LOOKS[start.device.type] // work
-        turn, going, runs = 0, active, _runs(active)
+        n_steps = 0
+        going = active
+        # Where passes are short, a new graph for fewer matrices would cost more than it saves.
+        narrows = not unwatched and not features.layout.skips_finished
+        runs = (slice(None),) if features.layout.skips_finished else _runs(active)
+        watched = (self._active, state.states[:, : len(SCALARS)], state.h, state.model.edges)
         while going.any():
-            if not unwatched:  # where passes are short, a new graph would cost more than it saves
-                runs = _runs(going)
-            count = max(1, min(unwatched, max(_MOST_UNWATCHED, turn)))
+            runs = _runs(going) if narrows else runs
+            count = max(1, min(unwatched, max(_MOST_UNWATCHED, n_steps)))
             self._repeat(objective, runs, count)
-            turn += count
-            flags, scalars, h, edges = to_host(
-                self._active, state.states[:, : len(SCALARS)], state.h, state.model.edges
-            )
-            going, named = flags > 0, dict(zip(SCALARS, scalars.T.reshape(-1, *self._shape), strict=True))
+            n_steps += count
+            flags, scalars, h, edges = to_host(*watched)
+            going = flags > 0
+            named = dict(zip(SCALARS, scalars.T.reshape(-1, *self._shape), strict=True))
             gap = np.maximum(named["gap"], named["trend"])
-            likely = gap * np.minimum(1, 2 * named["scale"])  # a model whose steps are too long overrates it
-            if referee and not unwatched and (lost := referee(self._points, likely, going)).any():
-                going &= ~lost
-                self._active.copy_(to_device(going, start.device))
-            if turn >= patience and (h.mean(1) * edges[:, 0] > _STIFF * scalars[:, 0])[going.ravel()].any():
+            if referee and not unwatched:
+                likely = gap * np.minimum(1, 2 * named["scale"])  # too long a step overrates the gap
+                if (lost := referee(self._points, likely, going)).any():
+                    going &= ~lost
+                    self._active.copy_(to_device(going, start.device))
+            if (
+                n_steps >= patience
+                and (h.mean(1) * edges[:, 0] > _STIFF * scalars[:, 0])[going.ravel()].any()
+            ):
                 break
         counts = named["doubt"], named["iterations"], named["turn"]
         return Minimum(self._points(), named["loss"], gap, named["trend"], *counts, named["unsure"], going)

@@ -24,8 +24,10 @@ from tunnelprobe.probes.settings import LogisticOptions
 from tunnelprobe.probes.span import find_span
 
 TOLERANCE = 3e-4  # the estimated relative gap under which a probe counts as converged
-_NARROW_FROM = 2**17  # values in a matrix; below it the products are not what takes the time
-_INTEGERS_FROM = 8  # lines; fewer are multiplied at the rate of memory as they are stored
+# Below these sizes the products are not what takes the time.
+_BFLOAT16_FROM = 2**17  # values in a matrix
+_INTEGERS_FROM = 2**21  # multiplications in a product
+_MANY_LINES = 8  # fewer are multiplied at the rate of memory as they are stored
 # Ranks of a class's own covariance, by the values in a matrix from which each saves more passes than it
 # costs. A GPU decomposes many matrices at once only up to a side of 32.
 _OWN_RANKS = {"cpu": {2**20: 32, 2**23: 64}, "cuda": {2**20: 32}}
@@ -38,14 +40,15 @@ def _has_tiles(device: torch.device) -> bool:
 
 def product_type(precision: str, n_values: int, lines: int, device: torch.device) -> torch.dtype:
     """Return the number format of the products, for a matrix of so many values and lines of weights."""
-    if precision != "auto" or n_values < _NARROW_FROM:
+    if precision != "auto":
         return torch.bfloat16 if precision == "bfloat16" else torch.float32
+    suits_bfloat16 = n_values >= _BFLOAT16_FROM and has_bfloat16(device)
     if not _has_tiles(device):
-        return torch.bfloat16 if has_bfloat16(device) else torch.float32
-    if lines < _INTEGERS_FROM:
+        return torch.bfloat16 if suits_bfloat16 else torch.float32
+    if lines < _MANY_LINES or n_values * lines < _INTEGERS_FROM:
         return torch.float32
     # Only AMX multiplies bfloat16 faster than the CPU kernels do integers.
-    return torch.bfloat16 if has_bfloat16(device) and torch.cpu._is_amx_tile_supported() else torch.int16
+    return torch.bfloat16 if suits_bfloat16 and torch.cpu._is_amx_tile_supported() else torch.int16
 
 
 def _own_rank(shape: Shape, device: torch.device) -> int:

@@ -73,11 +73,16 @@ class Objective:
             applied, change = self.carried[:2]
             for run in runs:
                 applied[run].add_(torch.sub(weights[run], applied[run], out=change[run]))
+        layout = self.features.layout
         for block in self._rows:
-            rows, kept = self.features[block], self._logits.get(block.key)
+            rows = self.features[block]
+            if layout.skips_finished:
+                layout.evaluate(rows, weights, bias, block.targets, self._sums, gradient, active=active)
+                continue
+            kept = self._logits.get(block.key)
             factors = weights if not self.carried else applied.bfloat16() if kept is None else change
             for run in runs:
-                self.features.layout.evaluate(
+                layout.evaluate(
                     rows[run],
                     factors[run],
                     bias[run],

@@ -1,5 +1,6 @@
 """Minimising the objective of a batch: which number format to use, and how wide a basis is worth its cost."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from tunnelprobe.devices import to_device
 from tunnelprobe.kernels.descent import Curvature
+from tunnelprobe.kernels.layouts import FEW_LINES
 from tunnelprobe.probes.batch import Batch, Scaling
-from tunnelprobe.probes.features import Features, RowWeights
+from tunnelprobe.probes.features import Features, RowWeights, Weighted, even_sample
 from tunnelprobe.probes.lbfgs import Descent, Mask, Minimum, Referee, Values
 from tunnelprobe.probes.memory import FIRST_RANK, n_lines
 from tunnelprobe.probes.preconditioner import model_curvature
@@ -19,6 +21,7 @@ from tunnelprobe.probes.spectrum import Spectrum, complete_spectrum, sketch_spec
 # Under this penalty a probe can use differences that bfloat16 would erase. The loss is also so flat that
 # predictions settle late, so a descent aims closer, and goes on at least until its trend is known.
 WEAK = 5e-5
+_SAMPLED_ROWS_A_RANK = 16  # a sketch of more rows saves no passes
 _PATIENCE = 12  # passes that any descent may take
 
 
@@ -69,12 +72,21 @@ class Optimizer:
         cheap = 4 * width <= self.batch.n_rows("train") and (width <= 256 or self.basis_cost(width) < 2)
         return width if cheap and width <= memory.max_rank else FIRST_RANK
 
+    def _sketched_rows(self, rank: int) -> Iterable[Weighted]:
+        """Where few lines make a pass cheap, a sketch of all the rows would cost dozens of passes."""
+        count = _SAMPLED_ROWS_A_RANK * rank
+        lines = self.rows.weights.shape[1] * n_lines(self.batch.n_classes)
+        is_cheap = self.batch.tiled is not None and self.batch.memory.keep_stored and lines <= FEW_LINES
+        if is_cheap and 2 * count <= self.batch.n_rows("train"):
+            return [even_sample(self.batch, count)]
+        return self._everything
+
     def spectrum(self, rank: int) -> Spectrum:
         if rank not in self._spectra:
             self._spectra[rank] = (
                 complete_spectrum(self.exact, self._everything)
                 if rank == self.exact.width
-                else sketch_spectrum(self.fast, self._everything, rank, self._trace)
+                else sketch_spectrum(self.fast, self._sketched_rows(rank), rank, self._trace)
             )
         return self._spectra[rank]
 

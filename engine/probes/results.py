@@ -95,7 +95,7 @@ class Assembly:
         groups = list(self._scored_together(complete))
         scored = [self._score(tasks) for tasks in groups]
         hosted = iter(_on_host([*sums, *affine, *(tensor for named in scored for tensor in named.values())]))
-        if not all([np.isfinite(next(hosted)) for _ in sums]):
+        if not np.isfinite([next(hosted) for _ in sums]).all():
             raise InputError("A probe's scores overflowed. Rescale the features, or lower --learning-rate.")
         if affine:
             weights, bias = (next(hosted).reshape(len(fits), -1, *tensor.shape[2:]) for tensor in affine)
@@ -123,7 +123,7 @@ class Assembly:
             yield from (group[start : start + size] for start in range(0, len(group), size))
 
     def _score(self, tasks: Sequence[Task]) -> dict[str, Tensor]:
-        """Return the tasks' measures, and the predictions to keep. Each has a row for each label of each task."""
+        """Return the measures and the predictions to keep, with a row for each label of each task."""
         aim = tasks[0].fits[0].problem.aim
         outputs = self._outputs(tasks)
         labels = to_device(np.concatenate([task.trial.tested.labels for task in tasks]), outputs.device)

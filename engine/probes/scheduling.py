@@ -121,7 +121,7 @@ class _Schedule:
         return []
 
     def _retry(self, job: _Job, left: Sequence[Task]) -> _Job:
-        """Return the rest of a job with half the memory, which makes its batches smaller, and then streams."""
+        """Return the rest of a job with half the memory, for smaller batches, and then for streaming."""
         device = self.space.device
         least = max(needs.least_bytes for needs in needs_of(fits_of(left), device))
         if job.alone and job.budget <= least:

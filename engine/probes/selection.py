@@ -10,7 +10,7 @@ scored together. "Accuracy" here is whichever score was asked for, from 0 to 1: 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,9 +49,10 @@ def unselected_penalty(grid: tuple[float, ...] | None) -> float:
 class Path:
     """Solves falling penalties, each from the last two points: the path is about straight in log l2."""
 
-    def __init__(self, optimizer: Optimizer, limit: int) -> None:
-        self._optimizer, self._limit = optimizer, limit
-        self._behind: list[tuple[float, Tensor]] = []
+    def __init__(self, optimizer: Optimizer, limit: int, behind: Sequence[tuple[float, Tensor]] = ()) -> None:
+        self._optimizer = optimizer
+        self._limit = limit
+        self._behind = list(behind)
 
     def start_for(self, l2: float, active: Mask) -> Tensor:
         """A cold start at a weak penalty is slower than walking down to it."""
@@ -93,6 +94,7 @@ class _Search:
         self._highest, self._tie = accuracy.copy(), np.minimum(_WIDEST_TIE, 0.25 / np.sqrt(n_held))
         self.seen: dict[float, Values] = {}
         self._scouted: Values | None = None  # the strongest penalty's accuracy, if it was solved only roughly
+        self._scout: list[tuple[float, Tensor]] = []  # that penalty, and its points
 
     def _pooled(self, values: Values | Mask) -> Values:
         return np.asarray(values.reshape(*self._shape, -1).sum(2, dtype=np.float64))
@@ -195,6 +197,7 @@ class _Search:
         if not self._full and len(penalties) > 2 and self._optimizer.batch.n_folds == 1:
             top, penalties = penalties[0], penalties[1:]
             points = path.advance(top, self._columns(walking), _ROUGH).points
+            self._scout = [(top, points)]
             self._scouted = self._score(self._optimizer.features_for(top), [points], walking)[0][0]
         by_heart = np.full(self._shape, -1.0)  # the last penalty's accuracy, if it had learnt its rows
         for number, l2 in enumerate(penalties, start=1):
@@ -215,7 +218,9 @@ class _Search:
         """These are quick from a cold start."""
         accuracy = self.seen[top] if self._scouted is None else self._scouted
         if (near := self._full | (accuracy >= self.best.accuracy - _NEAR)).any():
-            for l2 in stronger if self._scouted is None else (top, *stronger):
+            if self._scout:
+                self._try(Path(self._optimizer, self._limit, self._scout), top, near)
+            for l2 in stronger:
                 self._try(Path(self._optimizer, self._limit), l2, near)
 
 

@@ -13,6 +13,7 @@ from tunnelprobe.probes.batch import Batch, Part, Scaling
 from tunnelprobe.probes.reader import StoredRows
 
 _JITTER = 1e-10  # of a row's squared norm; centred rows, and copies, are not independent
+_BAND_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,20 @@ class Span:
         return (shares @ self.rows).float()
 
 
+def _lower_gram(rows: Tensor) -> Tensor:
+    """Return at least the lower triangle of `rows @ rowsᵀ`, which is all that its factorisation reads."""
+    n_rows = rows.shape[1]
+    gram = rows.new_zeros((len(rows), n_rows, n_rows))
+    for start in range(0, n_rows, _BAND_ROWS):
+        stop = start + _BAND_ROWS
+        gram[:, start:stop, :stop] = rows[:, start:stop] @ rows[:, :stop].mT
+    return gram
+
+
 def find_span(batch: Batch, scaling: Scaling) -> Span:
     """In float64, since the Gram matrix squares the features' condition."""
     rows = batch.gather("train", np.arange(batch.n_rows("train")), scaling).double()
-    gram = rows @ rows.mT
+    gram = _lower_gram(rows) if rows.is_cpu else rows @ rows.mT
     gram.diagonal(dim1=1, dim2=2).add_(_JITTER * batch.width)
     root = torch.linalg.cholesky_ex(gram).L
     coordinates: dict[str, Tensor] = {"train": root.float().contiguous()}

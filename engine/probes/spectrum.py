@@ -1,5 +1,6 @@
 """The leading eigenvectors of the features' covariance over train, which all of a matrix's problems share."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch.nn.functional import pad
 
 from tunnelprobe.devices import to_device
 from tunnelprobe.kernels.products import multiply
-from tunnelprobe.probes.features import Features, RowWeights
+from tunnelprobe.probes.features import Features, RowWeights, Weighted
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,15 @@ def complete_spectrum(features: Features, everything: RowWeights) -> Spectrum:
     return Spectrum(values.flip(1), vectors.mT.flip(1).contiguous(), values.new_zeros(len(values)))
 
 
-def sketch_spectrum(features: Features, everything: RowWeights, rank: int, trace: Tensor) -> Spectrum:
-    """A one-pass Nyström sketch."""
+def sketch_spectrum(features: Features, blocks: Iterable[Weighted], rank: int, trace: Tensor) -> Spectrum:
+    """Return a one-pass Nyström sketch, from `blocks` whose weights are even and sum to 1."""
     batch, layout, n_rows = features.batch, features.layout, features.batch.n_rows("train")
     # Rows of the data lean towards the leading eigenvectors, which is worth half a power iteration.
     picked = batch.gather("train", np.linspace(0, n_rows - 1, rank).astype(np.int64), features.scaling)
     probes = pad(picked, (0, features.width - batch.width)).double()
     probes = _orthonormal(probes).float().contiguous()
     image, core = torch.zeros_like(probes), probes.new_zeros((len(probes), rank, rank))
-    for block in everything:
+    for block in blocks:
         rows = features[block]
         projected = layout.scores(rows, probes)
         weighted = projected * block.targets.weights
@@ -64,7 +65,14 @@ def _orthonormal(rows: Tensor, gram: Tensor | None = None, noise: float = 1e-12)
     gram = rows @ rows.mT if gram is None else gram
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal.add_(noise * diagonal.amax(1, keepdim=True) + 1e-30)
-    solved: Tensor = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, rows, upper=False)
+    root = torch.linalg.cholesky_ex(gram).L
+    if rows.is_cpu:  # its library multiplies several times faster than it solves
+        return _solved(root, torch.eye(root.shape[1], dtype=root.dtype)) @ rows
+    return _solved(root, rows)
+
+
+def _solved(lower: Tensor, rows: Tensor) -> Tensor:
+    solved: Tensor = torch.linalg.solve_triangular(lower, rows, upper=False)
     return solved
 
 
