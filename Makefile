@@ -36,7 +36,10 @@ test-lowest:
 	$(LOWEST)/bin/python -m pip install --quiet -c $(LOWEST)/pins.txt -e ".[dev]"
 	$(LOWEST)/bin/pytest $(TESTS)
 
+# CuPy runs our kernels, and cuML is a peer. Both follow the CUDA version that torch was built for.
 gpu-check: install
+	cuda=$$($(BIN)/python -c 'import torch; print(torch.version.cuda[:2] if torch.cuda.is_available() else "")'); \
+	test -z "$$cuda" || $(BIN)/python -m pip install --quiet -e ".[cupy-cuda$$cuda,cuml-cuda$$cuda]"
 	$(BIN)/python -m tunnelprobe.bench.gpu_check --out build/gpu-check.json
 
 lint: install

@@ -15,7 +15,8 @@ from tunnelprobe.errors import InputError
 
 METHODS = ("lbfgs", "newton-cg", "torch")
 TOLERANCES = (1e-2, 1e-3, 1e-4)
-NAMES = ("best", "all", *METHODS, "scikit-learn", "scikit-learn-full", "scikit-learn-cv")
+_NAMED = (*METHODS, "cuml")
+NAMES = ("best", "all", *_NAMED, "scikit-learn", "scikit-learn-full", "scikit-learn-cv")
 
 _ACCURACY_MARGIN = 0.003 + 1e-9  # exactly 0.3 points is within it, whatever the rounding
 _NOISE_MARGIN = 1.1  # on the time after which a setting has lost
@@ -35,12 +36,12 @@ class Entry:
 def _parse_setting(name: str) -> tuple[str, float]:
     method, _, text = name.partition(":")
     try:
-        if method in METHODS and 0 < float(text) < 1:
+        if method in _NAMED and 0 < float(text) < 1:
             return method, float(text)
     except ValueError:
         pass
     raise InputError(
-        f"--peers {name} is not a setting. Write it like lbfgs:1e-3, with one of {', '.join(METHODS)} "
+        f"--peers {name} is not a setting. Write it like lbfgs:1e-3, with one of {', '.join(_NAMED)} "
         "and a tolerance between 0 and 1."
     )
 
@@ -57,7 +58,7 @@ def _expand(name: str, device: torch.device) -> list[Entry]:
     likely = ("torch", "lbfgs", "newton-cg") if device.type == "cuda" else METHODS
     return [
         Entry(path_peer(method, tolerance, device), optional=name != "all")
-        for method in ([name] if name in METHODS else likely)
+        for method in ([name] if name in _NAMED else likely)
         for tolerance in TOLERANCES
     ]
 

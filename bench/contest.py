@@ -33,8 +33,8 @@ class Result:
     probes: pl.DataFrame | None  # None if it was stopped or skipped
     tolerance: float | None = None
     status: str | None = None  # best, slower, too loose, stopped or skipped
-    product_type: torch.dtype | None = None  # ours only
-    baseline_seconds: float | None = None  # ours only
+    is_ours: bool = False
+    baseline: Timing | None = None  # of the same work, beside ours
 
     @property
     def seconds(self) -> float:

@@ -25,6 +25,7 @@ from tunnelprobe.files import write_json
 from tunnelprobe.kinds import choice
 
 _TUNNELPROBE = (sys.executable, "-c", "from tunnelprobe.cli.main import main; main()")
+_PAPER_SCALE = 0.01  # 10 layers on all 9 datasets, which is 4 GB
 _PACKAGES = re.compile(
     r"(torch|torchvision|numpy|scipy|scikit-learn|zarr|pytest|cupy.*|cuml.*|nvidia-dali.*)"
 )
@@ -53,13 +54,17 @@ def list_parts(device: torch.device, scratch: Path, tiny: bool) -> list[CheckPar
 
     on_gpu = device.type == "cuda"
     no_cupy = f"needs CuPy: {install_line('cupy')}" if on_gpu and not is_installed("cupy") else None
-    cuml = ",cuml" if on_gpu and is_installed("cuml") else ""
+    no_cuml = None if on_gpu and is_installed("cuml") else f"needs a GPU, and cuML: {install_line('cuml')}"
     probes = "bench probes --repeats 1" + (" --workload small --probes 1 --rows 200" if tiny else "")
+    paper = probes if tiny else f"{probes} --workload paper --scale {_PAPER_SCALE}"
     images = "--n-images 8 --size 32" if tiny else "--n-images 4096"
     return [
         CheckPart("doctor", 50, command("doctor")),
         CheckPart("kernels", 25, command("bench kernels"), skipped=no_cupy),
-        CheckPart("logistic", 95, command(f"{probes} --peers torch{cuml}"), left_out=_absent("cuml")),
+        CheckPart("logistic", 60, command(f"{probes} --peers torch")),
+        CheckPart("cuml", 80, command(f"{probes} --peers cuml"), skipped=no_cuml),
+        CheckPart("paper", 240, command(f"{paper} --peers torch")),
+        CheckPart("paper-cuml", 300, command(f"{paper} --peers cuml"), skipped=no_cuml),
         CheckPart("adamw", 90, command(f"{probes} --peers adamw-tensors,adamw")),
         CheckPart("extract", 80, command(f"bench extract {images}"), left_out=_absent("dali")),
         _tests(scratch),

@@ -24,7 +24,12 @@ from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.devices import exact_float32, usable_cores
 from tunnelprobe.probes.settings import PRESETS
 
-_NAMES = {"lbfgs": "scikit-learn lbfgs", "newton-cg": "scikit-learn newton-cg", "torch": "torch LBFGS"}
+_NAMES = {
+    "lbfgs": "scikit-learn lbfgs",
+    "newton-cg": "scikit-learn newton-cg",
+    "torch": "torch LBFGS",
+    "cuml": "cuML QN",
+}
 LOOPS = {"adamw": "DataLoader loop", "adamw-tensors": "tensor loop"}
 _PRELOAD = (__name__, "torch._dynamo")  # an optimizer imports the second
 _CV_TOLERANCE = 1e-3
@@ -44,7 +49,7 @@ class Peer:
 
 
 def path_peer(method: str, tolerance: float, device: torch.device, stop_early: bool = True) -> Peer:
-    where = str(device) if method == "torch" else "cpu"
+    where = str(device) if method in ("torch", "cuml") else "cpu"
     solver = partial(solve, method=method, tolerance=tolerance)
     probes = partial(probe_peers.path_probes, solve=solver, device=where, stop_early=stop_early)
     return Peer(_NAMES[method], probes, tolerance=tolerance, device=where, one_thread=method != "torch")

@@ -11,6 +11,9 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.dlpack import from_dlpack
+
+from tunnelprobe.extras import require
 
 MAX_ITERATIONS = 1000
 _HISTORY = 10  # as in scikit-learn; each iteration with torch's default of 100 is far slower
@@ -70,10 +73,34 @@ def _solve_torch(rows: Rows, l2: float, start: Model, tolerance: float) -> Model
     return Model(weights.detach(), bias.detach(), optimizer.state[weights]["n_iter"] < MAX_ITERATIONS)
 
 
+def _solve_cuml(rows: Rows, l2: float, start: Model, tolerance: float) -> Model:
+    """`QN` is the solver behind cuML's `LogisticRegression`, and unlike that it can start warm."""
+    lend = require("cupy", "--peers cuml").from_dlpack
+    solver = require("cuml", "--peers cuml").solvers.QN(
+        loss="sigmoid" if len(start.bias) == 1 else "softmax",
+        l2_strength=l2,
+        penalty_normalized=False,
+        tol=tolerance,
+        max_iter=MAX_ITERATIONS,
+        lbfgs_memory=_HISTORY,
+        warm_start=True,
+        output_type="cupy",
+    )
+    solver.coef_ = lend(start.weights)
+    solver.intercept_ = lend(start.bias)
+    if rows.features.is_cuda:
+        torch.cuda.synchronize(rows.features.device)  # cuML works on a stream of its own
+    solver.fit(lend(rows.features), lend(rows.labels))
+    weights, bias = map(from_dlpack, (solver.coef_, solver.intercept_))
+    return Model(weights.contiguous(), bias.flatten(), solver.n_iter_ < MAX_ITERATIONS)
+
+
 def solve(rows: Rows, l2: float, start: Model, *, method: str, tolerance: float) -> Model:
-    """`method` is `torch`, for its `LBFGS`, or a solver of scikit-learn."""
+    """`method` is `torch`, for its `LBFGS`, `cuml`, or a solver of scikit-learn."""
     if method == "torch":
         return _solve_torch(rows, l2, start, tolerance)
+    if method == "cuml":
+        return _solve_cuml(rows, l2, start, tolerance)
     estimator = LogisticRegression(
         C=1 / (l2 * len(rows.labels)), solver=method, tol=tolerance, max_iter=MAX_ITERATIONS, warm_start=True
     )

@@ -7,8 +7,12 @@ import polars as pl
 import torch
 
 from tunnelprobe.bench.contest import PROBE_KEY, Result
-from tunnelprobe.bench.timing import product_rate
+from tunnelprobe.bench.timed_fit import STAGES
+from tunnelprobe.bench.timing import Timing, product_rate
+from tunnelprobe.devices import has_bfloat16
 
+# Processor time for each probe, and the baseline's for planning, scoring and storing over ours.
+STAGE_COLUMNS = (*(f"{stage}_ms" for stage in STAGES), "host_speedup")
 SCHEMA: dict[str, type[pl.DataType]] = {
     "solver": pl.String,
     "method": pl.String,
@@ -26,7 +30,9 @@ SCHEMA: dict[str, type[pl.DataType]] = {
     "converged": pl.Float64,
     "peak_mb": pl.Float64,
     "product_share": pl.Float64,
+    **dict.fromkeys(STAGE_COLUMNS, pl.Float64),
 }
+_HOST_STAGES = ("planning", "scoring", "storing")
 
 
 def _gaps(probes: pl.DataFrame, reference: pl.DataFrame) -> dict[str, Any]:
@@ -37,6 +43,10 @@ def _gaps(probes: pl.DataFrame, reference: pl.DataFrame) -> dict[str, Any]:
         paired = probes.join(reference, on=[*PROBE_KEY, "l2"])
         gaps["objective_gap"] = (paired["objective"] / paired["objective_right"] - 1).max()
     return gaps
+
+
+def _host_seconds(timing: Timing) -> float:
+    return sum(timing.stages[stage] for stage in _HOST_STAGES)
 
 
 def _row(result: Result, peers: Sequence[Result], device: torch.device) -> dict[str, Any]:
@@ -54,14 +64,21 @@ def _row(result: Result, peers: Sequence[Result], device: torch.device) -> dict[
         assert peers[0].probes is not None
         best = next((peer for peer in peers if peer.status == "best"), peers[0])
         row |= {"speedup": best.seconds / result.seconds} | _gaps(probes, peers[0].probes)
-    if result.baseline_seconds is not None:
-        row["baseline_speedup"] = result.baseline_seconds / result.seconds
-    if result.product_type is not None:
+    assert result.timing is not None
+    row |= {f"{stage}_ms": 1e3 * seconds / probes.height for stage, seconds in result.timing.stages.items()}
+    if result.baseline is not None:
+        row["baseline_speedup"] = result.baseline.seconds / result.seconds
+        if result.baseline.stages:
+            row["host_speedup"] = _host_seconds(result.baseline) / _host_seconds(result.timing)
+    if result.is_ours:
         sizes = (
             probes["passes"] * probes["n_train"] * probes["n_features"] * probes["n_classes"].replace(2, 1)
         )
         rate = 4 * float(sizes.sum()) / result.seconds
-        row["product_share"] = rate / product_rate(device, result.product_type)
+        on_tensor_cores = device.type == "cuda" and has_bfloat16(device)
+        row["product_share"] = rate / product_rate(
+            device, torch.bfloat16 if on_tensor_cores else torch.float32
+        )
     return row
 
 

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -11,29 +12,33 @@ import torch
 
 from tunnelprobe.bench import best_peer
 from tunnelprobe.bench.contest import Contest, Result
+from tunnelprobe.bench.paper_workload import write_paper
 from tunnelprobe.bench.peer_runs import LOOPS, PeerRunner, adamw_peer
 from tunnelprobe.bench.probe_table import tabulate
 from tunnelprobe.bench.versions import find_baseline, run_fit
-from tunnelprobe.bench.workloads import WORKLOADS, Workload, write_workload
+from tunnelprobe.bench.workloads import WORKLOADS, Search, Workload, write_workload
 from tunnelprobe.cache.reading import open_cache
-from tunnelprobe.devices import has_bfloat16, resolve_device
+from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import InputError
-from tunnelprobe.extras import is_installed
+from tunnelprobe.extras import is_installed, require
 from tunnelprobe.files import PathLike
-from tunnelprobe.kinds import COUNT, choice
+from tunnelprobe.kinds import COUNT, choice, number
 from tunnelprobe.names import as_names
 from tunnelprobe.probes.settings import PENALTIES, PRECISION
 from tunnelprobe.progress import Progress, Tally
 
-PEERS = (*best_peer.NAMES, *LOOPS, "cuml")
+PEERS = (*best_peer.NAMES, *LOOPS)
 _DEFAULT_PEERS = {
     "resnet": ("best", "adamw", "cuml"),
     "small": ("best", "cuml"),
+    "wide": ("best", "cuml"),
+    "paper": ("best", "cuml"),
     "folds": ("scikit-learn-cv",),
     "targets": ("best",),
     "few-shot": ("best",),
 }
 _FOR_ANY_CACHE = (None, "folds", "few-shot")
+_SHARE = number("a share above 0, up to 1", lambda share: 0 < share <= 1)
 
 _log = logging.getLogger(__name__)
 
@@ -46,17 +51,16 @@ def _peer_names(peers: str | Sequence[str] | None, workload: str, device: torch.
     for name in names:
         if ":" not in name:
             choice(*PEERS).check("peers", name)
+        if name.partition(":")[0] == "cuml" and require("cuml", "--peers cuml") and device.type != "cuda":
+            raise InputError("--peers cuml needs a CUDA device. On a CPU, use --peers best.")
     return names
 
 
-def _our_methods(
-    peers: list[str], precision: str | None, device: torch.device
-) -> list[tuple[str, str | None]]:
-    """A solver and a precision for each of our rows."""
-    precisions = [precision] if precision else ["bfloat16", "float32"][not has_bfloat16(device) :]
+def _our_methods(peers: list[str], precision: str | None) -> list[tuple[str, str | None]]:
+    """Return a solver and a precision for each of our rows."""
     methods: list[tuple[str, str | None]] = []
     if not peers or set(peers) - set(LOOPS):
-        methods += [("logistic", name) for name in precisions]
+        methods.append(("logistic", precision))
     if set(peers) & set(LOOPS):
         methods.append(("adamw", None))
     return methods
@@ -81,11 +85,8 @@ def _run_peers(
     runner = PeerRunner(contest, ours.probes)
     yield from best_peer.race(entries, runner)
     for name in names:
-        if name == "cuml":
-            yield from run_fit(contest, "cuml", None, None)
-        else:
-            peer = adamw_peer(name, contest.device)
-            yield runner.repeated(peer, runner.once(peer))
+        peer = adamw_peer(name, contest.device)
+        yield runner.repeated(peer, runner.once(peer))
 
 
 def _noted(result: Result) -> Result:
@@ -103,6 +104,7 @@ def bench_probes(
     workload: str | None = None,
     probes: int | None = None,
     rows: int | None = None,
+    scale: float | None = None,
     peers: str | Sequence[str] | None = None,
     l2: str | Sequence[float] | None = None,
     memory: int | str | None = None,
@@ -117,7 +119,11 @@ def bench_probes(
     `baseline` is a folder that holds another version's `tunnelprobe` package, to be timed beside this one.
     """
     for name, kind, value in (
-        *(("workload", choice(*WORKLOADS), workload), ("precision", PRECISION, precision)),
+        *(
+            ("workload", choice(*WORKLOADS, "paper"), workload),
+            ("scale", _SHARE, scale),
+            ("precision", PRECISION, precision),
+        ),
         *(("probes", COUNT, probes), ("rows", COUNT, rows), ("repeats", COUNT, repeats)),
     ):
         if value is not None:
@@ -127,28 +133,34 @@ def bench_probes(
             "--probes, --rows and every --workload but folds and few-shot make up their own features. "
             "Leave them or --cache out."
         )
-    workload, chosen = workload or "resnet", resolve_device(device)
-    search = WORKLOADS[workload].search
+    workload = workload or "resnet"
+    is_paper = workload == "paper"
+    if (probes or rows) if is_paper else scale:
+        raise InputError("--scale sizes --workload paper, and --probes and --rows size the others.")
+    chosen = resolve_device(device)
+    search = Search() if is_paper else WORKLOADS[workload].search
     if l2 is not None:
         search = replace(search, grid=tuple(sorted(PENALTIES.check("l2", l2), reverse=True)))
     names = _peer_names(peers, workload, chosen)
-    others = [name for name in names if name in (*LOOPS, "cuml")]
+    others = [name for name in names if name in LOOPS]
     entries = best_peer.list_entries([name for name in names if name not in others], chosen)
-    methods = _our_methods(names, precision, chosen)
+    methods = _our_methods(names, precision)
     home = None if baseline is None else find_baseline(baseline)
     given = [open_cache(path).path for path in caches]
-    sizes = _sized(workload, probes, rows)
+    sizes = [] if is_paper else _sized(workload, probes, rows)
+    writers = [partial(write_workload, sized) for sized in sizes] or [partial(write_paper, scale or 1)]
     if len({entry.tolerance for entry in entries}) > 1 and entries[0].tolerance > best_peer.TOLERANCES[-1]:
         _log.info(f"No peer runs to convergence, so accuracy is held to that at {entries[0].tolerance:g}.")
 
     tables = []
-    tally = Tally(progress, "bench probes", len(sizes) * len([*methods, *entries, *others]), "methods")
+    tally = Tally(progress, "bench probes", len(writers) * len([*methods, *entries, *others]), "methods")
     with tempfile.TemporaryDirectory(prefix="tunnelprobe-bench-") as folder:
         scratch = Path(folder)
-        small = Workload((300,), 250, 100, min(10, sizes[0].n_classes), search=search)
+        n_classes = min([10, *(sized.n_classes for sized in sizes)])
+        small = Workload((300,), 250, 100, n_classes, search=search)
         (warm_up,) = write_workload(small, scratch / "warm-up")
-        for sized in sizes:
-            paths = given or write_workload(sized, scratch / str(sized.n_train))
+        for place, write in enumerate(writers):
+            paths = given or write(scratch / str(place))
             contest = Contest(paths, search, memory, chosen, repeats, scratch, warm_up)
             ours: list[Result] = []
             theirs = []

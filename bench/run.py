@@ -9,6 +9,7 @@ from tunnelprobe.errors import InputError, suggest
 
 _MODULES = {
     "probes": "probes",
+    "read": "reading",
     "extract": "extraction",
     "cache": "storage",
     "metrics": "metrics",

@@ -68,9 +68,10 @@ class StageClock:
     def watch(self, stage: str, owner: Any, name: str) -> None:
         """Time a class's method from now on, or a module's function, wherever that has been imported."""
         function = getattr(owner, name)
+        charged = self.timed(stage, function)
         for holder in [owner] if inspect.isclass(owner) else _our_modules():
             if vars(holder).get(name) is function:
-                setattr(holder, name, self.timed(stage, function))
+                setattr(holder, name, charged)
 
 
 def _our_modules() -> list[Any]:

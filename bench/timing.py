@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -33,6 +33,7 @@ class Timing:
     seconds: float
     peak_bytes: int  # resident memory above that after imports, over all processes
     stopped: bool = False
+    stages: dict[str, float] = field(default_factory=dict)  # the processor time of each, for our own `fit`
 
 
 def resident_bytes(processes: Iterable[psutil.Process]) -> int:

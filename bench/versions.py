@@ -20,7 +20,6 @@ from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.devices import usable_cores
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import PathLike, write_json
-from tunnelprobe.probes.logistic import product_type
 
 
 def find_baseline(folder: PathLike) -> Path:
@@ -88,7 +87,8 @@ def time_fit(contest: Contest, options: dict[str, Any], baseline: Path | None = 
     opened = [open_cache(path) for path in contest.caches]
     paths = {(one.backbone, dataset): str(one.path) for one in opened for dataset in one.datasets}
     table = table.with_columns(cache=pl.Series([paths[key] for key in table["backbone", "dataset"].rows()]))
-    return Timing([table], answer["seconds"], answer["gpu_bytes"] or max(0, peak - answer["bytes_before"]))
+    peak_bytes = answer["gpu_bytes"] or max(0, peak - answer["bytes_before"])
+    return Timing([table], answer["seconds"], peak_bytes, stages=answer["stages"])
 
 
 def run_fit(contest: Contest, solver: str, precision: str | None, baseline: Path | None) -> list[Result]:
@@ -96,13 +96,15 @@ def run_fit(contest: Contest, solver: str, precision: str | None, baseline: Path
     measure = partial(time_fit, contest, _options(contest, solver, precision))
     measures = [measure] if baseline is None else [measure, partial(measure, baseline)]
     ours, *others = median_timings(measures, contest.repeats)
-    table = ours.values[0]
-    if solver == "cuml":
-        return [Result("cuML", "logistic", ours, table)]
-    rows, width = table.select("n_train", "n_features").max().row(0)
-    dtype = product_type(precision or "float32", rows, width, contest.device)
-    name, before = str(dtype).removeprefix("torch."), others[0].seconds if others else None
+    suffix = f" {precision}" if precision else ""
     return [
-        Result(f"tunnelprobe {name}", solver, ours, table, product_type=dtype, baseline_seconds=before),
-        *(Result(f"baseline {name}", solver, timing, timing.values[0]) for timing in others),
+        Result(
+            f"tunnelprobe{suffix}",
+            solver,
+            ours,
+            ours.values[0],
+            is_ours=True,
+            baseline=next(iter(others), None),
+        ),
+        *(Result(f"baseline{suffix}", solver, timing, timing.values[0]) for timing in others),
     ]

@@ -41,6 +41,7 @@ _NINE_PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
 WORKLOADS = {
     "resnet": _RESNET,
     "small": Workload((192,) * 1000, 2_000, 500, 10),
+    "wide": Workload((4096,) * 32, 5_000, 1_000, 2, (0.4, 0.8)),
     "scaling": Workload((1024, 1024), 20_000, 2_000, 100),
     "folds": Workload((1024,), 10_000, 2_000, 2, (0.4, 0.6), Search(_NINE_PENALTIES, folds=5)),
     "targets": Workload((1024,), 10_000, 2_000, 100, (1.5, 1.5), Search(targets=50)),
@@ -74,9 +75,15 @@ def make_features(labels: NDArray[np.int64], width: int, signal: float, seed: in
     return features
 
 
+def sorted_labels(n_rows: int, n_classes: int) -> NDArray[np.int64]:
+    """Return even classes, sorted as a folder's are."""
+    return np.sort(np.arange(n_rows) % n_classes)
+
+
 def write_workload(workload: Workload, folder: Path) -> list[Path]:
-    """Caches of up to 50 layers, with rows sorted by class as a folder's are."""
-    train, test = (np.sort(np.arange(n) % workload.n_classes) for n in (workload.n_train, workload.n_test))
+    """Write caches of up to 50 layers, and return their paths."""
+    train = sorted_labels(workload.n_train, workload.n_classes)
+    test = sorted_labels(workload.n_test, workload.n_classes)
     # As in a set of species with traits: each attribute belongs to 10% to 50% of the classes.
     random, count = np.random.default_rng(0), workload.search.targets
     shares = np.linspace(0.5, 0.1, count)

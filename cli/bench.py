@@ -26,6 +26,14 @@ def _show(table: "pl.DataFrame", as_json: bool) -> None:
         print_table(table)
 
 
+def _show_with_stages(table: "pl.DataFrame") -> None:
+    from tunnelprobe.bench.probe_table import STAGE_COLUMNS
+
+    print_table(table.drop(STAGE_COLUMNS))
+    print("\nWhere the time goes, as processor time for each probe:")
+    print_table(table.drop_nulls(STAGE_COLUMNS[0]).select("solver", "method", *STAGE_COLUMNS))
+
+
 def _run(name: str, as_json: bool, **options: Any) -> None:
     with progress_bars() as progress:
         table = tunnelprobe.benchmark(name, progress=progress, **options)
@@ -48,12 +56,17 @@ def probes(
         typer.Option(
             metavar="NAME",
             help="resnet (default): 9 layers. small: 1,000 probes. scaling: ten times the rows. "
+            "wide: 32 layers of 5,000 × 4,096, two classes. paper: the paper's 8,604 probes. "
             "folds: 5 folds × 9 penalties. few-shot: 5 shots × 10 seeds. many-classes: 1,000 classes. "
             "targets: 50 two-class targets on one layer. folds and few-shot also run on a --cache.",
         ),
     ] = None,
     probes: Annotated[int | None, typer.Option(metavar="N", help="Layers in the workload.")] = None,
     rows: Annotated[int | None, typer.Option(metavar="N", help="Train rows in the workload.")] = None,
+    scale: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Of the paper's layers, such as 0.005. All of them take 429 GB."),
+    ] = None,
     peers: Annotated[
         str | None,
         typer.Option(
@@ -70,9 +83,7 @@ def probes(
         ),
     ] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As for fit.")] = None,
-    precision: Annotated[
-        str | None, typer.Option(metavar="NAME", help="As for fit. Default: each that the device has.")
-    ] = None,
+    precision: Annotated[str | None, typer.Option(metavar="NAME", help="As for fit.")] = None,
     baseline: Annotated[
         Path | None,
         typer.Option(
@@ -86,9 +97,28 @@ def probes(
     json: Json = False,
 ) -> None:
     """Probes a second, beside the best of scikit-learn and torch, an AdamW loop, cuML and another version."""
-    work = {"caches": cache or (), "workload": workload, "probes": probes, "rows": rows, "l2": l2}
+    work = {"caches": cache or (), "workload": workload, "probes": probes, "rows": rows, "scale": scale}
     ours = {"memory": memory, "precision": precision, "device": device}
-    _run("probes", json, peers=peers, baseline=baseline, repeats=repeats, **work, **ours)
+    rivals = {"peers": peers, "baseline": baseline}
+    with progress_bars() as progress:
+        table = tunnelprobe.benchmark(
+            "probes", l2=l2, repeats=repeats, progress=progress, **work, **ours, **rivals
+        )
+    if json:
+        _show(table, json)
+    else:
+        _show_with_stages(table)
+
+
+@bench.command()
+def read(
+    cache: Annotated[
+        Path | None, typer.Option(metavar="CACHE.zarr", help="Your cache. Default: made-up features.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """How fast fit reads layers, on one core and on all, beside Blosc alone."""
+    _run("read", json, cache=cache)
 
 
 @bench.command()

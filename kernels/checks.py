@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tunnelprobe.kernels import twins
 from tunnelprobe.kernels.descent import BIAS, SCALARS, Curvature, DescentState
-from tunnelprobe.kernels.layouts import ALIGN, aligned, best_layout
+from tunnelprobe.kernels.fused import CpuPasses
+from tunnelprobe.kernels.layouts import ALIGN, Block, StoredBlock, StoredMatrix, Tiled, aligned, best_layout
 
 if TYPE_CHECKING:
     from tunnelprobe.kernels.dispatch import Passes
@@ -69,6 +70,78 @@ def _pass(draws: _Draws, shape: tuple[int, int, int]) -> Case:
         layout.add_product(scores / rows, block, products)
         gram = layout.gram([(block, targets.weights[:, :1].contiguous())], matrices, padded)
         return scores, products, gram.tril(), gradient, sums.classes, sums.totals
+
+    return case
+
+
+def _stored_pass(
+    draws: _Draws, shape: tuple[int, int, int], stored_type: torch.dtype, dtype: torch.dtype
+) -> Case:
+    """A CPU's products in `dtype` with rows as they are stored. Each matrix is narrower than the last."""
+    matrices, classes, rows = shape
+    lines = _COLUMNS * classes
+    widths = [90 + 10 * classes - 17 * number for number in range(matrices)]
+    stored = [(3 + draws.normal(rows, width)).to(stored_type) for width in widths]
+    order = draws.integers(rows, aligned(rows))
+    center = 3 + draws.normal(matrices, widths[0]) / 9
+    factor = draws.normal(matrices, widths[0])
+    weights = draws.normal(matrices, lines, aligned(widths[0])) / widths[0]
+    bias = draws.normal(matrices, lines)
+    targets = draws.targets(matrices, classes, len(order), 0)
+    room = 1 if dtype == torch.float32 else 100  # for rounding
+
+    def case(passes: "Passes") -> tuple[Tensor, ...]:
+        layout = best_layout(passes, draws.device, dtype if isinstance(passes, CpuPasses) else torch.float32)
+        block: Block
+        if isinstance(layout, Tiled):
+            block = StoredBlock.of([StoredMatrix(values, None, order) for values in stored], center, factor)
+            moments = layout.moments(block)
+            block = layout.convert(block)
+        else:
+            block = layout.empty(matrices, len(order), weights.shape[2])
+            moments = torch.zeros((2, matrices, weights.shape[2]), dtype=torch.float64)
+            for number, (values, width) in enumerate(zip(stored, widths, strict=True)):
+                scaling = (center[number, :width], factor[number, :width])
+                passes.standardize(values, order, None, *scaling, block[number])
+                centred = values[order].double() - scaling[0]
+                moments[:, number, :width] = torch.stack([centred.sum(0), centred.square().sum(0)])
+        sums = twins.Sums.zeros(matrices, _COLUMNS, classes, draws.device)
+        gradient = weights.clone()
+        layout.evaluate(block, weights, bias, targets, sums, gradient)
+        scores = layout.scores(block, weights)
+        products = weights.clone()
+        layout.add_product(scores / rows, block, products)
+        results = (scores, products, gradient, sums.classes, sums.totals[..., 0])
+        return moments / rows, *(result / room for result in results)
+
+    return case
+
+
+def _rotation(draws: _Draws, matrices: int, classes: int) -> Case:
+    basis = draws.normal(matrices, ALIGN, 3 * ALIGN) / 9
+    lines = draws.normal(matrices, 3 * classes, ALIGN)
+    active = torch.tensor([1, 0, 1]).repeat(matrices, 1)
+
+    def case(passes: "Passes") -> tuple[Tensor, ...]:
+        out = lines.new_zeros((*lines.shape[:2], basis.shape[2]))
+        best_layout(passes, draws.device, torch.float32).rotation(basis)(lines, out, active, [slice(None)])
+        return (out.unflatten(1, (3, -1))[:, ::2],)
+
+    return case
+
+
+def _scoring(draws: _Draws, problems: int, classes: int, rows: int, probabilistic: bool) -> Case:
+    """Some labels are not known. Outputs that are not `probabilistic` are often tied."""
+    outputs = 3 * draws.normal(problems, classes, rows)
+    outputs = outputs if probabilistic else outputs.round()
+    labels = draws.integers(classes + 1, problems, rows) - 1
+
+    def case(passes: "Passes") -> tuple[Tensor, ...]:
+        scored = passes.score_classes(outputs, labels, probabilistic)
+        by_row = [scored.predicted, scored.losses, scored.in_top5]
+        known = [values.float().where(labels >= 0, 0) for values in by_row if values is not None]
+        lines = [values for values in (scored.scores, scored.top_scores) if values is not None]
+        return scored.measures.nan_to_num(-1), *known, *lines
 
     return case
 
@@ -139,6 +212,21 @@ def cases(device: torch.device, shape: tuple[int, int, int] = (3, 7, 301)) -> It
     yield "pass", _pass(draws, shape)
     yield "descent", _descent(draws, matrices + 2, classes, aligned(2 * width), ALIGN // 2, ALIGN // 4)
     yield "descent (two classes)", _descent(draws, matrices + 2, 1, ALIGN, ALIGN, 0)
+    if device.type == "cpu":  # a GPU does all of these through torch
+        yield (
+            "pass (stored, two classes)",
+            _stored_pass(draws, (matrices, 1, rows), torch.float16, torch.float32),
+        )
+        yield (
+            "pass (stored, few lines)",
+            _stored_pass(draws, (matrices, 5, rows), torch.float32, torch.float32),
+        )
+        yield "pass (stored)", _stored_pass(draws, shape, torch.float16, torch.float32)
+        yield "pass (integers)", _stored_pass(draws, shape, torch.float16, torch.int16)
+        yield "rotation", _rotation(draws, matrices, classes)
+        yield "scoring", _scoring(draws, *shape, probabilistic=True)
+        yield "scoring (ties)", _scoring(draws, *shape, probabilistic=False)
+        yield "scoring (two classes)", _scoring(draws, matrices, 2, rows, probabilistic=True)
 
 
 def disagreements(passes: "Passes", device: torch.device) -> list[str]:

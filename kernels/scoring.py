@@ -125,7 +125,7 @@ def _ranking(scores: Tensor, labels: Tensor, n_true: Tensor) -> tuple[Tensor, Te
     known = labels >= 0
     n_known = known.sum(1, keepdim=True)
     n_positive = n_true[:, -n_lines:]
-    line_of_row = labels - (n_lines == 1)
+    line_of_row = labels - int(n_lines == 1)
     is_positive = line_of_row >= 0
     line_of_row = line_of_row.clamp_min(0)
 

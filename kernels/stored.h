@@ -135,7 +135,8 @@ struct RowBand {
         }
         for (index_t j = first; j < width; j += LANES) {
             UNROLL for (int r = 0; r < R; ++r)
-                values[r] = (j + LANES <= width ? load_lanes(rows[r] + j) : load_end(rows[r] + j, width - j)) - at(center + j);
+                values[r] = j + LANES <= width ? load_lanes(rows[r] + j) - at(center + j)
+                                               : load_end(rows[r] + j, width - j) - load_end(center + j, width - j);
             visit(first * stride + j - first, values);
         }
     }

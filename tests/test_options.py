@@ -111,7 +111,7 @@ WITH_A_NEW_OPTION = """
 from importlib.machinery import SourceFileLoader
 
 EDITS = {
-    "tunnelprobe.probes.options": (
+    "tunnelprobe.probes.settings": (
         '    title = "The knn solver"',
         '    title = "The knn solver"; reach: Annotated[int, Option(COUNT, "Multiplies neighbours.")] = 1',
     ),

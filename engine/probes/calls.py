@@ -11,10 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
+import torch
 
 from tunnelprobe.cache.reading import Cache
-from tunnelprobe.files import fingerprint, write_json
+from tunnelprobe.files import fingerprint, write_file
 from tunnelprobe.probes.options import FitOptions, ProbeOptions
 from tunnelprobe.probes.store import Store
 from tunnelprobe.repeating import flags, versions, word
@@ -47,11 +49,11 @@ def record_call(
         },
         "command": ["fit", *words, *flags(options, ["caches"])] if python is None else [],
         "python": python,
-        "versions": versions("torch", "numpy"),
+        "versions": versions() | {"torch": str(torch.__version__), "numpy": np.__version__},
         "caches": [cache_facts(cache, datasets) for cache in caches],
         "probe_keys": keys,
     }
-    write_json(store.folder / "calls" / f"{fingerprint(keys)}.json", call)
+    write_file(store.folder / "calls" / f"{fingerprint(keys)}.json", json.dumps(call).encode())
 
 
 def read_calls(folders: Iterable[Path], probe_keys: Iterable[str]) -> list[Call]:

@@ -19,6 +19,11 @@ def first_copies(splits: Sequence[CachedSplit]) -> NDArray[np.int64]:
     """For each row, the first that is the same. An import with no digests has its features compared."""
     if all("digests" in split.records[0].arrays for split in splits):
         digests = np.vstack([split.read("digests", 0, split.n_rows) for split in splits])
+        # Numbers sort far faster than bytes, and the first eight bytes almost always tell digests apart.
+        first = first_equal(np.ascontiguousarray(digests[:, :8]).view(np.uint64).ravel())
+        copies = np.flatnonzero(first != np.arange(len(first)))
+        if (digests[copies] == digests[first[copies]]).all():
+            return first
         return first_equal(digests.view(f"V{digests.shape[1]}").ravel())
     layers = sorted((features_of(splits, [name]) for name in splits[0].layers), key=lambda one: one.shape[1])
     first = np.zeros(n_rows := layers[0].shape[0], np.int64)

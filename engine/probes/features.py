@@ -124,7 +124,7 @@ class Features:
         if stored is not None and self._serves_as_stored(block, stored):
             return stored
         if stored is None or self.layout.dtype == torch.float32:
-            room = self.layout.empty(*block.places.shape, self.width)
+            room = self.layout.empty(len(block.places), block.places.shape[1], self.width)
             rows = self.layout.convert(self.batch.gather(part, block.places, self.scaling, room))
         else:
             rows = self.layout.convert(stored)

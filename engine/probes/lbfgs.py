@@ -54,7 +54,7 @@ class Minimum:
 
 def _runs(active: Mask) -> tuple[slice, ...]:
     """A few slices that cover the matrices which have an active problem."""
-    busy = [False, *active.any(1).tolist(), False]
+    busy = [False, *map(any, active.tolist()), False]
     edges = [place for place, (before, now) in enumerate(pairwise(busy)) if before != now]
     if len(edges) > 2 * _MOST_RUNS:
         edges = [edges[0], edges[-1]]

@@ -99,7 +99,9 @@ class Partition:
         return joined_groups(self.first_copy, self.groups[self.pool])
 
     def in_id_order(self, chosen: Indices) -> Indices:
-        return self.rows.by_id[np.isin(self.rows.by_id, chosen, kind="table")]
+        is_chosen = np.zeros(self.rows.n_rows, bool)
+        is_chosen[chosen] = True
+        return self.rows.by_id[is_chosen[self.rows.by_id]]
 
     def outer_folds(self, target: Target, seed: int) -> Indices:
         """The fold that tests each row, from 0, or −1 where the target is not known."""

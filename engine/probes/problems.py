@@ -9,6 +9,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from tunnelprobe.probes.partition import Partition, strata
 from tunnelprobe.probes.sampling import Indices, Sample, draw_sample, regroup, take_shots
 from tunnelprobe.probes.target_checks import check_target, matched
 from tunnelprobe.probes.targets import Target
-from tunnelprobe.scores import SCORES, Array, is_known, predict
+from tunnelprobe.scores import SCORES, Array, Predictions, is_known, predict
 
 _log = logging.getLogger(__name__)
 
@@ -37,11 +38,13 @@ def _digest(*arrays: Array | None) -> str:
 
 def _name_rows(target: Target, span: Indices) -> str | None:
     """A fingerprint of their ids and targets, in any order and any cache. None if they are only numbered."""
-    ids, by_id = target.rows.ids, target.rows.by_id
-    if all(ids[row] == str(place) for own in target.rows.spans.values() for place, row in enumerate(own)):
+    if target.rows.are_numbered:
         return None
-    rows = by_id[np.isin(by_id, span[target.known[span]], kind="table")]
-    names = "\0".join(ids[row] for row in rows.tolist()).encode(errors="surrogatepass")
+    by_id = target.rows.by_id
+    chosen = np.zeros(len(by_id), bool)
+    chosen[span] = target.known[span]
+    rows = by_id[chosen[by_id]]
+    names = "\0".join(target.rows.id_array[rows].tolist()).encode(errors="surrogatepass")
     return _digest(np.frombuffer(names, np.uint8), target.values[:, rows])[:16]
 
 
@@ -200,7 +203,10 @@ class Design:
             members = [rows[own] for own in (*positive, ~positive.any(0))]
             rows, shots = partition.in_id_order(np.concatenate(take_shots(members, shots, seed))), None
         kinds = strata(target, rows)
-        members = np.split(rows[np.argsort(kinds, kind="stable")], np.cumsum(np.bincount(kinds))[:-1])
+        by_kind = rows[np.argsort(kinds, kind="stable")]
+        members = [
+            by_kind[start:stop] for start, stop in pairwise([0, *np.bincount(kinds).cumsum().tolist()])
+        ]
         dealt = 0 if partition.has_val else inner
         sample = draw_sample([own for own in members if len(own)], partition.first_copy, shots, seed, dealt)
         if partition.groups is None or partition.has_val:
@@ -262,8 +268,13 @@ class Design:
                     np.log(np.maximum(counts, 1e-30) / counts.sum(1, keepdims=True).clip(1), dtype=np.float32)
                 )
         outputs = np.stack(said, axis=2)
-        outputs = outputs.take(fold, 2) if said[1:] else np.broadcast_to(outputs, (*said[0].shape, len(fold)))
-        score = predict(task, tested, outputs, probabilistic=self.score != "accuracy").score(self.score)
+        if SCORES[self.score].needs == "predicted":  # which is the same for all the rows of a fold
+            blank = np.zeros((len(tested), len(said)), np.int64)
+            by_fold = predict(task, blank, outputs, probabilistic=self.score != "accuracy").predicted
+            predictions = Predictions(task, tested, by_fold.take(fold, 1))
+        else:
+            predictions = predict(task, tested, outputs.take(fold, 2), probabilistic=True)
+        score = predictions.score(self.score)
         return None if score is None else round(score, 12) + 0.0
 
     def _warn_of_uneven_folds(self, nominal: float | None, chance: float | None) -> None:

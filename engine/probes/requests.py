@@ -212,7 +212,7 @@ def _dataset_tasks(
             key = fingerprint([request.key, [sources[name].fingerprint for name in request.sources]])
             yield Task(
                 fits=tuple([fits[assignment] for assignment in request.assignments]),
-                exported=request.exported and fits[request.exported],
+                exported=fits[request.exported] if request.exported else None,
                 trial=request.trial,
                 names=request.target.names,
                 numbering=request.target.numbering,

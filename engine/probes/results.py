@@ -101,7 +101,7 @@ class Assembly:
             weights, bias = (next(hosted).reshape(len(fits), -1, *tensor.shape[2:]) for tensor in affine)
             for place, fit in enumerate(fits):
                 self._solved[fit].affine = (weights[place, :, : fit.shape.width], bias[place])
-        finished = []
+        finished: list[Finished] = []
         for tasks, named in zip(groups, scored, strict=True):
             finished += self._finish(tasks, {name: next(hosted) for name in named})
         for fit in (fit for task in complete for fit in task.needs):
@@ -126,7 +126,8 @@ class Assembly:
         """Return the measures and the predictions to keep, with a row for each label of each task."""
         aim = tasks[0].fits[0].problem.aim
         outputs = self._outputs(tasks)
-        labels = to_device(np.concatenate([task.trial.tested.labels for task in tasks]), outputs.device)
+        tested = np.concatenate([task.trial.tested.labels for task in tasks])
+        labels = to_device(np.ascontiguousarray(tested), outputs.device)
         if aim.task == "regression":
             scored = score_values(outputs[:, 0], labels.double())
         else:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from tunnelprobe.cache.columns import array_columns
 from tunnelprobe.cache.reading import CachedDataset
@@ -77,7 +78,21 @@ class CachedRows:
 
     @cached_property
     def ids(self) -> list[str]:
-        return [one for split in self.splits.values() for one in split.sample_ids()]
+        ids: list[str] = self.id_array.tolist()
+        return ids
+
+    @cached_property
+    def id_array(self) -> NDArray[np.object_]:
+        return np.concatenate([split.read("sample_ids", 0, split.n_rows) for split in self.splits.values()])
+
+    @cached_property
+    def are_numbered(self) -> bool:
+        """Whether each row's id is only its place in its split, as an import's are."""
+        spans = self.spans.values()
+        if any(self.ids[span[-1]] != str(len(span) - 1) for span in spans):
+            return False
+        numbers = list(map(str, range(max(map(len, spans)))))
+        return all(self.ids[span[0] : span[-1] + 1] == numbers[: len(span)] for span in spans)
 
     @cached_property
     def labels(self) -> Indices:
@@ -86,7 +101,7 @@ class CachedRows:
     @cached_property
     def by_id(self) -> Indices:
         """The rows in sample-id order, which a shuffled manifest leaves alone."""
-        return np.array(sorted(range(self.n_rows), key=self.ids.__getitem__))
+        return np.argsort(self.id_array, kind="stable")
 
     def has(self, name: str) -> bool:
         return column_key(name) in map(column_key, self.own | self.given)

@@ -63,7 +63,8 @@ def _deal(count: int, folds: int) -> Indices:
 def take_shots(members: list[Indices], shots: int | None, seed: int) -> list[Indices]:
     """Every class is shuffled by the same keys, so their order is no matter, and fewer shots lie in more."""
     keys = np.random.default_rng(seed).random(max(map(len, members)))
-    return [rows[np.argsort(keys[: len(rows)])[:shots]] for rows in members]
+    orders = {size: np.argsort(keys[:size])[:shots] for size in set(map(len, members))}
+    return [rows[orders[len(rows)]] for rows in members]
 
 
 def draw_sample(
@@ -79,11 +80,16 @@ def draw_sample(
     if folds is None:
         folds = FOLDS if TEST_SHARE * len(first) < FEWEST_HELD else 1
     fold = np.full(len(first), folds)
-    for rows in drawn:
-        kinds = kind[np.searchsorted(train, rows)]
-        if len(first) < len(train):
+    if len(first) == len(train):
+        deals = {size: _deal(size, folds) for size in set(map(len, drawn))}
+        fold[kind[train.searchsorted(np.concatenate(drawn))]] = np.concatenate(
+            [deals[len(rows)] for rows in drawn]
+        )
+    else:
+        for rows in drawn:
+            kinds = kind[train.searchsorted(rows)]
             kinds = kinds[np.sort(np.unique(kinds, return_index=True)[1])]
-        fold[kinds] = np.minimum(fold[kinds], _deal(len(kinds), folds))  # copies may differ in class
+            fold[kinds] = np.minimum(fold[kinds], _deal(len(kinds), folds))  # copies may differ in class
     used = np.unique(fold[fold >= 0])
     if len(used) == 1 and (fold >= 0).all():  # all would be held out at once
         used = used[:0]

@@ -37,7 +37,7 @@ def store_beside(table: PathLike) -> Path:
 
 
 def _checksum(arrays: Arrays, record: Record) -> str:
-    return fingerprint([record, {name: crc32(array) for name, array in arrays.items()}])
+    return fingerprint([record, {name: crc32(array.data) for name, array in arrays.items()}])
 
 
 def read_entry(path: Path) -> tuple[Arrays, Record] | None:

@@ -128,3 +128,15 @@ def test_a_peer_on_a_gpu_gives_what_it_does_on_the_cpu(tmp_path, name):
         with peer_runs._prepared(peer, search, target):
             accuracies.append(peer.probes(target, search)[0]["accuracy"])
     assert accuracies[1] == pytest.approx(accuracies[0], abs=0.02)
+
+
+@pytest.mark.gpu(real="it needs cuML")
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_the_cuml_peer_minimises_the_same_objective(tmp_path, n_classes):
+    pytest.importorskip("cuml")
+    target, search = layer(tmp_path, n_classes), Search((0.1, 0.01))
+    theirs = path_probes(target, search, partial(solve, method="cuml", tolerance=1e-5), device="cuda")
+    expected = path_probes(target, search, TIGHT)
+    assert objectives(target, search, theirs) == pytest.approx(
+        objectives(target, search, expected), rel=0.005
+    )

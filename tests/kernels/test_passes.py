@@ -12,7 +12,7 @@ from tunnelprobe.kernels import twins
 from tunnelprobe.kernels.checks import cases, disagreements
 from tunnelprobe.kernels.dispatch import cpu_passes, cupy_passes
 from tunnelprobe.kernels.fused import cuda_source
-from tunnelprobe.kernels.layouts import Tiled
+from tunnelprobe.kernels.layouts import StoredBlock, StoredMatrix, Tiled, aligned
 from tunnelprobe.kernels.native import load_build, runnable_builds
 from tunnelprobe.kernels.products import multiply
 
@@ -142,6 +142,58 @@ def test_a_tiled_pass_equals_autograd_and_leaves_finished_problems_alone(
     assert torch.allclose(gradient[0, classes:].double(), own.grad, atol=1e-6)
     assert sums.totals[0, :, 0].tolist() == [0, pytest.approx(loss.item())]
     assert not gradient[0, :classes].any()
+
+
+def stored_block(rows, center=0.0):
+    width = rows.shape[1]
+    matrix = StoredMatrix(rows, None, torch.arange(len(rows)))
+    return StoredBlock.of([matrix], torch.full((1, width), center), torch.ones(1, width))
+
+
+@pytest.mark.parametrize("build", runnable_builds())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
+@pytest.mark.parametrize(
+    ("lines", "width", "count"), [(1, 3, 1), (2, 1100, 3), (7, 601, 1), (12, 64, 2), (13, 250, 2)]
+)
+def test_a_pass_on_stored_float16_equals_autograd(build, dtype, lines, width, count, threads):
+    torch.manual_seed(0)
+    threads(count)
+    rows = (1000 + torch.randn(17 * 64, width)).half()
+    layout = Tiled(cpu_passes(load_build(build)), dtype)
+    weights = torch.randn(1, lines, aligned(width)) / width**0.5
+    targets = twins.Targets(torch.randint(2, (1, lines, len(rows))), torch.rand(1, lines, len(rows)) / 999)
+    gradient = torch.zeros_like(weights)
+    sums = twins.Sums.zeros(1, lines, 1, CPU)
+    layout.evaluate(
+        layout.convert(stored_block(rows, 1000.0)), weights, torch.zeros(1, lines), targets, sums, gradient
+    )
+
+    exact = weights[0, :, :width].double().requires_grad_()
+    logits = exact @ (rows.double() - 1000).T
+    losses = F.binary_cross_entropy_with_logits(logits, targets.labels[0].double(), reduction="none")
+    losses = (losses * targets.weights[0]).sum(1)
+    losses.sum().backward()
+    rounding = 1e-6 if dtype == torch.float32 else 2e-5
+    assert torch.allclose(gradient[0, :, :width].double(), exact.grad, atol=rounding)
+    assert torch.allclose(sums.totals[0, :, 0], losses, rtol=rounding)
+    assert not gradient[0, :, width:].any()
+
+
+@pytest.mark.parametrize("build", runnable_builds())
+@pytest.mark.parametrize("pattern", ["all alike", "one column", "one row", "tiny", "vast", "blank"])
+def test_integer_products_never_overflow(build, pattern):
+    """The two factors point the same way, which gives the largest sum that their norms allow."""
+    rows = torch.ones(64, 128) * {"tiny": 1e-6, "vast": 1e6, "blank": 0}.get(pattern, 1)
+    if pattern == "one column":
+        rows[:, 1:] = 0
+    if pattern == "one row":
+        rows[1:] = 0
+    layout = Tiled(cpu_passes(load_build(build)), torch.int16)
+    block = layout.convert(stored_block(rows))
+    weights, factors, sums = rows[None, :1].clone(), rows.T[None, :1].clone(), torch.zeros(1, 1, 128)
+    layout.add_product(factors, block, sums)
+    assert torch.allclose(layout.scores(block, weights), weights @ rows.T, rtol=1e-3, atol=0)
+    assert torch.allclose(sums, factors @ rows, rtol=1e-3, atol=0)
 
 
 def test_a_kernel_is_never_handed_float64(host_passes):

@@ -4,6 +4,7 @@ import logging
 import threading
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from probe_problems import make_data, write_layers
@@ -12,9 +13,11 @@ from tunnelprobe import TunnelprobeError, fit, import_features
 from tunnelprobe.kernels import replay
 from tunnelprobe.kernels.dispatch import passes_for
 from tunnelprobe.kernels.replay import Replay
-from tunnelprobe.probes import lbfgs, reader
+from tunnelprobe.probes import lbfgs, reader, results
+from tunnelprobe.probes.kept import read_kept
 from tunnelprobe.probes.selection import choose_penalty
 from tunnelprobe.probes.settings import DEFAULT_GRID
+from tunnelprobe.scores import SCORES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
 
@@ -82,18 +85,18 @@ def test_one_weak_penalty_leaves_the_others_in_bfloat16(simulated_gpu, cache, mo
 
 
 def test_a_layer_is_read_ahead_in_pieces_while_another_job_solves(gpu, tmp_path, monkeypatch):
-    data = [make_data((400,) * 8, width=width) for width in (64, 128)]
+    data = [make_data((400,) * classes, width=64) for classes in (8, 9)]
     caches = [one.write(tmp_path / f"{n}.zarr", store="uint8") for n, one in enumerate(data)]
     expected = fit(caches, l2=0.1, device="cpu")
-    both_read, upload, streams = threading.Barrier(2, timeout=60), reader.LayerReader._upload, set()
+    both_read, upload, streams = threading.Barrier(2, timeout=60), reader._upload, set()
 
-    def meeting(self, device):
+    def meeting(*arguments):
         streams.add(torch.cuda.current_stream().cuda_stream)
         both_read.wait()
-        return upload(self, device)
+        return upload(*arguments)
 
-    monkeypatch.setattr(reader.LayerReader, "_upload", meeting)
-    monkeypatch.setattr(reader, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(reader, "_upload", meeting)
+    monkeypatch.setattr(reader, "PIECE_BYTES", 1)
     table = fit(caches, l2=0.1, precision="float32", device="cuda")
     assert table["objective"].to_list() == pytest.approx(expected["objective"].to_list(), rel=1e-3)
     assert len(streams - {0}) == 2
@@ -157,3 +160,37 @@ def test_a_graph_that_differs_from_its_step_is_not_used(monkeypatch):
             repeat(lambda: total.add_(next(numbers)))
     torch.cuda.synchronize()
     assert total.item() == 1 + 2 + 3 + 5 + 6  # the capture took the fourth
+
+
+@pytest.mark.parametrize("options", [{}, {"folds": 3}], ids=["one split", "folds"])
+def test_scoring_takes_as_many_launches_for_many_probes_as_for_two(gpu, tmp_path, monkeypatch, options):
+    counts, add = [], results.Assembly.add
+
+    def counted(*arguments):
+        launches, waits = gpu.launches.total(), gpu.synchronisations.total()
+        finished = add(*arguments)
+        counts.append((gpu.launches.total() - launches, gpu.synchronisations.total() - waits))
+        return finished
+
+    monkeypatch.setattr(results.Assembly, "add", counted)
+    for n_layers in (2, 9):
+        fit(write_layers(tmp_path / f"{n_layers}.zarr", n_layers), l2=1, device="cuda", **options)
+    few, many = counts
+    assert few == many
+    assert many[1] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("folds", [None, 3])
+@pytest.mark.parametrize("task", ["classes", "multilabel", "regression"])
+def test_a_gpu_gives_the_cpus_scores_and_predictions(tmp_path, task, folds):
+    data = make_data((40,) * 12)
+    labels = np.concatenate([data.train_labels, data.test_labels])
+    targets = {"classes": labels, "multilabel": labels[:, None] % [2, 3, 4] == 0, "regression": labels / 7}
+    cache = data.write(tmp_path / "c.zarr")
+    options = {"solver": "ridge", "l2": 0.1, "targets": targets[task] * 1, "task": task, "folds": folds}
+    tables = [fit(cache, out=tmp_path / f"{name}.csv", device=name, **options) for name in ("cuda", "cpu")]
+    assert tables[0].select(*SCORES).row(0) == pytest.approx(tables[1].select(*SCORES).row(0), abs=1e-4)
+    ours, expected = (read_kept(table["store"][0], table["probe_key"][0]).predictions for table in tables)
+    assert np.allclose(ours.predicted, expected.predicted, atol=1e-4)
+    assert ours.score(tables[0]["score_name"][0]) == pytest.approx(tables[0]["score"][0], abs=1e-12)

@@ -3,13 +3,22 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from probe_problems import PROBLEMS, Data, exported_objective, make_data, reference_logistic, write_layers
+from probe_problems import (
+    PROBLEMS,
+    Data,
+    exported_objective,
+    make_data,
+    reference_logistic,
+    steep_spectrum,
+    write_layers,
+)
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 
 from tunnelprobe import TunnelprobeWarning, fit, import_features, load_probe
 from tunnelprobe.cache.reading import open_cache
-from tunnelprobe.probes import solving
+from tunnelprobe.kernels.native import runnable_builds
+from tunnelprobe.probes import logistic, solving
 from tunnelprobe.probes.estimator import solve_with_estimator
 from tunnelprobe.probes.kept import read_kept
 from tunnelprobe.probes.options import FitOptions
@@ -39,6 +48,37 @@ def test_logistic_reaches_the_float64_objective(tmp_path, problem, l2, precision
     assert agreement > (0.9 if problem == "pure noise" else 0.96)
 
 
+@pytest.mark.skipif(not runnable_builds(), reason="needs the CPU kernels")
+@pytest.mark.parametrize("l2", [1, 1e-2, 1e-4])
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_integer_products_reach_the_float64_objective(tmp_path, monkeypatch, problem, l2):
+    monkeypatch.setattr(logistic, "product_type", lambda *_: torch.int16)
+    agreement = check_against_float64(PROBLEMS[problem](), tmp_path, l2, device="cpu")
+    assert agreement > (0.9 if problem == "pure noise" else 0.96)
+
+
+@pytest.mark.parametrize("l2", [1e-1, 1e-4])
+@pytest.mark.parametrize(
+    "change", ["plain", "mean far above the spread", "heavy-tailed rows", "steep spectrum"]
+)
+def test_two_classes_on_float16_rows_reach_the_float64_objective(tmp_path, change, l2):
+    """They are multiplied as stored, and there are rows enough for the sketch to take only a sample."""
+    changes = {
+        "plain": lambda rows: rows,
+        "mean far above the spread": lambda rows: rows + 500,
+        "heavy-tailed rows": lambda rows: rows * np.random.default_rng(0).lognormal(0, 1.5, (len(rows), 1)),
+        "steep spectrum": steep_spectrum,
+    }
+    data = make_data((1100, 1100), width=555).changed(lambda rows: changes[change](rows).astype(np.float16))
+    stored = Data(
+        data.train.astype(np.float16), data.train_labels, data.test.astype(np.float16), data.test_labels
+    )
+    table = fit(stored.write(tmp_path / "c.zarr"), l2=l2, out=tmp_path / "p.csv", export=True, device="cpu")
+    ours = exported_objective(data, load_probe(table, dtype=torch.float64), l2)
+    assert table["converged"][0]
+    assert -1e-4 < ours / reference_logistic(data, l2)[0] - 1 < 0.005
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("problem", PROBLEMS)
@@ -51,9 +91,7 @@ def test_logistic_reaches_the_float64_objective_on_a_gpu(tmp_path, problem, prec
 @pytest.fixture
 def scikit_learn_as_cuml(monkeypatch):
     """cuML shares scikit-learn's interface, so its adapter can run on a CPU with that estimator."""
-    monkeypatch.setattr(
-        solving, "solve_logistic", partial(solve_with_estimator, estimator=LogisticRegression)
-    )
+    monkeypatch.setattr(solving, "solve", partial(solve_with_estimator, estimator=LogisticRegression))
 
 
 @pytest.mark.parametrize("problem", ["plain", "two classes", "more features than rows", "separable"])

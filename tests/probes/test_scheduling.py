@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tunnelprobe import fit
 from tunnelprobe.cluster import Cluster, _local_cluster
 from tunnelprobe.kernels.native import runnable_builds
-from tunnelprobe.probes import lbfgs, run, scheduling, settings, solving
+from tunnelprobe.probes import lbfgs, run, scheduling, solving
+from tunnelprobe.probes.solvers import SOLVERS
 
 
 def test_small_jobs_run_side_by_side_though_a_large_one_takes_the_whole_budget(tmp_path, monkeypatch):
@@ -21,11 +23,11 @@ def test_small_jobs_run_side_by_side_though_a_large_one_takes_the_whole_budget(t
     caches = [make_data(*size).write(tmp_path / f"{name}.zarr") for name, size in sizes.items()]
     meeting, solve, budgets = threading.Barrier(2, timeout=60), scheduling.solve_job, {}
 
-    def watched(tasks, space):
-        budgets[name := tasks[0].row["backbone"]] = space.budget
+    def watched(job, space):
+        budgets[name := job.tasks[0].row["backbone"]] = space.budget
         if name != "large":
             meeting.wait()
-        return solve(tasks, space)
+        return solve(job, space)
 
     monkeypatch.setattr(scheduling, "solve_job", watched)
     monkeypatch.setattr(scheduling, "usable_cores", lambda: 2)
@@ -90,7 +92,7 @@ def test_a_schedulers_jobs_are_sized_for_its_workers_device(tmp_path, monkeypatc
 def test_a_solvers_revision_is_its_own(tmp_path, monkeypatch):
     cache = make_data().write(tmp_path / "c.zarr")
     before = fit(cache, solver=["ridge", "knn"])["probe_key"]
-    monkeypatch.setitem(settings.REVISIONS, "ridge", 99)
+    monkeypatch.setitem(SOLVERS, "ridge", replace(SOLVERS["ridge"], revision=99))
     assert (fit(cache, solver=["ridge", "knn"])["probe_key"] == before).to_list() == [False, True]
 
 

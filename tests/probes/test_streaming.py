@@ -17,7 +17,7 @@ from probe_problems import Data, exported_objective, make_data, reference_logist
 from tunnelprobe import InputError, fit, load_probe
 from tunnelprobe.cache.reading import StoredFeatures, open_cache
 from tunnelprobe.kernels import twins
-from tunnelprobe.probes import adamw, features, lbfgs, reader, scheduling
+from tunnelprobe.probes import adamw, batch, features, lbfgs, logistic, reader, results, scheduling, solvers
 from tunnelprobe.probes.memory import Shape, check_budget, plan_memory
 from tunnelprobe.probes.settings import AdamWOptions, LogisticOptions, NeighborOptions, RidgeOptions
 
@@ -67,7 +67,7 @@ def test_a_streamed_layer_gives_the_resident_result(tmp_path, tall, rows_read, s
         assert torch.allclose(load_probe(streamed).weight, load_probe(resident).weight, atol=1e-5)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["auto", "float32", "bfloat16"])
 @pytest.mark.parametrize("disk", ["roomy", "absent", "filling"])
 @pytest.mark.long
 def test_blocks_past_the_budget_wait_on_disk_if_there_is_room(
@@ -131,7 +131,7 @@ def test_polling_seldom_as_on_a_gpu_changes_nothing(tmp_path, monkeypatch):
 
 
 def use_passes(monkeypatch, passes):
-    for module in (adamw, features, lbfgs, reader):
+    for module in (adamw, batch, features, lbfgs, logistic, reader, results):
         monkeypatch.setattr(module, "passes_for", lambda device: passes)
 
 
@@ -160,9 +160,10 @@ def test_the_solvers_run_on_the_cuda_source(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("options", [LogisticOptions(), RidgeOptions(), NeighborOptions(), AdamWOptions()])
 def test_imagenet_is_accepted_with_eight_gigabytes_and_is_resident_on_a_large_gpu(options):
-    shape, rows = Shape(1_281_167, 0, 50_000, 8192, 1000, 2, 512), 1_331_167
-    check_budget(8 * 10**9, [(shape, options)], given=True)
-    large = plan_memory(shape, options, 1, "cuda", 56 * 10**9, stored_rows=rows, working_bytes=4)
+    shape = Shape(1_281_167, 0, 50_000, 8192, 1000, 2, 512)
+    needs = solvers.SOLVERS[options.name].needs(shape, options, torch.device("cpu"))
+    check_budget(8 * 10**9, [needs], given=True)
+    large = plan_memory(needs, 1, "cuda", 56 * 10**9, stored_bytes=2 * shape.n_rows * shape.width)
     assert large.keep_stored or large.spare_bytes > 4 * shape.n_train * 8192
 
 
@@ -188,7 +189,7 @@ for options in json.loads(sys.argv[3]):
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak of memory")
 @pytest.mark.long
 def test_the_measured_peak_follows_the_budget_and_not_the_layer(tmp_path):
-    """The layer takes 123 MB as float32."""
+    """The layer takes 61 MB as it is stored, and four classes need no other copy of it."""
     small = make_data(width=512).write(tmp_path / "small.zarr")
     large = make_data((15_000,) * 4, width=512).write(tmp_path / "large.zarr", store="float16")
     runs = [
@@ -199,7 +200,7 @@ def test_the_measured_peak_follows_the_budget_and_not_the_layer(tmp_path):
     ]
     command = [sys.executable, "-c", PEAK, small, large, json.dumps(runs)]
     resident, *streamed = map(int, subprocess.check_output(command, text=True).split())
-    assert resident > 123e6
+    assert 61e6 < resident < 123e6
     assert max(streamed) < 1.5 * 40e6, streamed
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tunnelprobe.backbones.paper import build_paper_model
 from tunnelprobe.cluster import Cluster
 from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.probes import solving
-from tunnelprobe.probes.settings import REVISIONS
+from tunnelprobe.probes.solvers import SOLVERS
 from tunnelprobe.study.run import run_study
 from tunnelprobe.study.summary import disk_needed
 
@@ -256,9 +257,9 @@ def test_the_digits_study_runs(cli, tmp_path):
 
 def test_a_raised_solver_revision_fits_again(finished, no_report, monkeypatch):
     before = set(pl.read_parquet(finished / "out/probes.parquet")["probe_key"])
-    monkeypatch.setitem(REVISIONS, "knn", 99)
+    monkeypatch.setitem(SOLVERS, "knn", dataclasses.replace(SOLVERS["knn"], revision=99))
     assert not having(run(finished, dry_run=True), "changed")
-    monkeypatch.setitem(REVISIONS, "ridge", 99)
+    monkeypatch.setitem(SOLVERS, "ridge", dataclasses.replace(SOLVERS["ridge"], revision=99))
     assert {job.split()[0] for job in having(run(finished), "ran")} == {"fit"}
     after = set(pl.read_parquet(finished / "out/probes.parquet")["probe_key"])
     assert len(after) == len(before) and not after & before
