@@ -18,12 +18,14 @@ from torch.nn.functional import interpolate
 from tunnelprobe.data.conversion import UnsuitedImageError, white_of
 from tunnelprobe.data.dataset import Pixels
 from tunnelprobe.data.input_options import sides
+from tunnelprobe.data.jpeg import read_jpeg_header
 from tunnelprobe.data.limits import UnreadableImageError, check_pixels
 from tunnelprobe.data.preprocessing import Framing, Preprocessing
 from tunnelprobe.data.tiff import samples_of
 
 # Pillow knows more formats, but some of them start other programs or are recognised by guesswork.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+_JPEG_START = b"\xff\xd8"
 _END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 # Transparency, animation, and three places for an orientation, which may come after the pixels.
 _PNG_EXTRAS = (b"tRNS", b"acTL", b"eXIf", b"XML:com.adobe.xmp", b"Raw profile type exif")
@@ -38,12 +40,13 @@ class Orientation:
 
     @classmethod
     def of_tag(cls, value: int) -> "Orientation":
-        return _EXIF_ORIENTATIONS.get(value, cls())
+        return _EXIF_ORIENTATIONS.get(value, UPRIGHT)
 
     def upright(self, pixels: NDArray[Any]) -> NDArray[Any]:
         return np.ascontiguousarray(np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self.flips))
 
 
+UPRIGHT = Orientation()
 _EXIF_ORIENTATIONS = {
     2: Orientation(False, (1,)),
     3: Orientation(False, (0, 1)),
@@ -60,11 +63,28 @@ def decode_pixels(image: bytes | Pixels) -> Pixels:
     if not isinstance(image, bytes):
         check_pixels(*image.shape[:2])
         return _as_rgb(image)
-    header = open_header(image)
-    if is_plain(header, image) and header.format != "PNG" and (decode_jpeg := _torchvision_decoder()):
+    decode_jpeg = _torchvision_decoder() if image.startswith(_JPEG_START) else None
+    if decode_jpeg is not None and (header := plain_header(image)) is not None:
+        _, _, turn = header
         with suppress(RuntimeError):  # Pillow is more lenient, and says better what is wrong
-            return orientation(header).upright(decode_jpeg(image))
-    return pillow_pixels(header)
+            return turn.upright(decode_jpeg(image))
+    return pillow_pixels(open_header(image))
+
+
+def plain_header(data: bytes) -> tuple[int, int, Orientation] | None:
+    """Return the stored height and width and the orientation of a file on which all decoders agree.
+
+    It is None for any other image. Raises OSError if the header is damaged, or the image is too large.
+    """
+    common = read_jpeg_header(data)
+    if common is not None:
+        height, width, tag = common
+        check_pixels(height, width)
+        return height, width, Orientation.of_tag(tag)
+    header = open_header(data)
+    if not is_plain(header, data):
+        return None
+    return header.height, header.width, orientation(header)
 
 
 def pillow_values(image: Image.Image) -> NDArray[Any]:
@@ -136,11 +156,11 @@ def is_plain(header: Image.Image, data: bytes) -> bool:
 
 def orientation(header: Image.Image) -> Orientation:
     if header.format == "TIFF" or not header.info.keys() & {"exif", "xmp", "Raw profile type exif"}:
-        return Orientation()  # Pillow turns a TIFF as it loads it
+        return UPRIGHT  # Pillow turns a TIFF as it loads it
     try:
         return Orientation.of_tag(header.getexif().get(ExifTags.Base.Orientation, 1))
     except (OSError, SyntaxError, TypeError, ValueError, struct.error):  # damaged metadata on sound pixels
-        return Orientation()
+        return UPRIGHT
 
 
 def checked_framing(height: int, width: int, preprocessing: Preprocessing) -> Framing:

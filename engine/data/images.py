@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from tunnelprobe.data.dataset import Pixels, RawImage
@@ -33,15 +34,26 @@ class FileImages:
 
     def read(self, index: int) -> RawImage:
         try:
-            with Path(self.locate(index)).open("rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                check_file_size(size)
-                return file.read(size)
+            file = os.open(self.locate(index), os.O_RDONLY)  # a file object costs more than the read
         except ValueError as error:  # a manifest's path that the locale cannot encode
             raise OSError(f"its name is not valid here ({error})") from error
+        try:
+            size = os.fstat(file).st_size
+            check_file_size(size)
+            content = os.read(file, size)
+            while len(content) < size and (rest := os.read(file, size - len(content))):
+                content += rest
+            return content
+        finally:
+            os.close(file)
 
     def locate(self, index: int) -> str:
-        return os.path.join(self.root, self.paths[index])  # noqa: PTH118
+        path = self.paths[index]
+        return path if path.startswith(os.sep) else self._prefix + path
+
+    @cached_property
+    def _prefix(self) -> str:
+        return os.path.join(self.root, "")  # noqa: PTH118 (it ends in one separator)
 
     def sizes(self, indices: Sequence[int]) -> list[int]:
         return [file_status(self.locate(index))[0] for index in indices]

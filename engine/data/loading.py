@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tunnelprobe.allocator import reusing_memory
 from tunnelprobe.data.channels import EIGHT_BIT_RGB, Decoding
 from tunnelprobe.data.conversion import UnsuitedImageError
-from tunnelprobe.data.dali import DaliDecoder, Encoded, prepare
+from tunnelprobe.data.dali import QUEUE_DEPTH, DaliDecoder, Decodes, Encoded, prepare
 from tunnelprobe.data.dataset import Content, ImageSplit, Pixels, digest
 from tunnelprobe.data.decoding import resize_and_crop
 from tunnelprobe.data.input_options import sides
@@ -29,8 +29,10 @@ from tunnelprobe.extras import is_installed, require
 
 Loader = Literal["dali", "torch"]
 Frame = Callable[[int, Pixels], Pixels]  # from a row and its whole image, the part that is used
+T = TypeVar("T")
 
 _ROWS_A_TASK = 8
+_FILES_A_TASK = 32  # for DALI, where a task only reads files
 _MAX_THREADS = 32
 
 
@@ -53,10 +55,6 @@ class Decoded:
         """For a skipped row that may not be left out. `otherwise` follows the remedy for a damaged one."""
         remedy = self.remedies.get(row, (f"Repair or remove the {self.modality.noun}", otherwise))
         return InputError(f"Cannot read {split.locate(row)}: {self.skipped[row]}. ", *remedy, ".")
-
-
-# Starts work on a span of rows, and returns the function that waits for its batch.
-_Begin = Callable[[Sequence[int]], Callable[[], Decoded]]
 
 
 def choose_loader(name: str, device: torch.device | str) -> Loader:
@@ -87,8 +85,8 @@ def load_batches(
     threads = threads or min(usable_cores(), _MAX_THREADS)
     spans = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
     if choose_loader(loader, device) == "dali" and not decoding.full_depth:  # DALI's part is 8-bit RGB
-        return _ahead(
-            _dali_loader(split, preprocessing, decoding, device, batch_size, threads), spans, threads
+        return _in_background(
+            _load_with_dali(split, spans, preprocessing, decoding, device, batch_size, threads)
         )
     return load_framed(
         split,
@@ -123,19 +121,21 @@ def load_framed(
         return partial(reading.batch, pixels)
 
     with _threads(threads) as pool:
-        yield from _ahead(nullcontext(partial(begin, pool)), spans, threads)
+        yield from read_ahead(partial(begin, pool), spans, max(2, _spans_to_fill(threads, spans)))
 
 
-def _ahead(
-    engine: AbstractContextManager[_Begin], spans: Sequence[Sequence[int]], threads: int
-) -> Generator[Decoded, None, None]:
-    ahead = max(2, -(-2 * threads * _ROWS_A_TASK // max(map(len, spans), default=1)))
-    with engine as begin:
-        yield from read_ahead(begin, spans, ahead)
+def _spans_to_fill(threads: int, spans: Sequence[Sequence[int]]) -> int:
+    """Return how many spans hold two tasks for each thread."""
+    return -(-2 * threads * _ROWS_A_TASK // max(map(len, spans), default=1))
 
 
-def read_ahead(begin: _Begin, spans: Sequence[Sequence[int]], ahead: int) -> Generator[Decoded, None, None]:
-    """Each span's batch in turn, with work begun on the `ahead` spans after it."""
+def read_ahead(
+    begin: Callable[[Sequence[int]], Callable[[], T]], spans: Sequence[Sequence[int]], ahead: int
+) -> Generator[T, None, None]:
+    """Yield each span's batch in turn, with work begun on the `ahead` spans after it.
+
+    `begin` starts the work on a span of rows, and returns the function that waits for its batch.
+    """
     waiting = iter(spans)
     with reusing_memory():
         pending = deque(map(begin, islice(waiting, ahead)))
@@ -152,8 +152,8 @@ def check_gpu_decoder(device: torch.device | str) -> float:
     """
     preprocessing = paper_preprocessing(224)
     images = {seed: prepare(photo_like_jpeg(seed), preprocessing) for seed in range(8)}
-    decoder = DaliDecoder(preprocessing, torch.device(device), len(images), threads=2)
-    decoder.finish(images, len(images))
+    with closing(DaliDecoder(preprocessing, torch.device(device), len(images), threads=2)) as decoder:
+        decoder.finish(decoder.start(images, len(images)))
     if len(decoder.differences) < len(images):
         raise TunnelprobeError(f"DALI cannot decode ordinary JPEGs on {device}. Use --loader torch.")
     return max(decoder.differences)
@@ -169,19 +169,24 @@ class _Reading:
         content: Content,
         span: Sequence[int],
         use: Callable[[int, bytes | Pixels], None],
+        rows_a_task: int = _ROWS_A_TASK,
     ) -> None:
         self.span, self._content = span, content
         self._remedies: dict[int, tuple[object, ...]] = {}
         self.skipped: dict[int, str] = {}
         self._digests = dict.fromkeys(span, digest(b""))
         self._tasks: list[Future[None]] = [
-            pool.submit(self._read, split, start, use) for start in range(0, len(span), _ROWS_A_TASK)
+            pool.submit(self._read, split, start, start + rows_a_task, use)
+            for start in range(0, len(span), rows_a_task)
         ]
 
-    def _read(self, split: ImageSplit, start: int, use: Callable[[int, bytes | Pixels], None]) -> None:
-        for position, row in enumerate(self.span[start : start + _ROWS_A_TASK], start):
+    def _read(
+        self, split: ImageSplit, start: int, stop: int, use: Callable[[int, bytes | Pixels], None]
+    ) -> None:
+        for position, row in enumerate(self.span[start:stop], start):
             try:
-                image = self._content(split.read(row), split.locate(row))
+                raw = split.read(row)
+                image = raw if isinstance(raw, bytes) else self._content(raw, split.locate(row))
                 self._digests[row] = digest(image)
                 use(position, image)
             except OSError as error:
@@ -213,31 +218,57 @@ def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-@contextmanager
-def _dali_loader(
+def _load_with_dali(
     split: ImageSplit,
+    spans: Sequence[Sequence[int]],
     preprocessing: Preprocessing,
     decoding: Decoding,
     device: torch.device,
     batch_size: int,
     threads: int,
-) -> Iterator[_Begin]:
-    decoder = DaliDecoder(preprocessing, device, batch_size, threads)
+) -> Generator[Decoded, None, None]:
+    """Yield each span's batch, while DALI decodes the next and threads read the files after that."""
+    Images = dict[int, Encoded | Pixels]  # by position
+    # Larger tasks cost less of Python's time, as long as each thread still gets one.
+    files_a_task = min(_FILES_A_TASK, max(_ROWS_A_TASK, batch_size // threads))
 
-    def collect(images: dict[int, Encoded | Pixels], position: int, image: bytes | Pixels) -> None:
-        images[position] = prepare(image, preprocessing, decoding)
+    def begin(span: Sequence[int]) -> Callable[[], tuple[_Reading, Images]]:
+        images: Images = {}
 
-    def finish(reading: _Reading, images: dict[int, Encoded | Pixels]) -> Decoded:
-        reading.wait()
-        pixels, failures = decoder.finish(images, len(reading.span))
-        reading.skipped |= {reading.span[position]: reason for position, reason in failures.items()}
+        def keep(position: int, image: bytes | Pixels) -> None:
+            images[position] = prepare(image, preprocessing, decoding)
+
+        reading = _Reading(pool, split, decoding.content, span, keep, files_a_task)
+        return lambda: (reading, images)
+
+    def finish(reading: _Reading, batch: Decodes) -> Decoded:
+        pixels = decoder.finish(batch)
+        for position, reason in batch.failures.items():
+            reading.skipped[reading.span[position]] = reason
         return reading.batch(pixels)
 
-    def begin(span: Sequence[int]) -> Callable[[], Decoded]:
-        images: dict[int, Encoded | Pixels] = {}
-        return driver.submit(
-            finish, _Reading(pool, split, decoding.content, span, partial(collect, images)), images
-        ).result
+    with (
+        closing(DaliDecoder(preprocessing, device, batch_size, threads)) as decoder,
+        _threads(threads) as pool,
+        closing(read_ahead(begin, spans, _spans_to_fill(threads, spans))) as readings,
+    ):
+        started: deque[tuple[_Reading, Decodes]] = deque()
+        for reading, images in readings:
+            reading.wait()
+            started.append((reading, decoder.start(images, len(reading.span))))
+            if len(started) == QUEUE_DEPTH:
+                yield finish(*started.popleft())
+        while started:
+            yield finish(*started.popleft())
 
-    with _threads(1) as driver, _threads(threads) as pool:
-        yield begin
+
+def _in_background(batches: Generator[Decoded, None, None]) -> Generator[Decoded, None, None]:
+    """Yield the same batches, each made in another thread while the one before it is used."""
+    with _threads(1) as driver:
+        try:
+            following = driver.submit(next, batches, None)
+            while (batch := following.result()) is not None:
+                following = driver.submit(next, batches, None)
+                yield batch
+        finally:
+            driver.submit(batches.close).result()

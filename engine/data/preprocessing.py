@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunnelprobe.data.input_options import MAX_SIZE, Size, as_size, sides, size_text
 from tunnelprobe.errors import Flag, InputError
@@ -25,8 +25,7 @@ _CIFAR_STATISTICS = {
 _CIFAR_SIDE = 32
 
 
-@dataclass(frozen=True)
-class Framing:
+class Framing(NamedTuple):
     """The size that one image is resized to, and the corner of the part cropped from that."""
 
     height: int

@@ -201,7 +201,7 @@ def test_reading_ahead_is_bounded_and_closing_ends_the_threads(tmp_path, loader)
     for _ in range(3):
         assert next(stream).values.is_contiguous(memory_format=torch.channels_last)
     stream.close()
-    assert 48 <= len(reads) <= 80
+    assert 48 <= len(reads) <= (112 if loader[0] == "dali" else 80)
     assert not [thread for thread in threading.enumerate() if "tunnelprobe-loader" in thread.name]
 
 
@@ -220,19 +220,79 @@ def test_dali_itself_decodes_ordinary_jpegs(device):
 
 @needs_dali
 def test_a_dali_crop_that_is_one_pixel_off_is_caught_at_run_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(dali, "Framing", lambda h, w, top, left: decoding.Framing(h, w, top, left + 1))
+    def shifted(*arguments):
+        framing = decoding.checked_framing(*arguments)
+        return framing._replace(left=framing.left + 1)
+
+    monkeypatch.setattr(dali, "checked_framing", shifted)
     with pytest.raises(TunnelprobeError, match=r"differs from the torch loader.*--loader torch"):
         loaded(split_of(tmp_path, {"a.jpg": encoded(picture(0), "JPEG")}), RECIPE, ("dali", "cpu"))
 
 
 @needs_dali
 def test_a_file_that_dali_rejects_goes_through_pillow_in_order(tmp_path, monkeypatch):
-    monkeypatch.setattr(dali, "is_plain", lambda header, data: True)  # DALI has no GIF decoder
+    monkeypatch.setattr(decoding, "is_plain", lambda header, data: True)  # DALI has no GIF decoder
     files = {f"{row}": encoded(picture(row), "GIF" if row in (1, 4) else "PNG") for row in range(7)}
     expected = [opened(data).convert("RGB") for data in files.values()]
     with pytest.warns(TunnelprobeWarning, match="DALI failed on an image that the torch loader") as caught:
         assert_loads_as(tmp_path, files, expected, ("dali", "cpu"))
     assert sum(one.category is TunnelprobeWarning for one in caught) == 1
+
+
+@pytest.mark.parametrize("loader", [LOADERS[1], LOADERS[3]])
+@pytest.mark.parametrize("pixels_a_run", [5000, 10**8])
+@pytest.mark.parametrize("damaged", [{0}, {3, 4}, {2, 6, 10}, {4, 5, 6, 7}, {13}])
+def test_runs_queued_behind_a_failure_keep_their_rows(tmp_path, monkeypatch, loader, pixels_a_run, damaged):
+    files = {f"{row}": encoded(picture(row), "BMP" if row == 9 else "PNG") for row in range(14)}
+    whole = loaded(split_of(tmp_path, files), RECIPE, loader)
+    for row in damaged:  # each still looks whole, so it reaches DALI
+        png = files[f"{row}"]
+        files[f"{row}"] = png[:60] + bytes(len(png) - 72) + png[-12:]
+    monkeypatch.setattr(dali, "_PIXELS_A_RUN", pixels_a_run)
+    found = list(batches(split_of(tmp_path, files), RECIPE, loader))
+    sound = sorted(set(range(14)) - damaged)
+    assert [row for batch in found for row in batch.skipped] == sorted(damaged)
+    assert [row for batch in found for row in batch.rows] == sound
+    pixels = torch.cat([batch.values for batch in found]).permute(0, 2, 3, 1).cpu().numpy()
+    assert np.array_equal(pixels, whole[sound])
+
+
+@needs_dali
+def test_dali_has_its_next_run_before_one_is_collected(tmp_path, monkeypatch):
+    from nvidia.dali import Pipeline
+
+    calls = []
+    for name in ("schedule_run", "outputs"):
+        method = getattr(Pipeline, name)
+        monkeypatch.setattr(Pipeline, name, lambda self, n=name, m=method: calls.append(n) or m(self))
+    loaded(
+        split_of(tmp_path, {f"{row}": encoded(picture(row)) for row in range(16)}), RECIPE, ("dali", "cpu")
+    )
+    assert calls[-8:] == ["schedule_run", *["schedule_run", "outputs"] * 3, "outputs"]
+
+
+@needs_dali
+def test_a_run_that_dali_drops_is_an_error(tmp_path, monkeypatch):
+    from nvidia.dali import Pipeline
+
+    outputs = Pipeline.outputs
+    monkeypatch.setattr(Pipeline, "outputs", lambda self: outputs(self) and outputs(self))
+    with pytest.raises(TunnelprobeError, match="other images than were due"):
+        loaded(split_of(tmp_path, {"a": encoded(picture(0))}), RECIPE, ("dali", "cpu"))
+
+
+def test_a_failure_in_a_reading_thread_reaches_the_caller(tmp_path, loader):
+    split = split_of(tmp_path, {"a": encoded(picture(0))})
+
+    class Failing:
+        locate = str
+
+        def read(self, index):
+            return split.read(0) if index != 37 else {}["a bug"]
+
+    with pytest.raises(KeyError, match="a bug"):
+        list(batches(replace(split, images=Failing(), indices=range(40)), RECIPE, loader))
+    assert not [thread for thread in threading.enumerate() if "tunnelprobe-loader" in thread.name]
 
 
 def break_dali(monkeypatch, method, error):
@@ -248,7 +308,7 @@ def break_dali(monkeypatch, method, error):
 
 
 @needs_dali
-@pytest.mark.parametrize("method", ["build", "run"])
+@pytest.mark.parametrize("method", ["build", "schedule_run", "outputs"])
 @pytest.mark.parametrize(
     "error",
     [  # as worded in DALI's libraries
@@ -262,16 +322,16 @@ def test_dali_out_of_memory_is_not_taken_for_a_bad_file(tmp_path, monkeypatch, m
     calls = break_dali(monkeypatch, method, error)
     with pytest.raises(torch.OutOfMemoryError):
         loaded(split_of(tmp_path, {"a": encoded(picture(0))}), RECIPE, ("dali", "cpu"))
-    assert len(calls) == 1
+    assert 1 <= len(calls) <= 1 + dali.QUEUE_DEPTH  # closing waits for each run in the queue
 
 
 @needs_dali
 def test_a_broken_decoder_is_named_at_once_and_not_taken_for_bad_files(tmp_path, monkeypatch):
-    calls = break_dali(monkeypatch, "run", RuntimeError("nvJPEG error (6): execution failed"))
+    calls = break_dali(monkeypatch, "outputs", RuntimeError("nvJPEG error (6): execution failed"))
     split = split_of(tmp_path, {str(row): encoded(picture(0)) for row in range(32)})
     with pytest.raises(TunnelprobeError, match=r"ordinary JPEG.*execution failed.*--loader torch"):
         loaded(split, RECIPE, ("dali", "cpu"), batch_size=32)
-    assert len(calls) == 2
+    assert len(calls) == 1 + dali.QUEUE_DEPTH
 
 
 def test_choosing_a_loader(monkeypatch):

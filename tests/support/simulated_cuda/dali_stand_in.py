@@ -21,9 +21,9 @@ def install():
             super().__init__(device_id=None, **options)
             self.on_device = device_id is not None
 
-        def run(self, **inputs):
+        def outputs(self, *arguments):
             _thread.on_device = self.on_device
-            return super().run(**inputs)
+            return super().outputs(*arguments)
 
     def borrow(output):
         return claim(from_dlpack(output)) if _thread.on_device else from_dlpack(output)

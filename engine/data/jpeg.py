@@ -1,0 +1,105 @@
+"""The header of a common JPEG, read in a few microseconds. Whatever is unusual is left to Pillow.
+
+A JPEG is a run of segments, each with a marker and a length, up to the scan that holds its pixels.
+"""
+
+import struct
+from typing import NamedTuple
+
+_START = b"\xff\xd8"
+_END = b"\xff\xd9"
+_MARKER_AND_LENGTH = struct.Struct(">HH").unpack_from
+_FRAME = struct.Struct(">BHHB").unpack_from  # bits in a sample, height, width, components
+
+_SCAN = 0xFFDA
+_FRAMES = frozenset({0xFFC0, 0xFFC1, 0xFFC2})  # baseline, extended and progressive
+_QUANTIZATION = 0xFFDB
+_TABLE_BYTES = 65  # of an 8-bit quantization table, with its number
+_METADATA = 0xFFE1  # EXIF or XMP
+# Huffman tables, the restart interval, comments, and the data of other applications, such as thumbnails.
+_IRRELEVANT = frozenset({0xFFC4, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}) - {_METADATA}
+
+_EXIF = b"Exif\0\0"
+_XMP_ORIENTATION = b"tiff:Orientation"
+_BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
+_ENTRY_BYTES = 12
+_ORIENTATION_TAG = 0x0112
+_SHORT = 3
+_TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8}
+
+
+class JpegHeader(NamedTuple):
+    """The size of the stored pixels, and the EXIF `orientation` that turns them upright, or 1."""
+
+    height: int
+    width: int
+    orientation: int
+
+
+def read_jpeg_header(data: bytes) -> JpegHeader | None:
+    """Return the header of a whole 8-bit grey or colour JPEG, and None for any other file."""
+    if not data.startswith(_START) or not data.endswith(_END):
+        return None
+    try:
+        return _read_segments(data)
+    except (struct.error, ValueError):  # a segment is cut short, or its metadata are unusual
+        return None
+
+
+def _read_segments(data: bytes) -> JpegHeader | None:
+    height = 0
+    width = 0
+    exif = None
+    xmp_has_orientation = False
+    end = len(_START)
+    while True:
+        marker, length = _MARKER_AND_LENGTH(data, end)
+        start = end + 4
+        end += length + 2  # a length under 2 leads to no marker, and so ends the search
+        if marker in _IRRELEVANT:
+            continue
+        if marker == _SCAN:
+            break
+        if marker == _QUANTIZATION:
+            if (end - start) % _TABLE_BYTES:
+                return None
+        elif marker in _FRAMES and not height:
+            bits, height, width, components = _FRAME(data, start)
+            if bits != 8 or components not in (1, 3) or length != 8 + 3 * components or not height:
+                return None
+        elif marker == _METADATA and not data.startswith(_EXIF, start):
+            xmp_has_orientation |= data.find(_XMP_ORIENTATION, start, end) >= 0
+        elif marker == _METADATA and exif is None:
+            exif = data[start + len(_EXIF) : end]
+        else:
+            return None
+    if not width or end > len(data):
+        return None
+    orientation = None if exif is None else _exif_orientation(exif)
+    if orientation is None and xmp_has_orientation:
+        return None
+    return JpegHeader(height, width, orientation or 1)
+
+
+def _exif_orientation(tiff: bytes) -> int | None:
+    """Return the orientation in the first directory, if it has one. The second is the thumbnail's.
+
+    Raises ValueError or struct.error if the directory is damaged, since readers then differ.
+    """
+    order = _BYTE_ORDERS.get(tiff[:4])
+    if order is None:
+        raise ValueError("The byte order is unknown.")
+    (directory,) = struct.unpack_from(order + "I", tiff, 4)
+    (n_entries,) = struct.unpack_from(order + "H", tiff, directory)
+    (entries,) = struct.unpack_from(f"{n_entries * _ENTRY_BYTES}s", tiff, directory + 2)
+    orientation = None
+    for tag, kind, count, value in struct.iter_unpack(order + "HHII", entries):
+        if tag == _ORIENTATION_TAG:
+            if kind != _SHORT or count != 1:
+                raise ValueError("The orientation is not one short integer.")
+            orientation = value & 0xFFFF if order == "<" else value >> 16
+            continue
+        n_bytes = count * _TYPE_BYTES.get(kind, 8)
+        if n_bytes > 4 and value + n_bytes > len(tiff):  # the value of a long entry is its offset
+            raise ValueError("An entry lies outside the segment.")
+    return orientation
