@@ -10,18 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor
+from tunnelprobe.backbones.float16 import WidenedProducts
 from tunnelprobe.backbones.folding import folded
-from tunnelprobe.backbones.lanes import Run, side_by_side, twin_of
+from tunnelprobe.backbones.lanes import Run, RunAll, side_by_side, twin_of
 from tunnelprobe.backbones.layers import Layer, LayerPlan
 from tunnelprobe.backbones.lengths import ByLength
 from tunnelprobe.backbones.linear import OnednnLinear, gains
 from tunnelprobe.backbones.pooling import pool
 from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.modalities import IMAGE, TEXT
-from tunnelprobe.devices import exact_float32
+from tunnelprobe.devices import exact_float32, is_out_of_memory
 from tunnelprobe.errors import Flag, InputError
 
-__all__ = ["Run", "tapped"]
+_HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 _Graph = Callable[..., dict[str, Tensor]]  # of the inputs' tensors
 
@@ -33,9 +34,9 @@ class _Finished(BaseException):
 class _Taps:
     """Hooks that fill one dictionary of features for each batch."""
 
-    def __init__(self, backbone: Backbone, plan: LayerPlan, precision: str, weights: list[Tensor]) -> None:
+    def __init__(self, backbone: Backbone, plan: LayerPlan, weights: list[Tensor]) -> None:
         self._weights, self._nouns = weights, backbone.encoder.modality.nouns
-        self._backbone, self._bfloat16 = backbone, precision == "bfloat16"
+        self._backbone = backbone
         self._layers = {(layer.module, layer.side, layer.call): layer for layer in plan.layers}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._features: dict[str, Tensor] = {}
@@ -43,7 +44,8 @@ class _Taps:
         self._n_tokens: int | None = None
         self._mask: Tensor | None = None
         self._channels_last = True
-        self.products: AbstractContextManager[object] = nullcontext()  # how linear layers are computed
+        # By precision, how matrix products are computed, where that is not left to torch.
+        self.products: dict[str, AbstractContextManager[object]] = {}
 
     def attach(self, stack: ExitStack) -> None:
         for path, side in {(path, side) for path, side, _ in self._layers}:
@@ -116,42 +118,36 @@ class _Taps:
             )  # fmt: skip
         return self._mask[:, :: given // own]
 
-    def exact(self, inputs: Inputs) -> dict[str, Tensor]:
-        """The same pass in float32."""
-        asked, self._bfloat16 = self._bfloat16, False
-        try:
-            return self.run(inputs)
-        finally:
-            self._bfloat16 = asked
-
-    def run(self, inputs: Inputs) -> dict[str, Tensor]:
+    def run(self, inputs: Inputs, precision: str) -> dict[str, Tensor]:
         """One batch, in the fastest form that the model accepts."""
         try:
-            return self._forward(inputs)
-        except torch.OutOfMemoryError:
-            raise
+            return self._forward(inputs, precision)
         except (RuntimeError, IndexError, ValueError, InputError) as error:
+            if is_out_of_memory(error):
+                raise
             if self._channels_last and "view size is not compatible" in str(error):
                 self._channels_last = False
                 for weight in self._weights:
                     # `contiguous` would leave a 1×1 kernel's strides, which also choose the format.
                     weight.data = weight.data.clone(memory_format=torch.contiguous_format)
-                return self.run(inputs)
+                return self.run(inputs, precision)
             if len(inputs) == 1:  # a bare squeeze() drops the batch axis too
                 twice = inputs.mapped(lambda tensor: torch.cat([tensor, tensor]))
-                return {name: rows[:1] for name, rows in self.run(twice).items()}
-            if isinstance(error, InputError) or not self._bfloat16:
+                return {name: rows[:1] for name, rows in self.run(twice, precision).items()}
+            if isinstance(error, InputError) or precision == "float32":
                 raise
             raise InputError(
-                f"{self._backbone.spec} fails in bfloat16 ({error}). Use --precision float32."
+                f"{self._backbone.spec} fails in {precision} ({error}). Use --precision float32."
             ) from error
 
-    def _forward(self, inputs: Inputs) -> dict[str, Tensor]:
+    def _forward(self, inputs: Inputs, precision: str) -> dict[str, Tensor]:
         self._counts.clear()
         self._features, self._n_rows, self._mask = {}, len(inputs), inputs.mask
         self._n_tokens = inputs.arguments[0].shape[1] if self._backbone.encoder.modality == TEXT else None
-        autocast = torch.autocast(inputs.arguments[0].device.type, torch.bfloat16, enabled=self._bfloat16)
-        with torch.no_grad(), exact_float32(), autocast, self.products, suppress(_Finished):
+        half = _HALVES.get(precision)
+        autocast = torch.autocast(inputs.arguments[0].device.type, half, enabled=half is not None)
+        products = self.products.get(precision, nullcontext())
+        with torch.no_grad(), exact_float32(), autocast, products, suppress(_Finished):
             self._backbone(
                 inputs.mapped(lambda one: one.contiguous(memory_format=_format(one, self._channels_last)))
             )
@@ -210,6 +206,23 @@ def _format(tensor: Tensor, channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last and tensor.ndim == 4 else torch.contiguous_format
 
 
+class Passes:
+    """A function from inputs to each layer's float32 rows. `at` gives the same pass in any precision."""
+
+    def __init__(self, precision: str, run: Run, make_run: Callable[[str], Run]) -> None:
+        self._precision = precision
+        self._runs = {precision: run}
+        self._make_run = make_run
+
+    def __call__(self, inputs: Inputs) -> dict[str, Tensor]:
+        return self._runs[self._precision](inputs)
+
+    def at(self, precision: str) -> Run:
+        if precision not in self._runs:
+            self._runs[precision] = self._make_run(precision)
+        return self._runs[precision]
+
+
 @contextmanager
 def tapped(
     backbone: Backbone,
@@ -219,7 +232,7 @@ def tapped(
     precision: str = "float32",
     compile: bool = False,
     batch_size: int | None = None,
-) -> Iterator[Run]:
+) -> Iterator[Passes]:
     """Yield a function from inputs to each layer's float32 rows, in their order.
 
     Images must be on the device. Texts and clips are moved there, and run by length, `batch_size` at most.
@@ -237,18 +250,30 @@ def tapped(
         ]  # a pass may change their format, so none is shared
         plain_cpu = device.type == "cpu" and precision == "float32" and not compile
         twin = twin_of(backbone) if by_length and plain_cpu and not kernels else None
-        lanes = [_Taps(one, plan, precision, kernels) for one in (backbone, twin) if one is not None]
+        lanes = [_Taps(one, plan, kernels) for one in (backbone, twin) if one is not None]
         for taps in lanes:
             taps.attach(stack)
             if plain_cpu and gains(backbone.module):
-                taps.products = OnednnLinear(rows_vary=by_length)
+                taps.products["float32"] = OnednnLinear(rows_vary=by_length)
+            if device.type == "cpu" and not compile:
+                taps.products["float16"] = WidenedProducts()
         taps = lanes[0]
         if backbone.encoder.modality == TEXT and precision == "float32":
             # torch then calls oneDNN only for GELU, whose record of each new shape makes the heap grow.
             stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-        if by_length:
-            in_pairs = stack.enter_context(side_by_side([one.run for one in lanes])) if twin else None
-            yield ByLength(taps.run, taps.exact, backbone, device, batch_size, in_pairs)
-        else:
-            yield _Compiled(taps.run) if compile else taps.run
+
+        def plain_run(precision: str, in_pairs: RunAll | None = None) -> Run:
+            run = partial(taps.run, precision=precision)
+            if not by_length:
+                return run
+            exact = partial(taps.run, precision="float32")
+            return ByLength(run, exact, backbone, device, batch_size, in_pairs)
+
+        in_pairs = None
+        if twin is not None:
+            in_pairs = stack.enter_context(
+                side_by_side([partial(lane.run, precision=precision) for lane in lanes])
+            )
+        run = plain_run(precision, in_pairs)
+        yield Passes(precision, _Compiled(run) if compile else run, plain_run)

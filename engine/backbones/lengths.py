@@ -128,7 +128,7 @@ class ByLength:
         if max(map(len, failed)) == 1:
             raise InputError(
                 f"{self._device} has too little memory for one {self._backbone.encoder.modality.noun}. Free "
-                "some, or use a smaller ", Flag("max_length"), ", ", Flag("precision"), " bfloat16 or ",
+                "some, or use a smaller ", Flag("max_length"), ", ", Flag("precision"), " float16 or ",
                 Flag("device"), " cpu.",
             )  # fmt: skip
         self._budget //= 2

@@ -74,12 +74,33 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def claim_cache(cache: Path, header: Header, *, overwrite: bool) -> str:
-    """Make the cache, or check that it is this backbone's. Returns the backbone's id there."""
+def matching_header(cache: Path, headers: Sequence[Header]) -> Header | None:
+    """Return the header whose settings and layers the cache has, if there is a cache and such a header."""
+    if not headers or not (cache / METADATA).exists():
+        return None
+    root = layout.read_root(cache)
+    for header in headers:
+        if root["layers"] == list(header.layers) and not differences(root["settings"], header.settings):
+            return header
+    return None
+
+
+def holds_rows(cache: Path) -> bool:
+    return (cache / METADATA).exists() and any(
+        _has_rows(cache / name) for name in layout.list_datasets(cache)
+    )
+
+
+def claim_cache(cache: Path, header: Header, *, overwrite: bool, also: Sequence[Header] = ()) -> str:
+    """Make the cache, or check that it is this backbone's. Returns the backbone's id there.
+
+    A cache that already has one of the headers in `also` keeps it.
+    """
     check_target(cache)
     cache.mkdir(parents=True, exist_ok=True)
-    attributes = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION, **vars(header)}
     with locked(cache / _LOCK, cache), ExitStack() as datasets:
+        header = matching_header(cache, also) or header
+        attributes = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION, **vars(header)}
         if (cache / METADATA).exists():
             held = open_cache(cache).datasets
             old = layout.read_root(cache)

@@ -2,12 +2,13 @@
 
 import uuid
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from tunnelprobe.backbones.forward import tapped
+from tunnelprobe.backbones.backbone import Backbone
+from tunnelprobe.backbones.layers import LayerPlan
 from tunnelprobe.cluster import Cluster, Job
 from tunnelprobe.data.loading import choose_loader
 from tunnelprobe.data.options import DataOptions
@@ -16,7 +17,8 @@ from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, InputError, TunnelprobeWarning
 from tunnelprobe.extraction.listing import load_planned
 from tunnelprobe.extraction.options import ExtractOptions
-from tunnelprobe.extraction.pipeline import Pipeline
+from tunnelprobe.extraction.pipeline import open_pipeline
+from tunnelprobe.extraction.precision import Sample, Verdict, choose_precision
 from tunnelprobe.extraction.resuming import SplitState
 from tunnelprobe.extraction.shard_writer import Skipped, Stretch
 from tunnelprobe.progress import Tally, without_notes
@@ -42,7 +44,22 @@ class Workers:
         )
         return str(next(self.cluster.run([job])).result())
 
-    def run(self, states: Sequence[SplitState], tallies: Mapping[str, Tally]) -> None:
+    def choose_precision(self, samples: Iterable[Sample]) -> Verdict:
+        """One worker holds the trial for all, so that a cache has one precision."""
+        if self.cluster.device_type(self.options.device) != "cuda":
+            return Verdict("float32")
+        arguments = {
+            "token": self.token,
+            "options": replace(self.options, data={"trial": ""}),  # a source can be large
+            "expected": self.expected,
+            "samples": list(samples),
+        }
+        verdict: Verdict = next(
+            self.cluster.run([Job("choose a precision", _hold_trial, arguments)])
+        ).result()
+        return verdict
+
+    def run(self, precision: str, states: Sequence[SplitState], tallies: Mapping[str, Tally]) -> None:
         """Do each state's missing shards. A failed job does not stop the others, whose shards are kept."""
         jobs, owners = [], {}
         for state in states:
@@ -57,6 +74,7 @@ class Workers:
                     "expected": self.expected,
                     "listing": state.images.listing_fingerprint,
                     "stretch": stretch,
+                    "precision": precision,
                 }
                 jobs.append(Job(name, _run_stretch, arguments))
                 owners[name] = state, len(stretch.rows)
@@ -89,18 +107,27 @@ def _keep(slot: str, key: str, load: Callable[[], T]) -> T:
     return value
 
 
-def _run_stretch(
-    token: str, options: ExtractOptions, expected: list[Any], listing: str, stretch: Stretch
-) -> Skipped:
-    if not stretch.folder.is_dir():
-        raise CacheError(f"A worker cannot see {stretch.folder}. Put the cache on the shared file system.")
+def _backbone(token: str, options: ExtractOptions, expected: list[Any]) -> tuple[Backbone, LayerPlan]:
     backbone, plan = _keep("backbone", token, partial(load_planned, options))
-    widths = {layer.name: layer.width for layer in plan.layers}
-    if [backbone.fingerprint, list(widths)] != expected:
+    if [backbone.fingerprint, [layer.name for layer in plan.layers]] != expected:
         raise InputError(
             f"A worker made another backbone from {backbone.spec} than this process did. "
             "Give every machine the same weights and library versions."
         )
+    return backbone, plan
+
+
+def _hold_trial(token: str, options: ExtractOptions, expected: list[Any], samples: list[Sample]) -> Verdict:
+    backbone, plan = _backbone(token, options, expected)
+    return choose_precision(backbone, plan, samples, resolve_device(options.device), options.batch_size)
+
+
+def _run_stretch(
+    token: str, options: ExtractOptions, expected: list[Any], listing: str, stretch: Stretch, precision: str
+) -> Skipped:
+    if not stretch.folder.is_dir():
+        raise CacheError(f"A worker cannot see {stretch.folder}. Put the cache on the shared file system.")
+    backbone, plan = _backbone(token, options, expected)
     ((name, source),) = options.data.items()
     opening = partial(
         reopen_dataset, source, **options.values(DataOptions), modality=stretch.encoder.modality
@@ -111,14 +138,5 @@ def _run_stretch(
             f"A worker found other rows for {stretch.folder} than this process did. "
             "Put the source on the shared file system, and leave it unchanged during the run."
         )
-    device = resolve_device(options.device)
-    with tapped(
-        backbone,
-        plan,
-        device=device,
-        precision=options.precision,
-        compile=options.compile,
-        batch_size=options.batch_size,
-    ) as forward:
-        pipeline = Pipeline(forward, widths, device, options)
+    with open_pipeline(backbone, plan, precision, options) as pipeline:
         return pipeline.run(images, stretch, lambda _: None)

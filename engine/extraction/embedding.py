@@ -1,14 +1,15 @@
 """Features of new, unlabelled inputs, made exactly as those in a cache were."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import Backbone, Model, is_built_by_name, load_backbone
 from tunnelprobe.cache.reading import Cache, open_cache
@@ -20,7 +21,9 @@ from tunnelprobe.data.modalities import IMAGE, TEXT, Modality, stored_modality
 from tunnelprobe.data.unlabelled import NewInputs, list_unlabelled
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import Flag, InputError, suggest, warn
+from tunnelprobe.extraction.features import Download, Forward, not_finite, one_behind, open_forward
 from tunnelprobe.extraction.provenance import recorded_options
+from tunnelprobe.extraction.storing import columns_of
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import COUNT
 from tunnelprobe.progress import Progress, Tally, without_notes
@@ -124,40 +127,55 @@ class Embedder:
         progress: Progress | None = None,
         task: str = "embed",
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
-        """The readable rows of each batch, and their features on the host."""
-        encoder, n_cut = self.backbone.encoder, 0
+        """Yield the readable rows of each batch, and their finite features on the host."""
+        encoder = self.backbone.encoder
         tally = Tally(progress, task, len(split), encoder.modality.nouns)
-        size = encoder.window(split) or batch_size or encoder.batch_size(device)
-        decoded = encoder.decode(split, range(len(split)), loader="torch", device=device, batch_size=size)
-        with self.running(device, batch_size) as features_of, closing(decoded):
-            for batch in decoded:
-                for row in batch.skipped:
-                    on_unreadable(batch, row)
-                if len(batch.rows):
-                    yield batch.rows.tolist(), features_of(batch.values)
-                tally.add(len(batch.rows) + len(batch.skipped))
-                n_cut += len(batch.cut)
+
+        def source(rows: range, batch_size: int) -> Generator[Decoded, None, None]:
+            decoded = encoder.decode(split, rows, loader="torch", device=device, batch_size=batch_size)
+            with closing(decoded):
+                for batch in decoded:
+                    for row in batch.skipped:
+                        on_unreadable(batch, row)
+                    yield batch
+
+        n_seen = 0
+        n_cut = 0
+        with (
+            self.open(device, batch_size) as forward,
+            closing(
+                forward.batches(encoder, source, range(len(split)), window=encoder.window(split))
+            ) as batches,
+        ):
+            for batch, download in one_behind(
+                ((batch, Download(batch.features)) for batch in batches), device
+            ):
+                (features,) = download.wait()
+                _check_finite(features, forward.widths, batch.rows, split)
+                yield batch.rows, torch.from_numpy(features)
+                tally.add(batch.rows[-1] + 1 - n_seen)
+                n_seen = batch.rows[-1] + 1
+                n_cut += batch.n_cut
+        if n_seen < len(split):  # the last rows are unreadable
+            tally.add(len(split) - n_seen)
         if n_cut:
             warn(describe_cut(n_cut, len(split), encoder.identity()))
 
-    @contextmanager
-    def running(
-        self, device: torch.device, batch_size: int | None = None
-    ) -> Iterator[Callable[[Any], Tensor]]:
-        """Yield a function from decoded values to their features on the host."""
-
-        def features_of(values: Any) -> Tensor:
-            try:
-                features = run(self.backbone.encoder.collate([values.to(device)]))
-            except torch.OutOfMemoryError:
-                problem = f"{device} has too little memory for {len(values)} inputs. Give a lower "
-                raise InputError(problem, Flag("batch_size"), ".") from None
-            return torch.cat([features[layer.name] for layer in self.plan.layers], 1).cpu()
-
-        with tapped(
+    def open(self, device: torch.device, batch_size: int | None = None) -> AbstractContextManager[Forward]:
+        return open_forward(
             self.backbone, self.plan, device=device, precision=self.precision, batch_size=batch_size
-        ) as run:
-            yield features_of
+        )
+
+
+def _check_finite(
+    features: NDArray[np.float32], widths: Mapping[str, int], rows: Sequence[int], split: ImageSplit
+) -> None:
+    finite = np.isfinite(features)
+    if finite.all():
+        return
+    position = int(finite.all(axis=1).argmin())
+    layer = next(name for name, columns in columns_of(widths).items() if not finite[position, columns].all())
+    raise not_finite(layer, split.locate(rows[position]))
 
 
 def _plan(cache: Cache, backbone: Backbone, layer: str) -> LayerPlan:

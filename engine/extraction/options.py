@@ -12,6 +12,8 @@ from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import COUNT, FLAG, choice, pairs
 from tunnelprobe.options import ClusterOptions, DeviceOptions, Option, Options
 
+PRECISIONS = ("float32", "float16", "bfloat16")
+
 
 @dataclass(frozen=True, kw_only=True)
 class StoreOptions(Options):
@@ -26,7 +28,14 @@ class RunOptions(StoreOptions, DeviceOptions):
 
     batch_size: Annotated[int | None, Option(COUNT, "Default: to suit the device.", speed=True)] = None
     loader: Annotated[str, Option(choice("auto", "dali", "torch"), "What decodes the images.")] = "auto"
-    precision: Annotated[str, Option(choice("float32", "bfloat16"), "Of the forward pass.")] = "float32"
+    precision: Annotated[
+        str,
+        Option(
+            choice("auto", *PRECISIONS),
+            "Of the forward pass. auto: the cache's own; else float32 on a CPU, and on a GPU half precision "
+            "if a trial agrees with float32.",
+        ),
+    ] = "auto"
     compile: Annotated[bool, Option(FLAG, "Run the model through torch.compile.", speed=True)] = False
     on_error: Annotated[str, Option(choice("stop", "skip"), "What to do about an unreadable input.")] = "stop"
     dry_run: Annotated[

@@ -1,5 +1,7 @@
 """What a user should know of a dataset's stored rows: those left out, those cut, and those in two splits."""
 
+import logging
+
 import numpy as np
 
 from tunnelprobe.cache.reading import CachedDataset
@@ -28,6 +30,15 @@ def warn_about_rows(dataset: CachedDataset) -> None:
     if n_cut := sum(count_cut(split.records) for split in splits.values()):
         n_rows = sum(split.n_rows for split in splits.values())
         warn(f"{dataset.name}: {describe_cut(n_cut, n_rows, identity)}")
+    if n_redone := sum(
+        record.source.get("redone", 0) for split in splits.values() for record in split.records
+    ):
+        logging.getLogger(__name__).info(
+            "%s: %d %s were in batches that overflowed float16, and were run in float32.",
+            dataset.name,
+            n_redone,
+            modality.nouns,
+        )
     for name, other in (("test", "train"), ("val", "train"), ("test", "val")):
         if name in splits and other in splits and (same := np.isin(digests[name], digests[other])).any():
             row = int(same.argmax())

@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.backbones.layers import LayerPlan
 from tunnelprobe.backbones.loading import Backbone, reads_only_images
 from tunnelprobe.backbones.repeats import warn_of_repeats
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_splits
-from tunnelprobe.cache.layout import SPLITS, check_name, read_attributes, write_group
+from tunnelprobe.cache.layout import SPLITS, check_name, read_attributes, read_root, write_group
 from tunnelprobe.cache.reading import is_intact, open_cache
 from tunnelprobe.cluster import open_cluster
 from tunnelprobe.data.dataset import ImageDataset, named
@@ -29,8 +28,9 @@ from tunnelprobe.errors import CacheError, Flag, InputError
 from tunnelprobe.extraction import showing
 from tunnelprobe.extraction.distributing import Workers
 from tunnelprobe.extraction.listing import load_planned
-from tunnelprobe.extraction.options import ExtractOptions, RunOptions
-from tunnelprobe.extraction.pipeline import Pipeline
+from tunnelprobe.extraction.options import PRECISIONS, ExtractOptions, RunOptions
+from tunnelprobe.extraction.pipeline import open_pipeline
+from tunnelprobe.extraction.precision import choose_precision, draw_samples
 from tunnelprobe.extraction.provenance import dataset_provenance, provenance
 from tunnelprobe.extraction.resuming import SplitState
 from tunnelprobe.extraction.row_warnings import warn_about_rows
@@ -68,22 +68,39 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
         raise InputError(Flag("loader"), f" dali decodes images, and no {modality.nouns}. Leave it out.")
     datasets = early or open_for(modality=modality)
     warn_of_repeats(backbone, plan)
-    header = cache_header(backbone, plan, options)
     widths = {layer.name: layer.width for layer in plan.layers}
-    understood = {key: understand(key, one, backbone, header, options) for key, one in datasets.items()}
-    showing.announce(header, understood)
-    if options.dry_run:
-        return showing.dry_run(header, understood, options)
+    allowed = PRECISIONS if options.precision == "auto" else (options.precision,)
+    headers = {precision: cache_header(backbone, plan, options, precision) for precision in allowed}
+
+    def understand_all(header: writing.Header) -> dict[str, showing.Understood]:
+        return {key: understand(key, dataset, backbone, header, options) for key, dataset in datasets.items()}
 
     with ExitStack() as stack:
-        run_pass: _Pass
-        if in_process:
-            run_pass = _local_pass(backbone, plan, options)
-        else:
+        team = None
+        if not in_process and not options.dry_run:
             cluster = stack.enter_context(open_cluster(options.workers, options.scheduler, options.device))
             team = Workers(cluster, replace(options, progress=None), [backbone.fingerprint, list(widths)])
-            automatic, run_pass = team.automatic_loader(), team.run
-        writing.claim_cache(path, header, overwrite=overwrite)
+            automatic = team.automatic_loader()
+        precision = _settled_precision(path, headers, overwrite=overwrite)
+        if precision is None:
+            precision = _tried_precision(backbone, plan, datasets, options, team)
+        header = headers.get(precision) or cache_header(backbone, plan, options, precision)
+        understood = understand_all(header)
+        showing.announce(header, understood)
+        if options.dry_run:
+            return showing.dry_run(header, understood, options)
+
+        backbone_id = writing.claim_cache(path, header, overwrite=overwrite, also=list(headers.values()))
+        if backbone_id != header.backbone_id:  # another process made the cache during the trial
+            header = writing.matching_header(path, list(headers.values())) or header
+            precision = header.settings["precision"]
+            understood = understand_all(header)
+            _log.info("Another process began %s in %s, which it keeps.", path, precision)
+        run_pass: _Pass
+        if team is None:
+            run_pass = partial(_run_here, backbone, plan, precision, options)
+        else:
+            run_pass = partial(team.run, precision)
         for key in sorted(datasets):  # one order for all writers, so that none waits in a circle
             stack.enter_context(writing.dataset_lock(path, key, header.backbone_id))
         states = []
@@ -114,7 +131,9 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     return table.with_columns(n_computed=pl.Series(computed, dtype=pl.Int64))
 
 
-def cache_header(backbone: Backbone, plan: LayerPlan, options: ExtractOptions) -> writing.Header:
+def cache_header(
+    backbone: Backbone, plan: LayerPlan, options: ExtractOptions, precision: str
+) -> writing.Header:
     settings = {
         "origin": "extract",
         "weights": backbone.fingerprint,
@@ -122,7 +141,7 @@ def cache_header(backbone: Backbone, plan: LayerPlan, options: ExtractOptions) -
         "pooling": {layer.name: layer.pooling for layer in plan.layers},
         "widths": {layer.name: layer.width for layer in plan.layers},
         "layouts": {layer.name: layer.layout for layer in plan.layers},
-        "precision": options.precision,
+        "precision": precision,
         "protocol": options.protocol,
     }
     layers = [layer.name for layer in plan.layers]
@@ -161,23 +180,47 @@ def _states(folder: Path, one: showing.Understood, width: int, *, overwrite: boo
     ]
 
 
-def _local_pass(backbone: Backbone, plan: LayerPlan, options: RunOptions) -> _Pass:
-    def run_pass(states: Sequence[SplitState], tallies: Mapping[str, Tally]) -> None:
-        device, widths = resolve_device(options.device), {layer.name: layer.width for layer in plan.layers}
-        with tapped(
-            backbone,
-            plan,
-            device=device,
-            precision=options.precision,
-            compile=options.compile,
-            batch_size=options.batch_size,
-        ) as run:
-            pipeline = Pipeline(run, widths, device, options)
-            for state in states:
-                for stretch in list(state.stretches()):
-                    state.leave_out(pipeline.run(state.images, stretch, tallies[state.label].add))
+def _settled_precision(cache: Path, headers: Mapping[str, writing.Header], *, overwrite: bool) -> str | None:
+    """Return the precision that was asked for or that the cache has, or None if a trial must choose one."""
+    if len(headers) == 1:
+        return next(iter(headers))
+    if (header := writing.matching_header(cache, list(headers.values()))) is not None:
+        return str(header.settings["precision"])
+    if not overwrite and writing.holds_rows(cache):  # it will be refused, for its other differences
+        return str(read_root(cache)["settings"].get("precision", "float32"))
+    return None
 
-    return run_pass
+
+def _tried_precision(
+    backbone: Backbone,
+    plan: LayerPlan,
+    datasets: Mapping[str, ImageDataset],
+    options: ExtractOptions,
+    team: Workers | None,
+) -> str:
+    if options.device == "cpu":
+        return "float32"
+    samples = draw_samples(backbone, plan, datasets, options.conventions)
+    if team is not None:
+        return team.choose_precision(samples).announced()
+    if options.workers is not None or options.scheduler is not None:
+        return "auto"  # a dry run starts no worker, and only a worker knows its device
+    device = resolve_device(options.device)
+    return choose_precision(backbone, plan, samples, device, options.batch_size).announced()
+
+
+def _run_here(
+    backbone: Backbone,
+    plan: LayerPlan,
+    precision: str,
+    options: RunOptions,
+    states: Sequence[SplitState],
+    tallies: Mapping[str, Tally],
+) -> None:
+    with open_pipeline(backbone, plan, precision, options) as pipeline:
+        for state in states:
+            for stretch in list(state.stretches()):
+                state.leave_out(pipeline.run(state.images, stretch, tallies[state.label].add))
 
 
 def _refresh(states: Sequence[SplitState]) -> None:

@@ -1,29 +1,27 @@
 """A run of shards to make, and the background threads that compress and record each one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tunnelprobe.cache.layout import Grid
-from tunnelprobe.cache.number_formats import blurs, overflows
 from tunnelprobe.cache.records import ShardRecord, write_record
-from tunnelprobe.cache.writing import write_features, write_rows
+from tunnelprobe.cache.writing import write_rows
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.encoder import Encoder
 from tunnelprobe.devices import usable_cores
-from tunnelprobe.errors import InputError
+from tunnelprobe.extraction.features import FeatureBatch
+from tunnelprobe.extraction.storing import Arrays, StoredBlock
 from tunnelprobe.files import fingerprint
 
 Skipped = dict[str, dict[str, str]]  # by sample id: the `reason`, and the `digest` of what was read
 
 _MAX_WRITERS = 8
-_ROWS_FOR_A_SPREAD = 8  # fewer rows are often alike by chance
 
 
 @dataclass(frozen=True)
@@ -51,80 +49,85 @@ def blocks_of(rows: Sequence[int], grid: Grid) -> list[str]:
     return [str(block) for block in range(rows[0] // grid.shard_rows, rows[-1] // grid.shard_rows + 1)]
 
 
-@dataclass
-class Shard:
-    index: int
-    features: dict[str, torch.Tensor]
-    rows: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
-    skipped: Skipped = field(default_factory=dict)
-    n_cut: int = 0
-    copied: Any = None  # a CUDA event
-
-
 class ShardWriter:
-    """Writes one shard at a time in the background, with its layers spread over threads."""
+    """The sink for a cache. It writes a stretch's shards in turn, in the background, a layer to a thread."""
 
-    def __init__(self, split: ImageSplit, stretch: Stretch, store: str, device: torch.device) -> None:
-        self._split, self._stretch, self._store, self._device = split, stretch, store, device
+    def __init__(
+        self, split: ImageSplit, stretch: Stretch, store: str, widths: Mapping[str, int], device: torch.device
+    ) -> None:
+        self._split = split
+        self._stretch = stretch
+        self._store = store
+        self._widths = widths
+        self._device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         self._widened = set(stretch.widened)
+        self._next_shard = stretch.first_shard
         self._shards = ThreadPoolExecutor(1, "tunnelprobe-writer")
         self._layers = ThreadPoolExecutor(min(_MAX_WRITERS, usable_cores()), "tunnelprobe-writer")
         self._pending: Future[None] | None = None
 
-    def submit(self, shard: Shard) -> None:
-        if self._device.type == "cuda":
-            shard.copied = torch.cuda.current_stream(self._device).record_event()
+    def submit(self, block: FeatureBatch, skipped: Skipped) -> None:
+        """Begin to write the next shard, once the one before it is written."""
         self.wait()
-        self._pending = self._shards.submit(self._write, shard)
+        shard = self._next_shard
+        self._next_shard += 1
+        is_first_of_train = shard == 0 and self._stretch.folder.name == "train"
+        stored = StoredBlock(
+            block,
+            self._widths,
+            self._store,
+            self._stretch.grid,
+            self._widened,
+            is_first_of_train=is_first_of_train,
+        )
+        self._pending = self._shards.submit(self._write, shard, block, stored, skipped)
 
     def wait(self) -> None:
-        if self._pending is not None:
-            self._pending.result()
+        """Wait for the shard under way, and raise whatever went wrong with it."""
+        pending = self._pending
+        self._pending = None
+        if pending is not None:
+            pending.result()
 
     def close(self) -> None:
-        """A shard that was handed over is still written, whatever went wrong after it."""
+        """A shard that was handed over is still written, whatever went wrong after it.
+
+        If that fails too, its failure is raised, since it concerns earlier rows.
+        """
         self._shards.shutdown()
         self._layers.shutdown()
+        self.wait()
 
-    def _write(self, shard: Shard) -> None:
-        if shard.copied is not None:
-            shard.copied.synchronize()
-        split, stretch = self._split, self._stretch
-        arrays: dict[str, Any] = {}
-        for entries in self._layers.map(lambda layer: self._write_layer(shard, layer), shard.features):
-            arrays |= entries
-        columns: dict[str, NDArray[Any]] = {
-            "labels": split.labels[shard.rows],
-            "sample_ids": np.array([split.ids[row] for row in shard.rows], object),
-            "digests": np.frombuffer(b"".join(shard.digests), np.uint8).reshape(len(shard.rows), -1),
+    def _write(self, shard: int, block: FeatureBatch, stored: StoredBlock, skipped: Skipped) -> None:
+        split = self._split
+        stretch = self._stretch
+
+        def write(arrays: Arrays) -> dict[str, Any]:
+            entries: dict[str, Any] = {}
+            for path, values in arrays.items():
+                entries |= write_rows(stretch.folder, stretch.grid, shard, path, values)
+            return entries
+
+        layers = stored.arrays(split.locate)
+        self._widened = stored.widened
+        columns: Arrays = {
+            "labels": split.labels[block.rows],
+            "sample_ids": np.array([split.ids[row] for row in block.rows], object),
+            "digests": np.frombuffer(b"".join(block.digests), np.uint8).reshape(len(block.rows), -1),
         }
-        for name, values in columns.items():
-            arrays |= write_rows(stretch.folder, stretch.grid, shard.index, name, values)
-        source = {
-            "rows": rows_fingerprint(split, shard.rows),
-            "stamps": {block: stretch.stamps[block] for block in blocks_of(shard.rows, stretch.grid)},
-            "skipped": shard.skipped,
+        written: dict[str, Any] = {}
+        for entries in self._layers.map(write, [*layers.values(), columns]):
+            written |= entries
+        source: dict[str, Any] = {
+            "rows": rows_fingerprint(split, block.rows),
+            "stamps": {name: stretch.stamps[name] for name in blocks_of(block.rows, stretch.grid)},
+            "skipped": skipped,
             "widened": sorted(self._widened),
             "loader": stretch.loader,
-            "device": torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu",
-            **({"cut": shard.n_cut} if shard.n_cut else {}),
+            "device": self._device_name,
         }
-        write_record(
-            stretch.folder, shard.index, ShardRecord(len(shard.rows), stretch.settings, arrays, source)
-        )
-
-    def _write_layer(self, shard: Shard, layer: str) -> dict[str, Any]:
-        values, stretch = shard.features[layer].numpy()[: len(shard.rows)], self._stretch
-        if not (finite := np.isfinite(values).all(axis=1)).all():
-            image = self._split.locate(shard.rows[int(finite.argmin())])
-            raise InputError(
-                f'The layer "{layer}" gives NaN or infinity for {image}. '
-                "Check the weights, or choose earlier --layers."
-            )
-        if self._store == "float16" and layer not in self._widened:
-            judged = len(values) >= _ROWS_FOR_A_SPREAD or (shard.index, stretch.folder.name) == (0, "train")
-            if overflows(values, "float16") or (judged and blurs(values, "float16")):
-                self._widened.add(layer)
-        dtype = "float32" if layer in self._widened else self._store
-        return write_features(stretch.folder, stretch.grid, shard.index, layer, values, dtype)
+        if block.n_cut:
+            source["cut"] = block.n_cut
+        if block.n_redone:
+            source["redone"] = block.n_redone
+        write_record(stretch.folder, shard, ShardRecord(len(block.rows), stretch.settings, written, source))

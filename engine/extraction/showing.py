@@ -116,10 +116,15 @@ def _rows_done(
     return done
 
 
-def _sample(encoder: Encoder, split: ImageSplit, count: int) -> Iterator[Decoded]:
-    """Rows that are spread over the classes."""
+def sample_rows(split: ImageSplit, count: int) -> list[int]:
+    """Return rows that are spread over the classes."""
     places = np.linspace(0, len(split) - 1, min(count, len(split))).round().astype(int)
-    rows = np.argsort(split.labels, kind="stable")[places].tolist()
+    rows: list[int] = np.argsort(split.labels, kind="stable")[places].tolist()
+    return rows
+
+
+def _sample(encoder: Encoder, split: ImageSplit, count: int) -> Iterator[Decoded]:
+    rows = sample_rows(split, count)
     return encoder.decode(split, rows, loader="torch", device=_CPU, batch_size=encoder.batch_size(_CPU))
 
 

@@ -8,6 +8,7 @@ OUT/set-aside/             rows that a resumed or a different run took the place
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import polars as pl
 
 from tunnelprobe.cache.writing import differences
 from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.extraction.options import PRECISIONS
 from tunnelprobe.files import write_json
 from tunnelprobe.locks import locked
 from tunnelprobe.probes.store import Store, store_beside
@@ -33,6 +35,15 @@ def set_aside(folder: Path) -> None:
     """Make way for another run, if a monitor has a table here."""
     if (folder / TABLE).exists() and (folder / SETTINGS).exists():
         (folder / TABLE).rename(_aside(folder))
+
+
+def recorded_precision(folder: Path) -> str | None:
+    """Return the precision of a monitor's table, if there is one. `History` reports damaged settings."""
+    if (folder / TABLE).exists():
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            precision = json.loads((folder / SETTINGS).read_bytes())["settings"]["precision"]
+            return precision if precision in PRECISIONS else None
+    return None
 
 
 class History:

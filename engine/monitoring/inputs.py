@@ -5,28 +5,26 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tunnelprobe.backbones.forward import Run
 from tunnelprobe.cache.held import HeldDataset, HeldSplit
-from tunnelprobe.cache.number_formats import blurs, overflows, stored_arrays
+from tunnelprobe.cache.layout import Grid
+from tunnelprobe.cache.number_formats import stored_arrays
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.encoder import Encoder
-from tunnelprobe.data.loading import choose_loader
-from tunnelprobe.devices import is_out_of_memory
-from tunnelprobe.errors import warn
+from tunnelprobe.data.loading import Decoded, choose_loader
+from tunnelprobe.errors import InputError, some_of, warn
+from tunnelprobe.extraction.features import FeatureBatch, Forward, held_source, one_behind
 from tunnelprobe.extraction.options import ExtractOptions
 from tunnelprobe.extraction.resuming import choose_grid
 from tunnelprobe.extraction.showing import Understood
-
-Features = dict[str, NDArray[np.float32]]
+from tunnelprobe.extraction.storing import Arrays, HeldArrays, StoredBlock, in_blocks
 
 _CPU = torch.device("cpu")
-_GPU_SHARE = 4  # of extract's batch, since training holds most of the device
+_LARGEST = 1e15  # a feature's square, summed over rows, must fit float32
 
 
 @dataclass(frozen=True)
@@ -35,12 +33,12 @@ class DecodedSplit:
 
     source: ImageSplit
     rows: NDArray[np.int64]
-    batches: list[Any]
+    batches: list[Decoded]
     digests: bytes
     n_cut: int
 
     @property
-    def arrays(self) -> dict[str, NDArray[Any]]:
+    def arrays(self) -> Arrays:
         return {
             "labels": self.source.labels[self.rows],
             "sample_ids": np.array([self.source.ids[row] for row in self.rows], object),
@@ -48,11 +46,8 @@ class DecodedSplit:
         }
 
 
-def _decode(
-    split: ImageSplit, encoder: Encoder, options: ExtractOptions, device: torch.device
-) -> DecodedSplit:
-    share = _GPU_SHARE if device.type == "cuda" else 1
-    size = encoder.window(split) or options.batch_size or max(1, encoder.batch_size(device) // share)
+def _decode(split: ImageSplit, encoder: Encoder, options: ExtractOptions, batch_size: int) -> DecodedSplit:
+    size = encoder.window(split) or batch_size
     loader, rows, batches, digests, n_cut = choose_loader(options.loader, _CPU), [], [], [], 0
     with closing(
         encoder.decode(split, range(len(split)), loader=loader, device=_CPU, batch_size=size)
@@ -62,7 +57,7 @@ def _decode(
                 raise batch.refusal(split, min(batch.skipped), ', or pass on_error="skip" to leave it out')
             rows += batch.rows.tolist()
             digests += [batch.digests[row] for row in batch.rows.tolist()]
-            batches += [batch.values] * bool(len(batch.rows))
+            batches.append(batch)
             n_cut += len(batch.cut)
     if lost := sorted(set(range(len(split))).difference(rows)):
         nouns = encoder.modality.nouns
@@ -83,67 +78,114 @@ def row_bytes(one: Understood) -> int:
 
 
 class DecodedDataset:
-    def __init__(self, path: Path, one: Understood, options: ExtractOptions, device: torch.device) -> None:
-        self._path, self._one, self._store = path, one, options.store
-        self._splits = {n: _decode(one.dataset.splits[n], one.encoder, options, device) for n in one.sizes}
-        self._most_rows: int | None = None  # of a pass, once one has run out of memory
+    """`batch_size` is that of the passes to come, so that the decoded batches need no joining."""
+
+    def __init__(self, path: Path, understood: Understood, options: ExtractOptions, batch_size: int) -> None:
+        self._path = path
+        self._understood = understood
+        self._store = options.store
+        self._splits = {
+            name: _decode(understood.dataset.splits[name], understood.encoder, options, batch_size)
+            for name in understood.sizes
+        }
         self.n_rows = sum(len(split.rows) for split in self._splits.values())
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         content = hashlib.sha256()
         for split in self._splits.values():
             content.update(split.digests + split.arrays["labels"].tobytes() + b"/")
-        return {"inputs": content.hexdigest(), **self._one.attributes["settings"], "selection": None}
+        return {"inputs": content.hexdigest(), **self._understood.attributes["settings"], "selection": None}
 
-    def _passes(self, run: Run, values: Any, device: torch.device) -> Iterator[dict[str, torch.Tensor]]:
-        while len(values):
-            part, found = values[: self._most_rows], None
-            try:
-                found = run(self._one.encoder.collate([part.to(device)]))
-            except Exception as error:
-                if len(part) == 1 or not is_out_of_memory(error):
-                    raise
-            if found is None:
-                self._most_rows = len(part) // 2
-            else:
-                yield found
-                values = values[len(part) :]
+    def features(self, forward: Forward, advance: Callable[[int], None]) -> tuple[HeldDataset, int]:
+        """Return the features as `extract` would store them, and how many rows were redone in float32."""
+        splits = {}
+        widened_in_train: set[str] = set()
+        n_redone = 0
+        for name in self._splits:
+            widened = set(widened_in_train)
+            found = None
+            while found is None:
+                found = self._split_features(name, forward, widened, advance)
+            arrays, n_redone_here = found
+            splits[name] = self._held_split(name, arrays, forward.widths)
+            n_redone += n_redone_here
+            if name == "train":
+                widened_in_train = widened
+        return HeldDataset(self._path, self._understood.attributes, splits), n_redone
 
-    def features(
-        self, run: Run, widths: Mapping[str, int], device: torch.device, advance: Callable[[int], None]
-    ) -> dict[str, Features]:
-        found = self.blank(widths)
-        for name, split in self._splits.items():
-            start = 0
-            for pooled in (one for values in split.batches for one in self._passes(run, values, device)):
-                for layer, rows in pooled.items():
-                    torch.from_numpy(found[name][layer])[start : start + len(rows)].copy_(rows)
-                start += len(rows)
-                advance(len(rows))
-        return found
+    def blank(self, widths: Mapping[str, int]) -> HeldDataset:
+        """Return the dataset with features of zero."""
+        splits = {}
+        for name in self._splits:
+            grid = self._grid(name, widths)
+            arrays: Arrays = {}
+            for layer, width in widths.items():
+                zeros = np.zeros((grid.n_rows, width), np.float32)
+                arrays |= stored_arrays(layer, zeros, self._store, grid.chunk_rows)
+            splits[name] = self._held_split(name, arrays, widths)
+        return HeldDataset(self._path, self._understood.attributes, splits)
 
-    def blank(self, widths: Mapping[str, int]) -> dict[str, Features]:
-        return {
-            name: {layer: np.zeros((len(split.rows), width), np.float32) for layer, width in widths.items()}
-            for name, split in self._splits.items()
-        }
+    def _split_features(
+        self, name: str, forward: Forward, widened: set[str], advance: Callable[[int], None]
+    ) -> tuple[Arrays, int] | None:
+        """Return a split's arrays and its count of redone rows, and add to the `widened` layers.
 
-    def held(self, found: Mapping[str, Features]) -> HeldDataset:
-        """In the number formats that `extract` would store. It takes the features out of `found`."""
-        splits, widened = {}, set()
-        for name, split in self._splits.items():
-            arrays, own = split.arrays, found[name]
-            width, window = sum(one.shape[1] for one in own.values()), self._one.encoder.window(split.source)
-            chunk_rows = choose_grid(len(split.source), width, window).chunk_rows
-            for layer in list(own):
-                values = own.pop(layer)
-                if self._store == "float16" and (
-                    overflows(values, "float16") or (name == "train" and blurs(values, "float16"))
-                ):
-                    widened.add(layer)
-                dtype = "float32" if layer in widened else self._store
-                arrays |= stored_arrays(layer, values, dtype, chunk_rows)
-            columns = None if split.source.columns is None else split.source.columns[split.rows]
-            splits[name] = HeldSplit(self._path / name, arrays, columns, chunk_rows)
-            splits[name].records[0].source["cut"] = split.n_cut
-        return HeldDataset(self._path, self._one.attributes, splits)
+        It is None if a layer needed float32 only after the first block, so that the split must be run again.
+        """
+        split = self._splits[name]
+        encoder = self._understood.encoder
+        grid = self._grid(name, forward.widths)
+        held = HeldArrays(grid)
+        n_rows = 0
+        n_redone = 0
+        batches = forward.batches(
+            encoder,
+            held_source(split.batches),
+            range(len(split.source)),
+            window=encoder.window(split.source),
+            block_rows=grid.shard_rows,
+        )
+
+        def stored_blocks() -> Iterator[tuple[FeatureBatch, StoredBlock]]:
+            for index, block in enumerate(in_blocks(batches, grid.shard_rows)):
+                is_first = index == 0 and name == "train"
+                yield (
+                    block,
+                    StoredBlock(
+                        block, forward.widths, self._store, grid, widened, is_first_of_train=is_first
+                    ),
+                )
+
+        with closing(batches):
+            for index, (block, stored) in enumerate(one_behind(stored_blocks(), forward.device)):
+                lost = [layer for layer, largest in stored.largest().items() if not largest < _LARGEST]
+                if lost:
+                    raise InputError(
+                        f"The features of {some_of(lost, 3)} are not finite, or vast, on {self._path.name}."
+                    )
+                layers = stored.arrays(split.source.locate, widened)
+                is_late = index > 0 and stored.widened != widened
+                widened |= stored.widened
+                if is_late:
+                    advance(-n_rows)
+                    return None
+                held.put(index, layers)
+                advance(len(block.rows))
+                n_rows += len(block.rows)
+                n_redone += block.n_redone
+        return held.arrays, n_redone
+
+    def _grid(self, name: str, widths: Mapping[str, int]) -> Grid:
+        split = self._splits[name]
+        window = self._understood.encoder.window(split.source)
+        grid = choose_grid(len(split.source), sum(widths.values()), window)
+        return Grid(len(split.rows), grid.chunk_rows, grid.shard_rows)
+
+    def _held_split(self, name: str, features: Arrays, widths: Mapping[str, int]) -> HeldSplit:
+        split = self._splits[name]
+        columns = None if split.source.columns is None else split.source.columns[split.rows]
+        held = HeldSplit(
+            self._path / name, split.arrays | features, columns, self._grid(name, widths).chunk_rows
+        )
+        held.records[0].source["cut"] = split.n_cut
+        return held

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
 import torch
 from torch import nn
@@ -18,22 +17,25 @@ from tunnelprobe.analysis.recipes import CURVE
 from tunnelprobe.analysis.results import read_results
 from tunnelprobe.analysis.tunnel import METRIC_COLUMNS, measure, with_variables
 from tunnelprobe.backbones.backbone import Backbone
-from tunnelprobe.backbones.forward import tapped
 from tunnelprobe.cache.held import HeldCache, HeldDataset
 from tunnelprobe.cache.layout import check_name
 from tunnelprobe.cache.writing import check_variables
 from tunnelprobe.columns import PROBE_SCHEMA
+from tunnelprobe.data.dataset import ImageDataset
+from tunnelprobe.data.modalities import IMAGE
 from tunnelprobe.data.options import DataOptions
 from tunnelprobe.data.sources import open_datasets
 from tunnelprobe.devices import free_memory, is_out_of_memory, resolve_device
-from tunnelprobe.errors import Flag, InputError, TunnelprobeError, TunnelprobeWarning, some_of, suggest, warn
+from tunnelprobe.errors import Flag, InputError, TunnelprobeError, TunnelprobeWarning, suggest, warn
 from tunnelprobe.extraction import showing
+from tunnelprobe.extraction.features import open_forward
 from tunnelprobe.extraction.listing import load_planned
+from tunnelprobe.extraction.precision import Sample, Trial, choose_precision, draw_samples
 from tunnelprobe.extraction.row_warnings import warn_about_rows
 from tunnelprobe.extraction.run import cache_header, understand
 from tunnelprobe.files import PathLike, fingerprint
 from tunnelprobe.kinds import PATH, whole
-from tunnelprobe.monitoring.history import History
+from tunnelprobe.monitoring.history import History, recorded_precision
 from tunnelprobe.monitoring.inputs import DecodedDataset, row_bytes
 from tunnelprobe.monitoring.isolation import is_first_rank, is_sharded, undisturbed
 from tunnelprobe.monitoring.options import share_options
@@ -50,9 +52,9 @@ from tunnelprobe.sizes import format_size
 
 _CPU = torch.device("cpu")
 _MOST_MEMORY = 2**30  # for the solvers, unless it is given; nor over half of what is free
-_FEATURE_BYTES = 6  # float32 as it is made, beside float16 as it is held
+_FEATURE_BYTES = 4  # float32, should every layer need it
+_GPU_SHARE = 4  # of extract's batch, since training holds most of the device
 _OWN_COLUMNS = ("step", "failure", *MEASURES)
-_LARGEST = 1e15  # a feature's square, summed over rows, must fit float32
 
 
 class Monitor:
@@ -100,9 +102,11 @@ class Monitor:
         options = self._extract
         self._backbone, self._plan = load_planned(options)
         self._widths = {layer.name: layer.width for layer in self._plan.layers}
-        header = cache_header(self._backbone, self._plan, options)
         modality = self._backbone.encoder.modality
         datasets = open_datasets(options.data, modality=modality, **options.values(DataOptions))
+        self._most_rows: int | None = None  # of a pass, once one has run out of memory
+        self._precision, self._samples = self._choose_precision(datasets)
+        header = cache_header(self._backbone, self._plan, options, self._precision)
         understood = {
             name: understand(name, one, self._backbone, header, options) for name, one in datasets.items()
         }
@@ -112,10 +116,11 @@ class Monitor:
         for name, one in understood.items():
             one.inspect(name)
             one.attributes["provenance"].pop("flags")  # no command repeats a monitor
-            self._datasets[name] = DecodedDataset(self._out / name, one, options, self._device)
+            batch_size = self._batch_size(self._device) or one.encoder.batch_size(self._device)
+            self._datasets[name] = DecodedDataset(self._out / name, one, options, batch_size)
         self._header = replace(header, settings=header.settings | {"weights": None})
         # A rehearsal on blank features, so that a mistake in the targets shows before any training.
-        blank = self._cache({name: one.held(one.blank(self._widths)) for name, one in self._datasets.items()})
+        blank = self._cache({name: one.blank(self._widths) for name, one in self._datasets.items()})
         for name in blank.datasets:
             warn_about_rows(blank.dataset(name))
         tasks = list_tasks([blank], self._fit)
@@ -128,6 +133,27 @@ class Monitor:
             "probes": fingerprint(self._rows.select(*PROBE_SCHEMA).drop("backbone", "chance").rows()),
         }
         self._history = History(self._out, settings, overwrite=options.overwrite)
+
+    def _batch_size(self, device: torch.device) -> int | None:
+        encoder = self._backbone.encoder
+        if self._extract.batch_size is None and device.type == "cuda" and encoder.modality == IMAGE:
+            return max(1, encoder.batch_size(device) // _GPU_SHARE)
+        return self._extract.batch_size
+
+    def _choose_precision(self, datasets: Mapping[str, ImageDataset]) -> tuple[str, list[Sample]]:
+        """Return the precision and, if `auto` gave half precision, the inputs of each step's trial."""
+        options = self._extract
+        if options.precision != "auto":
+            return options.precision, []
+        device = self._device
+        precision = recorded_precision(self._out)
+        if precision == "float32" or (precision is None and device.type == "cpu"):
+            return "float32", []
+        samples = list(draw_samples(self._backbone, self._plan, datasets, options.conventions))
+        if precision is None:
+            verdict = choose_precision(self._backbone, self._plan, samples, device, self._batch_size(device))
+            precision = verdict.announced()
+        return precision, [] if precision == "float32" else samples
 
     def _check_memory(self, understood: Mapping[str, showing.Understood]) -> None:
         features = _FEATURE_BYTES * sum(self._widths.values())
@@ -173,22 +199,33 @@ class Monitor:
             return _metrics(rows)
 
     def _features(self, device: torch.device, step: int) -> dict[str, HeldDataset]:
-        options, held = self._extract, {}
-        n_rows = sum(one.n_rows for one in self._datasets.values())
-        tally = Tally(options.progress, f"step {step}", n_rows, self._backbone.encoder.modality.nouns)
-        running = {"device": device, "precision": options.precision, "batch_size": options.batch_size}
-        with tapped(self._backbone, self._plan, **running) as run, reusing_memory():  # type: ignore[arg-type]
+        options = self._extract
+        nouns = self._backbone.encoder.modality.nouns
+        n_rows = sum(dataset.n_rows for dataset in self._datasets.values())
+        tally = Tally(options.progress, f"step {step}", n_rows, nouns)
+        held = {}
+        n_redone = 0
+        opened = open_forward(
+            self._backbone,
+            self._plan,
+            device=device,
+            precision=self._precision,
+            batch_size=self._batch_size(device),
+        )
+        with opened as forward, reusing_memory():
+            forward.most_rows = self._most_rows
+            # The weights have moved since `auto` chose, so each step has a trial of its own.
+            if self._samples and (objection := Trial(forward, self._samples).objection(self._precision)):
+                warn(f"Step {step} is run in float32. {objection}")
+                forward = forward.at("float32")
             for name, dataset in self._datasets.items():
-                found = dataset.features(run, self._widths, device, tally.add)
-                if lost := [
-                    layer
-                    for layer in self._widths
-                    if not all(np.abs(own[layer]).max() < _LARGEST for own in found.values())
-                ]:
-                    raise InputError(
-                        f"The features of {some_of(lost, 3)} are not finite, or vast, on {name}."
-                    )
-                held[name] = dataset.held(found)
+                held[name], n_redone_here = dataset.features(forward, tally.add)
+                n_redone += n_redone_here
+            self._most_rows = forward.most_rows
+        if n_redone:
+            warn(
+                f"At step {step}, batches with {n_redone} {nouns} overflowed float16, and were run in float32."
+            )
         return held
 
     def _measure(self, cache: HeldCache, device: torch.device) -> pl.DataFrame:

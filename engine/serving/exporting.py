@@ -98,8 +98,9 @@ def _compare(program: nn.Module, predictor: Predictor, interface: Interface) -> 
     """The largest difference from `predict` in float32, on other batch sizes than were traced."""
     embedder = replace(predictor.embedder, precision="float32")
     trials = [interface.trial(count) for count in _CHECKED_BATCHES]
-    with embedder.running(_CPU) as features_of:
-        expected = torch.cat([predictor.linear(features_of(values).double()) for values, _ in trials])
+    with embedder.open(_CPU) as forward:
+        features = torch.cat([forward.features(embedder.backbone.encoder, [values]) for values, _ in trials])
+    expected = predictor.linear(features.double())
     with exact_float32():
         found = torch.cat([program(*arguments) for _, arguments in trials])
     # A regression's values may lie far from 0, where float32 has no finer steps.

@@ -9,7 +9,6 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.loading import Decoded
 from tunnelprobe.data.unlabelled import as_items, list_unlabelled
 from tunnelprobe.devices import resolve_device
@@ -105,7 +104,7 @@ def predict(options: PredictOptions) -> pl.DataFrame:
     batches = predictor.embedder.batches(
         split, device, leave_out, batch_size=options.batch_size, progress=options.progress, task="predict"
     )
-    parts = list(_answered(predictor, batches, split, options.scores))
+    parts = list(_answered(predictor, batches, options.scores))
     if errors:
         first = f"{split.locate(min(errors))}: {errors[min(errors)]}"
         if not parts:
@@ -122,12 +121,7 @@ def predict(options: PredictOptions) -> pl.DataFrame:
 
 
 def _answered(
-    predictor: Predictor, batches: Iterator[tuple[Sequence[int], Tensor]], split: ImageSplit, scores: bool
+    predictor: Predictor, batches: Iterator[tuple[Sequence[int], Tensor]], scores: bool
 ) -> Iterator[pl.DataFrame]:
     for rows, features in batches:
-        if not (finite := features.isfinite().all(1)).all():
-            place = split.locate(rows[int(finite.int().argmin())])
-            raise InputError(
-                f"The backbone gives NaN or infinity for {place}. Check that input, or remove it."
-            )
         yield predictor.answers(features, scores=scores).with_columns(row=pl.Series(rows, dtype=pl.Int64))

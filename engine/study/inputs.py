@@ -15,6 +15,7 @@ from tunnelprobe.backbones.trained import RECORD, read_record
 from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.extraction.listing import load_planned
+from tunnelprobe.extraction.options import PRECISIONS, ExtractOptions
 from tunnelprobe.extraction.run import cache_header
 from tunnelprobe.files import fingerprint
 from tunnelprobe.identity import given_identity, identity
@@ -46,7 +47,7 @@ class DataFacts:
 @dataclass(frozen=True)
 class _Trial:
     widths: dict[str, int]
-    backbone_id: str
+    backbone_ids: dict[str, str]  # by precision
     modality: Modality
 
 
@@ -130,13 +131,15 @@ class StudyInputs:
 
     def identity(self, options: type, given: Table) -> Table:
         """The keywords' part of a key. A file counts by its content, and not by its place or its time."""
+        if options is ExtractOptions and given.get("precision") == "float32":
+            given = given | {"precision": "auto"}  # they share a key, and a job's record tells them apart
         return given_identity(options, map_paths(given, self._content))
 
-    def backbone_id(self, backbone: StudyBackbone) -> str | None:
+    def backbone_id(self, backbone: StudyBackbone, precision: str) -> str | None:
         """What `extract` would call a backbone that the study does not train. This loads its weights."""
         if self._absent.keys() & {_model_file(backbone.model), backbone.extract.get("weights")}:
             return None
-        return self._trial(backbone, backbone.model, backbone.extract).backbone_id
+        return self._trial(backbone, backbone.model, backbone.extract).backbone_ids[precision]
 
     def widths(self, backbone: StudyBackbone) -> dict[str, int] | None:
         """Each layer's width, from a trial pass that also checks the model, the layers and the pooling."""
@@ -168,8 +171,8 @@ class StudyInputs:
                 options = extract_options(model, given | {"protocol": self._study.protocol})
                 loaded, plan = load_planned(options)
             widths = {layer.name: layer.width for layer in plan.layers}
-            backbone_id = cache_header(loaded, plan, options).backbone_id
-            self._trials[trial] = _Trial(widths, backbone_id, loaded.encoder.modality)
+            ids = {name: cache_header(loaded, plan, options, name).backbone_id for name in PRECISIONS}
+            self._trials[trial] = _Trial(widths, ids, loaded.encoder.modality)
         return self._trials[trial]
 
     def parameters(self, backbone: StudyBackbone) -> int:

@@ -69,6 +69,8 @@ def run_job(action: Callable[..., Table], name: str, context: Context, **argumen
         result = action(replace(context, progress=relay), **arguments)
     if action is not drop_cache:
         result["weights"] = _weights(context)
+    if action not in (drop_cache, train_backbone):
+        result["precision"] = open_cache(context.folder.cache(context.backbone.name)).settings["precision"]
     return result | {"seconds": time.monotonic() - start}
 
 
@@ -116,9 +118,10 @@ def train_backbone(context: Context, dataset: Dataset, watch: Watch | None) -> T
     return {}
 
 
-def extract_features(context: Context, dataset: Dataset) -> Table:
+def extract_features(context: Context, dataset: Dataset, precision: str) -> Table:
     backbone = context.backbone
     model = backbone.model if backbone.train is None else context.folder.backbone(backbone.name)
+    options: Table = backbone.extract | {"precision": precision}
     extract(
         model,
         {dataset.name: dataset.source},
@@ -130,7 +133,7 @@ def extract_features(context: Context, dataset: Dataset) -> Table:
         overwrite=True,
         progress=context.progress,
         **dataset.options,
-        **backbone.extract,
+        **options,
     )
     return {}
 

@@ -112,8 +112,11 @@ class _BackboneJobs:
         first, tested = backbone.datasets[0], list(dict.fromkeys(chain(*others.values())))
         users[first].append(self._compression(first, features[first]))
         needed |= {name for name in users if _pending(*users[name])}
-        extractions = {name: self._extract(name, features[name], needed=name in needed) for name in users}
         readers = list(chain(*users.values()))
+        precision = self._shared_precision(readers)
+        extractions = {
+            name: self._extract(name, features[name], precision, needed=name in needed) for name in users
+        }
         yield from self._training + [extractions[name] for name in tested]
         for name, extraction in extractions.items():
             if name not in tested:
@@ -134,13 +137,30 @@ class _BackboneJobs:
             return "missing"
         if record.get("key") != key or _pending(*self._training):
             return "changed"
-        return "done" if self._outside or record.get("weights") == self._weights else "changed"
+        precision = self._precision_of(record)
+        if self._precision not in ("auto", precision):
+            return "changed"
+        return "done" if self._outside or record.get("weights") == self._weights(precision) else "changed"
 
-    @cached_property
-    def _weights(self) -> str | None:
+    @property
+    def _precision(self) -> str:
+        return str(self._backbone.extract.get("precision", "auto"))
+
+    def _precision_of(self, record: Table) -> str:
+        """A record that has none is from a release in which only bfloat16 had to be asked for."""
+        return str(record.get("precision", "bfloat16" if self._precision == "bfloat16" else "float32"))
+
+    def _shared_precision(self, readers: list[Step]) -> str:
+        """Under `auto`, a cache that was dropped is made again as it was for the probes that are kept."""
+        for step in readers:
+            if self._precision == "auto" and step.state == "done":
+                return self._precision_of(self._record(step.kind, step.dataset))
+        return self._precision
+
+    def _weights(self, precision: str) -> str | None:
         if self._training:
             return self._record("train").get("weights")
-        return self._inputs.backbone_id(self._backbone) or "absent"
+        return self._inputs.backbone_id(self._backbone, precision) or "absent"
 
     def _train(self) -> Step:
         backbone, dataset = self._backbone, self._backbone.datasets[0]
@@ -177,7 +197,7 @@ class _BackboneJobs:
         probes = fit.options | {"test_on": tuple(tested) or None}
         return jobs.Watch([study.datasets[name] for name in names], probes, key)
 
-    def _extract(self, dataset: str, key: str, *, needed: bool) -> Step:
+    def _extract(self, dataset: str, key: str, precision: str, *, needed: bool) -> Step:
         """A cache that is gone is made again only if some probe needs it."""
         backbone, present = self._backbone, False
         with suppress(TunnelprobeError):
@@ -188,7 +208,8 @@ class _BackboneJobs:
             widths, n_images = self._widths, self._inputs.data[dataset].n_images
             value_bytes = np.dtype(backbone.extract.get("store", StoreOptions.store)).itemsize
             n_bytes = sum(widths.values()) * n_images * value_bytes if widths and n_images else None
-        arguments, after = {"dataset": self._study.datasets[dataset]}, _pending(*self._training)
+        arguments = {"dataset": self._study.datasets[dataset], "precision": precision}
+        after = _pending(*self._training)
         return Step(
             "extract", backbone, dataset, key, state, jobs.extract_features, arguments, after, 0, n_bytes
         )

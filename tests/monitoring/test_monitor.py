@@ -165,7 +165,7 @@ def test_another_table_and_too_many_rows_are_refused(tmp_path, monkeypatch):
         Monitor(network(), DATA, tmp_path, overwrite=True, **OPTIONS)
     assert (tmp_path / "probes.parquet").read_text() == "mine"
     monkeypatch.setattr("tunnelprobe.monitoring.monitor.free_memory", lambda _: 100_000)
-    with pytest.raises(InputError, match=r"would hold 7\d.* kB .* --per-class"):
+    with pytest.raises(InputError, match=r"would hold 5\d.* kB .* --per-class"):
         Monitor(network(), DATA, tmp_path / "out", **OPTIONS)
 
 
