@@ -150,7 +150,7 @@ def _as_dataset(texts: Sequence[str], path: Path) -> Path:
 def _ours(backbone: Backbone, source: Path, device: torch.device) -> Callable[[], Features]:
     """The whole call: reading the table, the trial passes, tokenising, the forward pass and the cache."""
     cache = Path(tempfile.mkdtemp(dir=source.parent)) / "cache.zarr"
-    extract(backbone, {"texts": source}, cache, device=str(device))
+    extract(backbone, {"texts": source}, cache, device=str(device), precision="float32")
 
     def read() -> Features:
         opened = open_cache(cache)

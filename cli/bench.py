@@ -130,17 +130,22 @@ def extract(
         int | None, typer.Option(metavar="N", help="Repeat the images up to this count.")
     ] = None,
     size: Annotated[int, typer.Option(metavar="PX", help="The input side, in pixels.")] = 224,
-    layers: Annotated[str, typer.Option(metavar="NAME", help="convs or auto.")] = "convs",
+    layers: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For resnet18: convs (default) or auto.")
+    ] = None,
     texts: Annotated[
         Path | None, typer.Option(metavar="TABLE", help="Time its text column, beside a transformers loop.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="hf:REPO", help="For --texts. Default: MiniLM.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="resnet18 (default) or vit-b16. For --texts, hf:REPO; default: MiniLM."
+        ),
     ] = None,
     device: Device = "auto",
     json: Json = False,
 ) -> None:
-    """Images a second with ResNet-18, beside a DataLoader with PIL and hooks, and a bare forward pass."""
+    """Images a second, beside a DataLoader and plain DALI with hooks, a bare forward pass, and no model."""
     of_images = {"images": images, "n_images": n_images, "size": size, "layers": layers}
     _run("extract", json, texts=texts, model=model, device=device, **of_images)
 

@@ -244,7 +244,8 @@ class _Pipeline:
         self._batch_size = batch_size
         self._threads = threads
         self._run_numbers = count()
-        self._fed: deque[tuple[list[NDArray[np.uint8]], NDArray[np.float32]]] = deque()  # files and tickets
+        self._fed: deque[tuple[Mapping[int, Encoded], NDArray[np.float32]]] = deque()  # with their tickets
+        self._view = require("dali", "--loader dali").tensors.TensorCPU  # of a file's bytes, with no copy
         self._dali: Any = None
         self.error = ""  # DALI's latest
         self._restart()
@@ -335,9 +336,9 @@ class _Pipeline:
         return pipeline
 
     def _feed(self, images: Mapping[int, Encoded]) -> None:
-        files = [np.frombuffer(image.data, np.uint8) for image in images.values()]
+        files = [self._view(image.data) for image in images.values()]
         plans = _plans(images, sides(self._preprocessing.size), next(self._run_numbers) % _RUN_NUMBERS)
-        self._fed.append((files, plans[:, 5]))
+        self._fed.append((images, plans[:, 5]))
         self._dali.feed_input("files", files)
         self._dali.feed_input("plans", plans)
 

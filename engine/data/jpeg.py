@@ -3,6 +3,7 @@
 A JPEG is a run of segments, each with a marker and a length, up to the scan that holds its pixels.
 """
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -20,7 +21,9 @@ _METADATA = 0xFFE1  # EXIF or XMP
 _IRRELEVANT = frozenset({0xFFC4, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}) - {_METADATA}
 
 _EXIF = b"Exif\0\0"
-_XMP_ORIENTATION = b"tiff:Orientation"
+_XMP = b"http://ns.adobe.com/xap/1.0/\0"
+_XMP_NAME = b"tiff:Orientation"
+_XMP_ORIENTATION = re.compile(_XMP_NAME + rb'(?:="|>)([0-9])')  # as an attribute, or as an element
 _BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
 _ENTRY_BYTES = 12
 _ORIENTATION_TAG = 0x0112
@@ -29,7 +32,7 @@ _TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 
 
 
 class JpegHeader(NamedTuple):
-    """The size of the stored pixels, and the EXIF `orientation` that turns them upright, or 1."""
+    """The size of the stored pixels, and the `orientation` tag that turns them upright, or 1."""
 
     height: int
     width: int
@@ -50,7 +53,7 @@ def _read_segments(data: bytes) -> JpegHeader | None:
     height = 0
     width = 0
     exif = None
-    xmp_has_orientation = False
+    xmp = None
     end = len(_START)
     while True:
         marker, length = _MARKER_AND_LENGTH(data, end)
@@ -67,18 +70,24 @@ def _read_segments(data: bytes) -> JpegHeader | None:
             bits, height, width, components = _FRAME(data, start)
             if bits != 8 or components not in (1, 3) or length != 8 + 3 * components or not height:
                 return None
-        elif marker == _METADATA and not data.startswith(_EXIF, start):
-            xmp_has_orientation |= data.find(_XMP_ORIENTATION, start, end) >= 0
-        elif marker == _METADATA and exif is None:
+        elif marker == _METADATA and exif is None and data.startswith(_EXIF, start, end):
             exif = data[start + len(_EXIF) : end]
+        elif marker == _METADATA and xmp is None and data.startswith(_XMP, start, end):
+            xmp = data[start:end]
         else:
             return None
     if not width or end > len(data):
         return None
     orientation = None if exif is None else _exif_orientation(exif)
-    if orientation is None and xmp_has_orientation:
-        return None
+    if orientation is None and xmp is not None:
+        orientation = _xmp_orientation(xmp)
     return JpegHeader(height, width, orientation or 1)
+
+
+def _xmp_orientation(xmp: bytes) -> int | None:
+    start = xmp.find(_XMP_NAME)  # far faster than the pattern's own search
+    found = None if start < 0 else _XMP_ORIENTATION.search(xmp, start)
+    return None if found is None else int(found[1])
 
 
 def _exif_orientation(tiff: bytes) -> int | None:

@@ -31,6 +31,7 @@ Loader = Literal["dali", "torch"]
 Frame = Callable[[int, Pixels], Pixels]  # from a row and its whole image, the part that is used
 T = TypeVar("T")
 
+THREAD_NAME = "tunnelprobe-loader"
 _ROWS_A_TASK = 8
 _FILES_A_TASK = 32  # for DALI, where a task only reads files
 _MAX_THREADS = 32
@@ -86,7 +87,7 @@ def load_batches(
     spans = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
     if choose_loader(loader, device) == "dali" and not decoding.full_depth:  # DALI's part is 8-bit RGB
         return _in_background(
-            _load_with_dali(split, spans, preprocessing, decoding, device, batch_size, threads)
+            load_with_dali(split, spans, preprocessing, decoding, device, batch_size, threads)
         )
     return load_framed(
         split,
@@ -211,14 +212,14 @@ class _Reading:
 
 @contextmanager
 def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(count, thread_name_prefix="tunnelprobe-loader")
+    pool = ThreadPoolExecutor(count, thread_name_prefix=THREAD_NAME)
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _load_with_dali(
+def load_with_dali(
     split: ImageSplit,
     spans: Sequence[Sequence[int]],
     preprocessing: Preprocessing,

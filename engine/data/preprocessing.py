@@ -128,8 +128,10 @@ def normalize(pixels: torch.Tensor, preprocessing: Preprocessing, white: float =
     """NCHW pixels to normalised float32, on the same device and in the same memory format."""
     import torch
 
+    from tunnelprobe.devices import to_device
+
     # A whole row of each statistic: broadcasting three values over channels-last memory does not vectorise.
     statistics = white * torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32)
     rows = statistics.view(2, 1, 1, -1).repeat(1, 1, pixels.shape[-1], 1)
-    mean, std = rows.to(pixels.device, non_blocking=True).permute(0, 3, 1, 2)  # no wait for a running pass
+    mean, std = to_device(rows, pixels.device).permute(0, 3, 1, 2)
     return pixels.to(torch.float32, copy=True).sub_(mean).div_(std)

@@ -41,9 +41,6 @@ class Examples:
     def __getitem__(self, picked: slice | list[int]) -> "Examples":
         return Examples(self.rows[picked] if isinstance(picked, slice) else [self.rows[n] for n in picked])
 
-    def to(self, device: torch.device, non_blocking: bool = False) -> "Examples":
-        return self
-
 
 @dataclass(frozen=True)
 class SequenceEncoder(ABC):

@@ -23,7 +23,7 @@ from tunnelprobe.backbones.layers import LayerPlan
 from tunnelprobe.data.encoder import Encoder
 from tunnelprobe.data.loading import Decoded
 from tunnelprobe.data.modalities import IMAGE
-from tunnelprobe.devices import is_out_of_memory
+from tunnelprobe.devices import is_out_of_memory, to_device
 from tunnelprobe.errors import Flag, InputError
 
 _log = logging.getLogger(__name__)
@@ -131,7 +131,9 @@ class Forward:
     def features(self, encoder: Encoder, parts: Sequence[Any], precision: str | None = None) -> Tensor:
         """Return rows × width for one pass over decoded values, which is not checked in any way."""
         run: Run = self._passes.at(precision or self._precision)
-        pooled = run(encoder.collate([part.to(self.device, non_blocking=True) for part in parts]))
+        # Texts and clips stay on the host until they are padded.
+        placed = [to_device(part, self.device) if isinstance(part, Tensor) else part for part in parts]
+        pooled = run(encoder.collate(placed))
         return torch.cat([pooled[layer] for layer in self.widths], dim=1)
 
     def _run(self, encoder: Encoder, batches: Iterable[_InputBatch]) -> Iterator[FeatureBatch]:

@@ -3,6 +3,7 @@
 import os
 from ast import literal_eval
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,10 @@ def provenance(backbone: Backbone, options: ModelOptions) -> dict[str, Any]:
     return {"weights": backbone.weights_origin, "input": dict(backbone.encoder.origins), "options": kept}
 
 
-def dataset_provenance(name: str, options: ExtractOptions) -> dict[str, Any]:
-    """The `source` and `flags` that extract a dataset again, as they were typed."""
+def dataset_provenance(name: str, options: ExtractOptions, precision: str) -> dict[str, Any]:
+    """The `source` and `flags` that extract a dataset again: as typed, and with a half precision named."""
+    if precision != "float32":
+        options = replace(options, precision=precision)
     implied = ["init_seed"] * (options.init_seed == options.seed)
     return {
         "source": word(options.data[name]),

@@ -166,7 +166,7 @@ def understand(
     splits = [split for split in SPLITS if split in dataset.splits]
     settings = {"store": options.store, "preprocessing": encoder.identity(), "selection": dataset.recipe}
     attributes = writing.describe_dataset(header.backbone_id, dataset.classes, splits, settings)
-    origins = {"splits": dataset.origins, **dataset_provenance(name, options)}
+    origins = {"splits": dataset.origins, **dataset_provenance(name, options, header.settings["precision"])}
     return showing.Understood(dataset, encoder, attributes | {"provenance": origins})
 
 

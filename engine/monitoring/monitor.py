@@ -223,9 +223,7 @@ class Monitor:
                 n_redone += n_redone_here
             self._most_rows = forward.most_rows
         if n_redone:
-            warn(
-                f"At step {step}, batches with {n_redone} {nouns} overflowed float16, and were run in float32."
-            )
+            warn(f"At step {step}, batches of {n_redone} {nouns} in all overflowed float16, and were redone.")
         return held
 
     def _measure(self, cache: HeldCache, device: torch.device) -> pl.DataFrame:

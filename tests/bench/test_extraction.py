@@ -4,59 +4,85 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from image_files import encoded, loaded, needs_dali, picture, split_of
 from sequence_models import saved, sentences, text_model
 from torch.utils.data import DataLoader
 
 from tunnelprobe.bench import extraction
-from tunnelprobe.bench.extraction import BARE, PEER, TAPPED, TUNED_PEER, bench_extract
+from tunnelprobe.bench.extraction import BARE, DALI_ALONE, DALI_PEER, PEER, TAPPED, TUNED_PEER, bench_extract
+from tunnelprobe.bench.loaders import PlainDali
+from tunnelprobe.data.preprocessing import normalize, paper_preprocessing
 from tunnelprobe.errors import InputError
+from tunnelprobe.extras import is_installed
 
 
 @pytest.mark.long
-def test_every_timed_method_computes_the_same_features():
+@pytest.mark.parametrize("model", ["resnet18", "vit-b16"])
+def test_every_timed_method_computes_the_same_features(model):
     events = []
-    table = bench_extract(n_images=8, size=32, device="cpu", progress=events.append)
+    table = bench_extract(n_images=8, size=32, model=model, device="cpu", progress=events.append)
     assert table.filter(method=PEER, precision="float32")["error"].item() == 0
-    assert {BARE, TAPPED, "extract --loader torch"} <= set(table["method"])
+    assert {BARE, TAPPED, "extract --loader torch", "extract --loader torch, no model"} <= set(
+        table["method"]
+    )
     assert events[-1].done == events[-1].total == len(table)
-    for precision, error in table.filter(pl.col("method").str.starts_with("extract"))[
-        "precision", "error"
-    ].rows():
+    ours = table.filter(pl.col("method").str.starts_with("extract")).drop_nulls("precision")
+    for precision, error in ours["precision", "error"].rows():
         assert 0 < error < {"float32": 0.01, "bfloat16": 0.05}[precision]
+    if is_installed("dali"):
+        assert table.filter(method=DALI_PEER)["error"].max() < 0.3  # its crop is a pixel off torchvision's
+        assert table.drop_nulls("python_us")["method"].to_list() == ["extract --loader dali, no model"]
 
 
-def test_each_precision_leads_with_its_best_peer_and_is_compared_with_that(monkeypatch):
+def test_each_precision_leads_with_its_best_peer_and_is_compared_with_that_and_the_limit(monkeypatch):
     features = [np.ones(2)]
     peers = {("float32", False): 20, ("float32", True): 40, ("bfloat16", False): 80, ("bfloat16", True): 60}
+    bare = {"float32": 200.0, "bfloat16": 800.0}
 
     def peer(job, precision, *, channels_last):
         return "", float(peers[precision, channels_last]), features
 
     monkeypatch.setattr(extraction, "has_bfloat16", lambda _: True)
-    monkeypatch.setattr(extraction, "is_installed", lambda _: False)
+    monkeypatch.setattr(extraction, "is_installed", lambda _: True)
     monkeypatch.setattr(extraction, "_best_peer", peer)
-    monkeypatch.setattr(extraction, "_forward_rates", lambda *_: {BARE: 200.0})
+    monkeypatch.setattr(extraction, "_dali_alone", lambda _: 400.0)
+    monkeypatch.setattr(extraction, "_dali_peer", lambda *_: (50.0, features))
+    monkeypatch.setattr(extraction, "_forward_rates", lambda _, precision: {BARE: bare[precision]})
     monkeypatch.setattr(extraction, "_extract", lambda *_: (100.0, features))
+    monkeypatch.setattr(extraction, "python_microseconds", lambda *_: 20.0)
     table = bench_extract(n_images=8, size=32, device="cpu")
-    assert table.columns == [
-        "method",
-        "precision",
-        "settings",
-        "images_per_s",
-        "speedup",
-        "forward_share",
-        "error",
+    assert {"method", "precision", "settings", "images_per_s", "forward_share", "error"} < set(table.columns)
+    table = table.filter(~pl.col("method").str.contains("torch"))
+    assert table.select("method", "precision", "speedup", "limit_share").rows() == [
+        (DALI_PEER, "float32", 1, 0.25),
+        (TUNED_PEER, "float32", 0.8, 0.2),
+        (PEER, "float32", 0.4, 0.1),
+        (BARE, "float32", 4, 1),
+        ("extract --loader dali", "float32", 2, 0.5),
+        (PEER, "bfloat16", 1, 0.2),
+        (TUNED_PEER, "bfloat16", 0.75, 0.15),
+        (DALI_PEER, "bfloat16", 0.625, 0.125),
+        (BARE, "bfloat16", 10, 2),
+        ("extract --loader dali", "bfloat16", 1.25, 0.25),
+        (DALI_ALONE, None, None, 1),
+        ("extract --loader dali, no model", None, None, 0.25),
     ]
-    assert table.select("method", "precision", "speedup").rows() == [
-        (TUNED_PEER, "float32", 1),
-        (PEER, "float32", 0.5),
-        (BARE, "float32", 5),
-        ("extract --loader torch", "float32", 2.5),
-        (PEER, "bfloat16", 1),
-        (TUNED_PEER, "bfloat16", 0.75),
-        (BARE, "bfloat16", 2.5),
-        ("extract --loader torch", "bfloat16", 1.25),
-    ]
+
+
+@needs_dali
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_plain_dali_gives_each_image_once_and_in_order(tmp_path, device):
+    recipe = paper_preprocessing(32)
+    files = {f"{row}.png": encoded(picture(row, 72, 72)) for row in range(7)}
+    split = split_of(tmp_path, files)
+    found = PlainDali([split.locate(row) for row in range(7)], recipe, torch.device(device), 3, 1)
+    expected = normalize(torch.from_numpy(loaded(split, recipe)).permute(0, 3, 1, 2), recipe)
+    assert (torch.cat(list(found)).cpu() - expected).abs().mean() < 0.02
+
+
+def test_an_unknown_model_is_refused():
+    with pytest.raises(InputError, match="resnet18 or vit-b16"):
+        bench_extract(model="hf:gpt2")
 
 
 @pytest.mark.gpu
@@ -79,7 +105,7 @@ def test_on_a_gpu_no_method_gets_tf32_or_is_timed_on_a_shape_that_it_has_not_met
 
     monkeypatch.setattr(extraction._Setup, "timed", watched_time)
     monkeypatch.setattr(torch.nn.functional, "conv2d", watched_convolve)
-    monkeypatch.setattr(extraction, "has_bfloat16", lambda _: False)
+    monkeypatch.setattr(extraction, "_precisions", lambda _: ["float32"])
     monkeypatch.setattr(extraction, "is_installed", lambda _: False)
     monkeypatch.setattr(extraction, "DataLoader", lambda images, size, **_: DataLoader(images, size))
     monkeypatch.setattr(extraction, "_forward_rates", lambda *_: {BARE: 1.0})

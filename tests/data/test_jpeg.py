@@ -68,6 +68,10 @@ def common_files():
     yield encoded(image, "JPEG", keep_rgb=True)
     yield encoded(image, "MPO", save_all=True, append_images=[picture(2, 20, 30)], exif=camera_exif(8, "<"))
     yield with_segment(plain, 0xFFE1, XMP + b"<x dc:title='a'/>")
+    yield with_segment(plain, 0xFFE1, XMP + b"<tiff:Orientation>7</tiff:Orientation>")
+    yield with_segment(
+        encoded(image, "JPEG", exif=camera_exif(None, "<")), 0xFFE1, XMP + b'tiff:Orientation="6"'
+    )
     turned = encoded(image, "JPEG", exif=camera_exif(3, ">"))
     yield with_segment(turned, 0xFFE1, XMP + b'<x tiff:Orientation="6"/>')  # EXIF has the last word
 
@@ -79,7 +83,7 @@ def unusual_files():
     frame = plain.index(b"\xff\xc0")
     return {
         "CMYK": encoded(image.convert("CMYK"), "JPEG"),
-        "turned by XMP": with_segment(plain, 0xFFE1, XMP + b'<x tiff:Orientation="6"/>'),
+        "XMP twice": with_segment(with_segment(plain, 0xFFE1, XMP), 0xFFE1, XMP),
         "EXIF twice": with_segment(with_segment(plain, 0xFFE1, exif), 0xFFE1, exif),
         "EXIF cut short": with_segment(plain, 0xFFE1, exif[:30]),
         "EXIF with no byte order": with_segment(plain, 0xFFE1, b"Exif\0\0" + bytes(40)),
@@ -109,10 +113,6 @@ def test_a_common_file_has_pillows_size_orientation_and_pixels():
 @pytest.mark.parametrize("name", unusual_files())
 def test_an_unusual_file_is_left_to_pillow(name):
     assert read_jpeg_header(unusual_files()[name]) is None
-
-
-def test_an_orientation_in_xmp_alone_still_turns_the_image():
-    assert decode_pixels(unusual_files()["turned by XMP"]).shape == (63, 44, 3)
 
 
 def test_a_file_cut_anywhere_is_left_to_pillow_even_at_its_thumbnails_end():

@@ -87,7 +87,7 @@ def test_an_extractor_that_does_not_mark_the_frames_of_sound_is_refused(tmp_path
 def test_clips_on_a_gpu_equal_those_on_a_cpu(tmp_path):
     model, extractor = sound_model("hubert")
     root = clip_folders(tmp_path / "clips")
-    options = {"feature_extractor": extractor, "store": "float32", "device": "cuda"}
+    options = {"feature_extractor": extractor, "store": "float32", "precision": "float32", "device": "cuda"}
     tunnelprobe.extract(model, {"d": root}, tmp_path / "c.zarr", **options)
     found, ids = stored(tmp_path / "c.zarr")
     np.testing.assert_allclose(found, expected(model, extractor, [root / one for one in ids]), atol=1e-3)

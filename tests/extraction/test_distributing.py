@@ -1,15 +1,19 @@
 import os
+import pickle
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 import small_extractions
 import torch
-from small_caches import files_of
+from small_caches import files_of, plain_arrays
 from small_extractions import run
 
-from tunnelprobe import InputError
+from tunnelprobe import InputError, TunnelprobeWarning
 from tunnelprobe.cache.info import cache_info
+from tunnelprobe.cache.reading import open_cache
+from tunnelprobe.cluster import Cluster
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.filterwarnings("ignore:.*leaves out")
@@ -41,6 +45,33 @@ def scheduler():
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1, "silence_logs": 50}
     with distributed.LocalCluster(n_workers=2, processes=True, **options) as cluster:
         yield cluster.scheduler_address
+
+
+@pytest.mark.long
+def test_workers_run_in_the_precision_of_the_cache(images, cache, scheduler):
+    with pytest.warns(TunnelprobeWarning, match="emulates float16"):
+        run(images, cache, model="small_extractions:Net", precision="float16", store="float32")
+    run(images, cache, model="small_extractions:Net", dataset="shared", store="float32", scheduler=scheduler)
+    stored = plain_arrays(cache)
+    np.testing.assert_array_equal(
+        stored["shared/train/features/second"], stored["pets/train/features/second"]
+    )
+
+
+@pytest.mark.gpu
+def test_one_worker_holds_the_trial_for_all(images, cache, monkeypatch):
+    class Pickling(Cluster):
+        """It runs jobs in this process, where the simulated device is, on what a worker would be sent."""
+
+        def run(self, jobs):
+            names.extend(job.name for job in jobs)
+            return super().run(pickle.loads(pickle.dumps(jobs)))
+
+    names = []
+    monkeypatch.setattr("tunnelprobe.extraction.run.open_cluster", lambda *_: nullcontext(Pickling()))
+    run(images, cache, model="small_extractions:Net", device="auto", workers=2)
+    assert names.count("choose a precision") == 1
+    assert open_cache(cache).settings["precision"] == "float16"
 
 
 @pytest.mark.long

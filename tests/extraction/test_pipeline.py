@@ -85,6 +85,7 @@ def test_running_out_of_memory_halves_the_batch(images, tmp_path, cache, caplog,
             model=net_with(scarce),
             batch_size=8,
             store="float32",
+            precision="float32",
             progress=tighten,
             device=device,
         )

@@ -224,7 +224,9 @@ def test_texts_that_the_tokenizer_does_not_know_are_a_warning(tmp_path):
 @pytest.mark.gpu
 def test_texts_on_a_gpu_equal_those_on_a_cpu(tmp_path):
     model, own = text_model()
-    tunnelprobe.extract(model, DATA, tmp_path / "c.zarr", tokenizer=own, store="float32", device="cuda")
+    tunnelprobe.extract(
+        model, DATA, tmp_path / "c.zarr", tokenizer=own, store="float32", precision="float32", device="cuda"
+    )
     np.testing.assert_allclose(stored(tmp_path / "c.zarr")[0], expected(model, own), atol=1e-4)
 
 

@@ -19,6 +19,7 @@ class SimulatedGpu:
     """What the fixture `simulated_gpu` gives a test.
 
     `launches` counts by operator or kernel name; a copy from or to the host is an "upload" or a "download".
+    `downloaded` is the bytes copied to the host.
     `synchronisations` counts by (kind, "file.py:line"). Allocating beyond `capacity` bytes fails, whatever
     `mem_get_info` says is free: `claimed_free`, or the truth if that is None.
     """
@@ -35,6 +36,7 @@ class SimulatedGpu:
         with self._lock:
             self.launches.clear()
             self.synchronisations.clear()
+            self.downloaded = 0
             self.replays, self.peak = 0, self.allocated
 
     def restore(self):
@@ -49,6 +51,10 @@ class SimulatedGpu:
             for name in names:
                 self.launches[name] += 1
             self.replays += replay
+
+    def download(self, n_bytes):
+        with self._lock:
+            self.downloaded += n_bytes
 
     def synchronise(self, kind):
         where = _caller()

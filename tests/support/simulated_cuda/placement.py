@@ -43,6 +43,8 @@ def _copy(target, source, non_blocking=False):
         kind, host = ("upload", source) if on_device(target) else ("download", target)
         if source.numel() and not (non_blocking and is_pinned(host)):
             gpu.synchronise(kind)
+        if kind == "download":
+            gpu.download(target.numel() * target.element_size())
     return on_the_device(Tensor.copy_, target, source)
 
 
