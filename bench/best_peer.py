@@ -4,6 +4,7 @@ Every method minimises the same objective, so one run at the tightest tolerance 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -26,6 +27,7 @@ _NOISE_MARGIN = 1.1  # on the time after which a setting has lost
 class Entry:
     peer: Peer
     optional: bool = False  # it is stopped or skipped once it cannot be the best
+    field: str = "best"  # of the entries that it competes with: all, or those of a method that was named
 
     @property
     def tolerance(self) -> float:
@@ -57,7 +59,7 @@ def _expand(name: str, device: torch.device) -> list[Entry]:
     # The likely winner goes first, since its time then limits the others'.
     likely = ("torch", "lbfgs", "newton-cg") if device.type == "cuda" else METHODS
     return [
-        Entry(path_peer(method, tolerance, device), optional=name != "all")
+        Entry(path_peer(method, tolerance, device), optional=name != "all", field=name)
         for method in ([name] if name in _NAMED else likely)
         for tolerance in TOLERANCES
     ]
@@ -76,21 +78,23 @@ def list_entries(names: Sequence[str], device: torch.device) -> list[Entry]:
 
 def race(entries: Sequence[Entry], runner: PeerRunner) -> Iterator[Result]:
     """A result for each entry. Those that qualify are all `slower`, until `mark_best` has seen them."""
-    fastest, floor = math.inf, None
+    fastest: dict[str, float] = defaultdict(lambda: math.inf)  # in each field
+    floor = None
     settled: dict[str, float] = {}  # for a method, a tolerance that qualified or was too slow
     for entry in entries:
         peer = entry.peer
         if entry.optional and entry.tolerance < settled.get(peer.method, 0):  # a tighter one only adds work
             yield Result(peer.method, peer.solver, None, None, peer.tolerance, "skipped")
             continue
-        result = runner.once(peer, _NOISE_MARGIN * fastest if entry.optional else math.inf)
+        result = runner.once(peer, _NOISE_MARGIN * fastest[entry.field] if entry.optional else math.inf)
         if result.status != "stopped":
             floor = result.accuracy - _ACCURACY_MARGIN if floor is None else floor
             if result.accuracy < floor:
                 yield replace(result, status="too loose")  # no ratio uses its time, so one run serves
                 continue
             result = replace(runner.repeated(peer, result), status="slower")
-            fastest = min(fastest, result.seconds)
+            for field in (entry.field, "best"):
+                fastest[field] = min(fastest[field], result.seconds)
         settled[peer.method] = max(entry.tolerance, settled.get(peer.method, 0))
         yield result
 

@@ -1,4 +1,4 @@
-"""`make gpu-check`: `doctor`, the benchmarks and the GPU tests, in under 8 minutes, into one JSON file.
+"""`make gpu-check`: `doctor`, the benchmarks and the GPU tests, in under 20 minutes, into one JSON file.
 
 python -m tunnelprobe.bench.gpu_check --out gpu-check.json
 """
@@ -47,26 +47,27 @@ def _tests(scratch: Path) -> CheckPart:
 
 
 def list_parts(device: torch.device, scratch: Path, tiny: bool) -> list[CheckPart]:
-    """Their shares come to 460 s. The tests go last, since their time is the least certain."""
+    """Their shares come to 1,160 s. The tests go last, since their time is the least certain."""
 
     def command(words: str) -> list[str]:
         return [*_TUNNELPROBE, *words.split(), "--device", str(device), "--json"]
 
     on_gpu = device.type == "cuda"
     no_cupy = f"needs CuPy: {install_line('cupy')}" if on_gpu and not is_installed("cupy") else None
-    no_cuml = None if on_gpu and is_installed("cuml") else f"needs a GPU, and cuML: {install_line('cuml')}"
+    peers = "--peers torch,cuml" if on_gpu and is_installed("cuml") else "--peers torch"
     probes = "bench probes --repeats 1" + (" --workload small --probes 1 --rows 200" if tiny else "")
     paper = probes if tiny else f"{probes} --workload paper --scale {_PAPER_SCALE}"
-    images = "--n-images 8 --size 32" if tiny else "--n-images 4096"
+    tiny_images = "--n-images 8 --size 32"
+    resnet = f"bench extract {tiny_images if tiny else '--n-images 8192'}"
+    vit = f"bench extract --model vit-b16 {tiny_images if tiny else '--n-images 4096'}"
     return [
         CheckPart("doctor", 50, command("doctor")),
         CheckPart("kernels", 25, command("bench kernels"), skipped=no_cupy),
-        CheckPart("logistic", 60, command(f"{probes} --peers torch")),
-        CheckPart("cuml", 80, command(f"{probes} --peers cuml"), skipped=no_cuml),
-        CheckPart("paper", 240, command(f"{paper} --peers torch")),
-        CheckPart("paper-cuml", 300, command(f"{paper} --peers cuml"), skipped=no_cuml),
+        CheckPart("logistic", 95, command(f"{probes} {peers}"), left_out=_absent("cuml")),
+        CheckPart("paper", 300, command(f"{paper} {peers}"), left_out=_absent("cuml")),
         CheckPart("adamw", 90, command(f"{probes} --peers adamw-tensors,adamw")),
-        CheckPart("extract", 80, command(f"bench extract {images}"), left_out=_absent("dali")),
+        CheckPart("extract", 240, command(resnet), left_out=_absent("dali")),
+        CheckPart("vit", 240, command(vit), left_out=_absent("dali")),
         _tests(scratch),
     ]
 

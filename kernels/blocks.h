@@ -8,8 +8,6 @@
 //     gather(residuals, sums)  adds the residuals' products with the band, and may change the residuals
 //     finish(sums)             completes those sums, after the last band
 
-#include <omp.h>
-
 enum Form : index_t { FLOAT_TILES, STORED_ROWS, INTEGER_TILES };  // as in layouts.py
 
 #define BLOCK_ARGUMENTS const void *data, Form form, index_t matrices, index_t down, index_t along

@@ -1,12 +1,16 @@
 // A CPU's vector of floats, and the words in which descent.h is written. passes.cu gives them for CUDA.
 
 #include <immintrin.h>
+#include <omp.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <numeric>
 #include <vector>
+
+// Only kernels are exported. The loader would otherwise give two builds in one process the same inner tables.
+#pragma GCC visibility push(hidden)
 
 #ifdef __AVX512F__
 constexpr int LANES = 16;
@@ -21,7 +25,7 @@ static inline float __uint_as_float(unsigned bits) { float value; std::memcpy(&v
 static inline unsigned __float_as_uint(float value) { unsigned bits; std::memcpy(&bits, &value, 4); return bits; }
 
 // A team is one thread. Every kernel takes a count of threads first.
-#define KERNEL(NAME, ...) extern "C" void NAME(index_t threads, __VA_ARGS__)
+#define KERNEL(NAME, ...) extern "C" __attribute__((visibility("default"))) void NAME(index_t threads, __VA_ARGS__)
 #define PARALLEL _Pragma("omp parallel for num_threads(threads) if (threads > 1)")
 #define SIMD _Pragma("omp simd")
 #define UNROLL _Pragma("GCC unroll 64")

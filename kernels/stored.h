@@ -102,7 +102,7 @@ struct Fetcher {
     }
     template <int VALUES>
     inline __attribute__((always_inline)) void fetch() {
-        UNROLL for (size_t byte = 0; byte < VALUES * sizeof(T); byte += 64) __builtin_prefetch((const char*)next + byte, 0, 2);
+        UNROLL for (size_t byte = 0; byte < VALUES * sizeof(T); byte += 64) __builtin_prefetch((const char*)next + byte);
         next += VALUES;
         if (__builtin_expect(next >= end, false)) begin_row();
     }

@@ -15,6 +15,7 @@ from functools import cache
 
 import torch
 
+from tunnelprobe.allocator import reusing_memory
 from tunnelprobe.devices import exact_float32, free_memory, is_out_of_memory, resolve_device, usable_cores
 from tunnelprobe.errors import TunnelprobeError
 from tunnelprobe.kernels.dispatch import passes_for
@@ -180,10 +181,14 @@ def run_jobs(
             # A job gets an even share, or as much more as it needs.
             sized.append(_Job(plan, min(budget, max(budget // schedule.seats, plan.comfortable_bytes))))
         pool = ThreadPoolExecutor(schedule.seats, thread_name_prefix="tunnelprobe-fit")
-        try:
-            schedule.run(sized, pool)
-        finally:
-            schedule.space.stop.set()
-            pool.shutdown(cancel_futures=True)
-            torch.set_num_threads(torch_threads)
+        # Where memory is ample, each job reuses that of the last, and the system need not clear it again.
+        largest = max(job.plan.comfortable_bytes for job in sized)
+        is_ample = device == _CPU and len(jobs) > schedule.seats and 2 * schedule.seats * largest <= budget
+        with reusing_memory() if is_ample else contextlib.nullcontext():
+            try:
+                schedule.run(sized, pool)
+            finally:
+                schedule.space.stop.set()
+                pool.shutdown(cancel_futures=True)
+                torch.set_num_threads(torch_threads)
     return schedule.results

@@ -72,6 +72,11 @@ def test_a_setting_that_is_named_runs_to_its_end():
     assert found.select("status", "seconds").rows() == [("slower", 70)]
 
 
+def test_a_method_that_is_named_gets_its_own_best_time_though_another_is_faster():
+    found = table("lbfgs", "newton-cg").filter(method="scikit-learn newton-cg", tolerance=1e-3)
+    assert found.select("status", "seconds").rows() == [("slower", 70)]
+
+
 def test_on_a_gpu_torch_runs_there_and_gives_the_converged_accuracy():
     first, *rest = list_entries(["best"], torch.device("cuda", 0))
     assert (first.peer.method, first.tolerance, first.peer.device) == ("torch LBFGS", 1e-4, "cuda:0")

@@ -46,8 +46,8 @@ def test_a_part_that_hangs_is_ended_with_its_children():
         pass
 
 
-def test_the_limits_come_to_under_eight_minutes(tmp_path):
-    assert sum(part.seconds for part in gpu_check.list_parts(torch.device("cpu"), tmp_path, False)) <= 465
+def test_the_limits_come_to_under_twenty_minutes(tmp_path):
+    assert sum(part.seconds for part in gpu_check.list_parts(torch.device("cpu"), tmp_path, False)) <= 1170
 
 
 def test_parts_whose_libraries_are_absent_are_skipped(tmp_path, monkeypatch):
@@ -55,7 +55,13 @@ def test_parts_whose_libraries_are_absent_are_skipped(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check, "find_spec", lambda name: None)
     parts = gpu_check.list_parts(torch.device("cuda", 0), tmp_path, False)
     assert [part.name for part in parts if part.skipped] == ["kernels", "tests"]
-    assert [name for part in parts for name in part.left_out] == ["cuml", "dali"]
+    assert [name for part in parts for name in part.left_out] == ["cuml", "cuml", "dali", "dali"]
+
+
+def test_cuml_is_a_peer_where_it_is_installed(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "is_installed", lambda extra: True)
+    parts = gpu_check.list_parts(torch.device("cuda", 0), tmp_path, False)
+    assert [part.name for part in parts if "torch,cuml" in part.command] == ["logistic", "paper"]
 
 
 def test_no_gpu_is_said_plainly(tmp_path, monkeypatch, capsys):
