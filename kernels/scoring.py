@@ -19,6 +19,7 @@ CLASS_MEASURES = (
 )
 VALUE_MEASURES = ("r2", "mae", "correlation")
 WORST_LOSS = -math.log(torch.finfo(torch.float64).eps)  # scikit-learn's, for a probability of 0
+_LEAST_POWER = -87.0  # of e, under which float32 is subnormal, and devices would rank such values differently
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ def _centred(values: Tensor) -> Tensor:
 
 def _log_probabilities(below_leader: Tensor, leader: Tensor) -> Tensor:
     """The leader is left out of the sum, so that probabilities next to 1 keep their order."""
-    others = below_leader.exp().scatter_(1, leader, 0).sum(1, keepdim=True)
+    powers = below_leader.exp().where(below_leader > _LEAST_POWER, 0)
+    others = powers.scatter_(1, leader, 0).sum(1, keepdim=True)
     return below_leader.sub_(others.log1p_())
 
 

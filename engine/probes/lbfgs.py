@@ -32,6 +32,7 @@ Referee = Callable[[Callable[[], Tensor], Values, Mask], Mask]
 _FIRST_SCALE = 0.5  # of the model's step
 _STIFF = 12  # how far the model may be from the truth outside its basis, above which a wider one saves steps
 _MOST_RUNS = 3
+_ABSENT_MARGIN = 16.0  # in logits, which leaves a probability that float32 cannot add to 1
 # Multiplications that a GPU is given between two looks. Small passes would otherwise wait for the host.
 _BETWEEN_LOOKS = {"cpu": 0, "cuda": 10**12}
 _MOST_UNWATCHED = 8  # iterations, or as many as have passed
@@ -61,6 +62,19 @@ def _runs(active: Mask) -> tuple[slice, ...]:
     return tuple(map(slice, edges[::2], edges[1::2]))
 
 
+def _pin_absent_classes(points: Tensor, present: Tensor) -> Tensor:
+    """Return the points with each class that has no training row a fixed distance under the others' mean.
+
+    Such a class has no optimal bias, so a descent leaves it anywhere from −15 to −10,000. Held-out rows of
+    that class would then decide the penalty by where it happened to stop.
+    """
+    present = present.unsqueeze(3)
+    mean = (points * present).sum(2, keepdim=True) / present.sum(2, keepdim=True).clamp_min(1)
+    pinned = (points - mean) * present
+    pinned[..., -1:] -= _ABSENT_MARGIN * ~present
+    return pinned - pinned.mean(2, keepdim=True)
+
+
 class Descent:
     def __init__(self, rows: RowWeights, spectrum: Spectrum, model: Curvature) -> None:
         self._rows = rows
@@ -74,6 +88,9 @@ class Descent:
             self._by_matrix, (state.gradient, state.inner, state.moved)
         )
         self._active = state.active.view(self._shape)
+        present = rows.shares > 0
+        lacks_a_class = present.shape[2] > 2 and not present.all()
+        self._present = to_device(present, state.bias.device) if lacks_a_class else None
         self._objective: Objective | None = None
         self._replay: tuple[tuple[slice, ...], Replay] | None = None
 
@@ -124,7 +141,8 @@ class Descent:
 
     def _points(self) -> Tensor:
         weights, bias = self._state.weights, self._state.bias
-        return torch.cat([weights, bias.unsqueeze(2)], dim=2).view(*self._shape, bias.shape[1], -1)
+        points = torch.cat([weights, bias.unsqueeze(2)], dim=2).view(*self._shape, bias.shape[1], -1)
+        return points if self._present is None else _pin_absent_classes(points, self._present)
 
     def run(
         self,

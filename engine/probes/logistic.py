@@ -17,9 +17,16 @@ from tunnelprobe.probes.features import RowWeights
 from tunnelprobe.probes.lbfgs import Values
 from tunnelprobe.probes.memory import FIRST_RANK, Needs, Shape, n_lines
 from tunnelprobe.probes.objective import split
-from tunnelprobe.probes.optimizer import Goal, Optimizer
+from tunnelprobe.probes.optimizer import Goal, Optimizer, basis_cost
 from tunnelprobe.probes.scoring import Affine, Columns, Solution, linear_solution
-from tunnelprobe.probes.selection import Choice, Path, at_edge, choose_penalty, unselected_penalty
+from tunnelprobe.probes.selection import (
+    Choice,
+    Path,
+    at_edge,
+    choose_penalty,
+    penalties_worth,
+    unselected_penalty,
+)
 from tunnelprobe.probes.settings import LogisticOptions
 from tunnelprobe.probes.span import find_span
 
@@ -65,11 +72,16 @@ def needs(shape: Shape, options: LogisticOptions, device: torch.device) -> Needs
     if dtype == torch.float32 and lines <= FEW_LINES and shape.stored_bytes > 1 and _has_tiles(device):
         value_bytes = 0
     span_pays = aligned(shape.n_train) < min(aligned(shape.width), _SPAN_UNDER)
+    solved_width = aligned(shape.n_train if span_pays else shape.width)
+    look_ahead_cost = penalties_worth(
+        basis_cost(shape.n_train, solved_width, lines, solved_width), options.grid
+    )
     return Needs(
         shape,
         state_bytes=(2 * HISTORY + 18) * shape.weight_bytes + shape.basis_bytes(FIRST_RANK),
         row_copies=2,
         long_blocks=options.precision != "bfloat16",
+        method=(dtype, span_pays, look_ahead_cost),
         value_bytes=value_bytes,
         keeps_logits=dtype == torch.bfloat16,
         widens_basis=True,

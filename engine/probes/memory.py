@@ -1,6 +1,6 @@
 """How a memory budget is spent: the solver's state first, then a block of rows, then whatever can be kept."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from math import isqrt
 
@@ -70,6 +70,7 @@ class Needs:
     long_blocks: bool = False  # whether a CPU does as well on a block that is larger than its cache
     judged_penalties: int = 1  # whose held-out outputs are kept together
     compares_blocks: bool = False  # with each other, row by row
+    method: Hashable = None  # the solver's choices that follow the width, and so must not follow padding
     # The others are what it can use if there is room.
     value_bytes: int = 4  # of a standardised value that is kept; 0 if the stored rows serve
     keeps_logits: bool = False

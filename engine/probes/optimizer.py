@@ -32,6 +32,15 @@ class Goal:
     referee: Referee | None = None
 
 
+def basis_cost(n_rows: int, width: int, lines: int, rank: int) -> float:
+    """Return what an eigenbasis of this rank costs, in passes.
+
+    A pass of under 10 lines is bound by memory, and an eigenvalue problem runs far from the peak rate.
+    """
+    products = n_rows * width * (width if rank >= width else 4 * rank)
+    return (products + 25 * rank**3) / (4 * n_rows * width * max(10, lines))
+
+
 class Optimizer:
     """`trace` is that of each matrix's covariance. Call `pose` first."""
 
@@ -60,11 +69,8 @@ class Optimizer:
             self._model = Curvature(*(getattr(model, one.name)[like].contiguous() for one in fields(model)))
 
     def basis_cost(self, rank: int) -> float:
-        """In passes. One of under 10 lines is bound by memory, and an eigenvalue problem is far from peak."""
-        n_rows, width = self.batch.n_rows("train"), self.exact.width
-        lines = max(10, self.rows.weights.shape[1] * n_lines(self.batch.n_classes))
-        products = n_rows * width * (width if rank >= width else 4 * rank)
-        return (products + 25 * rank**3) / (4 * n_rows * width * lines)
+        lines = self.rows.weights.shape[1] * n_lines(self.batch.n_classes)
+        return basis_cost(self.batch.n_rows("train"), self.exact.width, lines, rank)
 
     def _first_rank(self) -> int:
         width, memory = self.exact.width, self.batch.memory

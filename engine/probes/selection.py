@@ -40,6 +40,11 @@ def at_edge(l2: float, grid: tuple[float, ...] | None) -> bool:
     return len(grid) > 1 and l2 in (grid[0], grid[-1])
 
 
+def penalties_worth(passes: float, grid: tuple[float, ...] | None) -> int:
+    """Return how many penalties must be left for a look ahead of this cost to pay. All means never."""
+    return math.ceil(min(passes / _PASSES_A_PENALTY, len(grid or WIDEST_GRID)))
+
+
 def unselected_penalty(grid: tuple[float, ...] | None) -> float:
     """With no row to hold out, as with one shot, the middle of the grid serves."""
     grid = grid or DEFAULT_GRID

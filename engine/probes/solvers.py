@@ -77,7 +77,7 @@ def _adamw_defaults(given: dict[str, Any], _: Conventions, family: str | None) -
 SOLVERS = {
     "logistic": Solver(
         module="tunnelprobe.probes.logistic",
-        revision=3,
+        revision=4,
         tasks=("classes", "multilabel"),
         options=(PenaltyOptions, DescentOptions, ProductOptions, WeightOptions),
         with_defaults=lambda given, *_: LogisticOptions(**given),

@@ -70,10 +70,8 @@ class JobPlan:
         self.device = device
         fits = fits_of(tasks)
         self.most = most or len(fits)
-        self.batches = plan_batches(fits, device.type, most)
-        self.needs = [
-            SOLVERS[plan.options.name].needs(plan.shape, plan.options, device) for plan in self.batches
-        ]
+        self.batches = plan_batches(fits, device.type, most, lambda plan: self._needs_of(plan).method)
+        self.needs = [self._needs_of(plan) for plan in self.batches]
         self.wanted = _wanted_rows(fits)
         self.stored_bytes = 0
         for (layer, name), rows in self.wanted.items():
@@ -84,6 +82,9 @@ class JobPlan:
         largest = max(needs.comfortable_bytes(len(plan.matrices), device.type) for needs, plan in pairs)
         # Under this budget nothing is streamed.
         self.comfortable_bytes = self.stored_bytes + 64 * sum(map(len, self.wanted.values())) + largest
+
+    def _needs_of(self, plan: BatchPlan) -> Needs:
+        return SOLVERS[plan.options.name].needs(plan.shape, plan.options, self.device)
 
     def within(self, budget: int) -> Iterator["JobPlan"]:
         """Yield its parts. Fewer layers at once, and then smaller batches, are better than streaming."""

@@ -1,7 +1,7 @@
 """Probes, the fits that they need, and their grouping into batches, and into jobs that share a read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -156,8 +156,17 @@ def _join_widths(
     yield joined
 
 
-def plan_batches(fits: Sequence[LayerFit], device_type: str, most: int | None = None) -> list[BatchPlan]:
-    """Return batches of at most `most` fits."""
+def plan_batches(
+    fits: Sequence[LayerFit],
+    device_type: str,
+    most: int | None = None,
+    method_of: Callable[[BatchPlan], Hashable] = lambda _: None,
+) -> list[BatchPlan]:
+    """Return batches of at most `most` fits.
+
+    Unlike widths share a batch only if the solver would use one method for each of them alone. A probe then
+    does not depend on which other layers were asked for.
+    """
     most = most or len(fits)
     sharing = defaultdict(list)
     for fit in fits:
@@ -167,8 +176,13 @@ def plan_batches(fits: Sequence[LayerFit], device_type: str, most: int | None = 
         for start in range(0, len(columns), most):
             matrix = columns[start : start + most]
             alike[matrix[0].batch_key, len(matrix)][matrix[0].shape.width].append(matrix)
+    joinable: dict[tuple[object, int, Hashable], dict[int, list[list[LayerFit]]]] = defaultdict(dict)
+    for key, by_width in alike.items():
+        for width, matrices in by_width.items():
+            method = method_of(BatchPlan(matrices[:1])) if len(by_width) > 1 else None
+            joinable[*key, method][width] = matrices
     plans = []
-    for (_, fits_each), by_width in alike.items():
+    for (_, fits_each, _), by_width in joinable.items():
         shape = BatchPlan(by_width[max(by_width)][:1]).shape
         for matrices in _join_widths(by_width, shape, 1, device_type):
             full = batch_size(replace(shape, width=matrices[0][0].shape.width), device_type)

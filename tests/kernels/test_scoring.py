@@ -113,3 +113,10 @@ def test_values():
     )
     assert constant_guess["correlation"] == 0
     assert np.isnan([constant_truth["r2"], constant_truth["correlation"]]).all()
+
+
+def test_every_device_ranks_certain_rows_alike(score):
+    """The first two rows are too sure of class 0 for float32 to tell them apart, so they tie."""
+    outputs = [[[95, 100, 0, 0], [0, 0, 9, 0], [0, 0, 0, 9]]]
+    arrays, _ = score(outputs, [[0, 1, 1, 2]])
+    assert arrays["scores"][0, 0, :2].tolist() == [0, 0]

@@ -176,3 +176,15 @@ def test_a_write_that_fails_names_its_file_and_leaves_nothing_behind(cache, tmp_
     result = cli("fit", cache, "--layers", "layer0", "--out", tmp_path / "p.csv")
     assert (result.status, f"error: {entry}" in result.err) == (2, True)
     assert list(entry.parent.iterdir()) == [entry]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_narrow_layer_is_searched_and_multiplied_as_it_is_alone(tmp_path, batches, device):
+    """Padded to the wide layer's size, it would be multiplied in half precision on a GPU."""
+    cache = write_widths(tmp_path / "c.zarr", (32, 512), counts=(150,) * 4)
+    options = {"score": "log_loss", "device": device}
+    together = fit(cache, out=tmp_path / "all.csv", **options).row(0, named=True)
+    assert sorted(batches) == [[32], [512]]
+    alone = fit(cache, layers="w32", out=tmp_path / "one.csv", **options).row(0, named=True)
+    for column in ("l2", "val_score", "passes", "log_loss"):
+        assert together[column] == pytest.approx(alone[column], rel=1e-5)

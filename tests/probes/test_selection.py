@@ -245,3 +245,22 @@ def test_a_descent_that_rounding_ends_does_not_ask_for_more_iterations(tmp_path,
 def test_a_mistake_is_named(options, message):
     with pytest.raises(InputError, match=message):
         fit("absent.zarr", **options)
+
+
+@pytest.mark.filterwarnings("ignore::tunnelprobe.TunnelprobeWarning")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_class_that_a_fold_lacks_does_not_decide_the_penalty(tmp_path, device):
+    """Thirty classes have one row each, so the fold that holds one out has not trained on its class."""
+    data = make_data((12,) * 6 + (1,) * 30, width=16, signal=1.5)
+    labels = data.train_labels
+    site = np.where(labels < 6, np.arange(len(labels)) % 12, labels % 12)
+    train = {"labels": labels, "a": data.train, "site": site}
+    test = {"labels": data.test_labels, "a": data.test, "site": np.full(len(data.test), 99)}
+    import_features(tmp_path / "c.zarr", "data", train=train, test=test)
+    options = {"score": "log_loss", "class_weight": "balanced", "group": "site", "device": device}
+    exact, rough = (
+        fit(tmp_path / "c.zarr", out=tmp_path / f"{precision}.csv", precision=precision, **options)
+        for precision in ("float32", "bfloat16")
+    )
+    assert rough["l2"][0] == exact["l2"][0] <= 1
+    assert rough["val_score"][0] == pytest.approx(exact["val_score"][0], abs=0.005)
