@@ -43,9 +43,12 @@ PROBE_SCHEMA: dict[str, type[pl.DataType]] = {
     **dict.fromkeys(["log_loss", "r2", "mae", "correlation"], pl.Float64),
     "n_groups": pl.Int64,
     **dict.fromkeys(["solver_settings", "train_rows", "test_rows"], pl.String),
+    "caveats": pl.String,
 }
 
 PROBE_COLUMNS = tuple(PROBE_SCHEMA)
+
+CAVEAT_SEPARATOR = " | "  # between the doubts in a cell of `caveats`, each of which is whole sentences
 
 UNTRAINED, SHUFFLED = "untrained", "shuffled labels"  # the kinds of `control`
 
@@ -53,7 +56,7 @@ UNTRAINED, SHUFFLED = "untrained", "shuffled labels"  # the kinds of `control`
 LATER_COLUMNS = (
     *("target", "task", "folds", "score_name", "score", "val_score", "chance", "auroc", "average_precision"),
     *("macro_f1", "log_loss", "r2", "mae", "correlation", "step", "test_on", "control"),
-    *("n_groups", "solver_settings", "train_rows", "test_rows"),
+    *("n_groups", "solver_settings", "train_rows", "test_rows", "caveats"),
 )
 REFUSED_VARIABLES = frozenset(PROBE_SCHEMA) - set(LATER_COLUMNS)
 
