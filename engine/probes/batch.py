@@ -182,6 +182,11 @@ class Batch:
             np.arange(n_rows), -(-n_rows // min(self.memory.block_rows, most or n_rows))
         )
 
+    @property
+    def cached_rows(self) -> int | None:
+        """The most rows that stay in a CPU's cache between two operations."""
+        return max(512, _CACHED_VALUES // self.width) if self.device.type == "cpu" else None
+
     def blocks(self, part: str, scaling: Scaling) -> Iterator[tuple[slice, Tensor]]:
         """Places and features, for a single pass."""
         for places in self.spans(part):
@@ -217,8 +222,7 @@ class Batch:
             return self.tiled.moments(stored)[..., : self.width]
         moments = torch.zeros((2, *scaling.center.shape), dtype=torch.float64, device=self.device)
         total, squares = moments
-        most = max(512, _CACHED_VALUES // self.width) if self.device.type == "cpu" else None
-        for places in self.spans("train", most):
+        for places in self.spans("train", self.cached_rows):
             rows = self.gather("train", places, scaling)
             mean = rows.mean(1)
             squares += rows.sub_(mean.unsqueeze(1)).square_().sum(1) + len(places) * mean.double().square()

@@ -76,7 +76,9 @@ def _pin_absent_classes(points: Tensor, present: Tensor) -> Tensor:
 
 
 class Descent:
-    def __init__(self, rows: RowWeights, spectrum: Spectrum, model: Curvature) -> None:
+    def __init__(
+        self, rows: RowWeights, spectrum: Spectrum, model: Curvature, variances: Tensor | None
+    ) -> None:
         self._rows = rows
         self._shape = rows.weights.shape[:2]
         self._state = state = DescentState.zeros(model, spectrum.vectors.shape[2])
@@ -88,6 +90,10 @@ class Descent:
             self._by_matrix, (state.gradient, state.inner, state.moved)
         )
         self._active = state.active.view(self._shape)
+        self._excess = None  # of each feature's penalty over the even one, as a share of it
+        if variances is not None:
+            padding = spectrum.vectors.shape[2] - variances.shape[2]
+            self._excess = torch.nn.functional.pad(variances - 1, (0, padding)).unsqueeze(2)
         present = rows.shares > 0
         lacks_a_class = present.shape[2] > 2 and not present.all()
         self._present = to_device(present, state.bias.device) if lacks_a_class else None
@@ -109,10 +115,22 @@ class Descent:
 
     def _step(self, objective: Objective, runs: tuple[slice, ...]) -> None:
         objective(self._active, runs)
+        if self._excess is not None:
+            self._add_excess_penalty(self._excess)
         self._into_basis(self._gradient, self._inner, self._active, runs)
         self._passes.advance_descent(self._state)
         self._out_of_basis(self._inner, self._moved, self._active, runs)
         self._passes.place_trial(self._state)
+
+    def _add_excess_penalty(self, excess: Tensor) -> None:
+        """The kernels know only an even penalty, so the rest of it joins the loss and its gradient."""
+        state = self._state
+        weights = state.trial_weights
+        by_probe = weights.view(*excess.shape[:2], -1, weights.shape[2])
+        l2 = state.states[:, :1, None].float()
+        gradient = (by_probe * excess).view_as(weights).mul_(l2)
+        state.gradient.add_(gradient)
+        state.totals[:, 0].add_(gradient.mul_(weights).sum((1, 2)), alpha=0.5)
 
     def _repeat(self, objective: Objective, runs: tuple[slice, ...], count: int) -> None:
         step = partial(self._step, objective, runs)

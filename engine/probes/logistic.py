@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,12 +13,13 @@ from tunnelprobe.kernels.descent import HISTORY
 from tunnelprobe.kernels.dispatch import passes_for
 from tunnelprobe.kernels.fused import CpuPasses
 from tunnelprobe.kernels.layouts import FEW_LINES, aligned
-from tunnelprobe.probes.batch import Batch
+from tunnelprobe.probes.batch import Batch, Scaling
 from tunnelprobe.probes.features import RowWeights
 from tunnelprobe.probes.lbfgs import Values
 from tunnelprobe.probes.memory import FIRST_RANK, Needs, Shape, n_lines
 from tunnelprobe.probes.objective import split
 from tunnelprobe.probes.optimizer import Goal, Optimizer, basis_cost
+from tunnelprobe.probes.own_rows import solve_on_own_rows
 from tunnelprobe.probes.scoring import Affine, Columns, Solution, linear_solution
 from tunnelprobe.probes.selection import (
     Choice,
@@ -115,6 +117,7 @@ def _select_and_fit(optimizer: Optimizer, options: LogisticOptions) -> tuple[Ten
         choice, passes = _select(optimizer, options, all_rows)
         l2, start = choice.l2, choice.points
         columns["val_score"] = -np.log(choice.accuracy) if aim.score == "log_loss" else choice.accuracy
+        columns["val_loss"] = choice.loss
         columns["l2_at_edge"] = np.vectorize(at_edge, excluded=[1])(l2, options.grid)
         if aim.task == "classes":
             columns["val_accuracy"] = choice.accuracy if aim.score == "accuracy" else 1 - choice.error
@@ -138,14 +141,25 @@ def _select_and_fit(optimizer: Optimizer, options: LogisticOptions) -> tuple[Ten
 
 
 def solve(batch: Batch, options: LogisticOptions, kind: Callable[..., Optimizer] = Optimizer) -> Solution:
-    scaling = batch.measure_scaling()
+    # The span of the rows holds the optimum only under an even penalty, and an estimator knows no other.
+    may_share = kind is Optimizer and not batch.memory.in_span
+    return solve_on_own_rows(batch, partial(_solve_scaled, options, kind), may_share=may_share)
+
+
+def _solve_scaled(
+    options: LogisticOptions,
+    kind: Callable[..., Optimizer],
+    batch: Batch,
+    scaling: Scaling,
+    variances: Tensor | None,
+) -> Solution:
     trace = (scaling.factor > 0).sum(1)  # live columns have unit variance
     span = find_span(batch, scaling) if batch.memory.in_span else None
     solved = (span.batch, span.batch.unscaled) if span else (batch, scaling)
     n_problems = batch.folds.shape[1] * batch.aim.n_labels * max(1, batch.n_folds)
     n_values = batch.n_rows("train") * solved[0].width
     dtype = product_type(options.precision, n_values, n_problems * n_lines(batch.n_classes), batch.device)
-    points, columns = _select_and_fit(kind(*solved, trace, dtype), options)
+    points, columns = _select_and_fit(kind(*solved, trace, dtype, variances), options)
     if batch.n_classes == 2:
         points = torch.cat([torch.zeros_like(points), points], dim=2)
     weights, bias = split(points)

@@ -42,10 +42,22 @@ def basis_cost(n_rows: int, width: int, lines: int, rank: int) -> float:
 
 
 class Optimizer:
-    """`trace` is that of each matrix's covariance. Call `pose` first."""
+    """`trace` is that of each matrix's covariance. Call `pose` first.
 
-    def __init__(self, batch: Batch, scaling: Scaling, trace: Tensor, dtype: torch.dtype) -> None:
-        self.batch, self._trace = batch, trace
+    `variances` (matrices, probes, width) multiply each feature's penalty, as own_rows.py explains.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        scaling: Scaling,
+        trace: Tensor,
+        dtype: torch.dtype,
+        variances: Tensor | None = None,
+    ) -> None:
+        self.batch = batch
+        self._trace = trace
+        self._variances = variances
         shelf = Shelf(batch.memory.spare_bytes, batch.memory.disk_bytes)
         self.exact = Features(batch, scaling, torch.float32, shelf)
         self.fast = self.exact if dtype == torch.float32 else Features(batch, scaling, dtype, shelf)
@@ -136,7 +148,7 @@ class Optimizer:
     def _current_descent(self) -> Descent:
         if self._descent is None:
             self._model = self._model or model_curvature(self.fast, self.rows, self.spectrum(self._rank))
-            self._descent = Descent(self.rows, self.spectrum(self._rank), self._model)
+            self._descent = Descent(self.rows, self.spectrum(self._rank), self._model, self._variances)
         return self._descent
 
     def _descend(

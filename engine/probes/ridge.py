@@ -153,7 +153,10 @@ class _Validation:
         merits = SCORES[aim.score].sign * np.array([one["val_score"] for one in judged], float)
         merits, errors = np.nan_to_num(merits, nan=-np.inf), errors.reshape(*merits.shape, -1).sum(2)
         best = np.where(merits == merits.max(0), np.nan_to_num(errors, nan=np.inf), np.inf).argmin(0)
-        return best, {name: [judged[at][name][probe] for probe, at in enumerate(best)] for name in judged[0]}
+        columns = {name: [judged[at][name][probe] for probe, at in enumerate(best)] for name in judged[0]}
+        n_cells = is_known(self._labels).reshape(len(best), -1).sum(1)
+        mean_errors = errors[best, np.arange(len(best))] / np.maximum(n_cells, 1)
+        return best, columns | {"val_loss": mean_errors.tolist()}
 
 
 def needs(shape: Shape, options: RidgeOptions, device: torch.device) -> Needs:

@@ -79,7 +79,7 @@ class Path:
 class Choice:
     l2: Values
     accuracy: Values
-    loss: Values
+    loss: Values  # the mean over held-out labels
     error: Values  # the share of held-out labels that it misses
     points: Tensor  # of every fold
 
@@ -131,7 +131,7 @@ class _Search:
                 if self._aim.score == "accuracy"
                 else np.exp(-loss / self._n_cells)
             )
-            found.append((accuracy, loss, misses / self._n_cells))
+            found.append((accuracy, loss / self._n_cells, misses / self._n_cells))
         return found
 
     def _judged(self, features: Features, points: Tensor, probes: Mask) -> Values:

@@ -85,7 +85,7 @@ SOLVERS = {
     ),
     "ridge": Solver(
         module="tunnelprobe.probes.ridge",
-        revision=3,
+        revision=4,
         tasks=TASKS,
         options=(PenaltyOptions, WeightOptions),
         with_defaults=lambda given, *_: RidgeOptions(**given),
@@ -94,7 +94,7 @@ SOLVERS = {
     ),
     "knn": Solver(
         module="tunnelprobe.probes.neighbors",
-        revision=3,
+        revision=4,
         tasks=TASKS,
         options=(VoteOptions, WeightOptions),
         with_defaults=_neighbor_defaults,
@@ -102,7 +102,7 @@ SOLVERS = {
     ),
     "adamw": Solver(
         module="tunnelprobe.probes.adamw",
-        revision=3,
+        revision=4,
         tasks=("classes",),
         options=(EpochOptions,),
         with_defaults=_adamw_defaults,
@@ -111,7 +111,7 @@ SOLVERS = {
     ),
     "cuml": Solver(
         module="tunnelprobe.probes.estimator",
-        revision=3,
+        revision=4,
         tasks=("classes", "multilabel"),
         options=(PenaltyOptions, DescentOptions, WeightOptions),
         with_defaults=lambda given, *_: LogisticOptions(name="cuml", precision="float32", **given),
