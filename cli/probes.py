@@ -51,12 +51,14 @@ def _summary(table: "pl.DataFrame") -> "pl.DataFrame":
 
     curve = [name for name in _NAMING if name == "dataset" or table[name].n_unique() > 1]
     layers = table.group_by(*curve, "layer", maintain_order=True).agg(
-        pl.col("val_score", "score", "chance").mean(),
+        pl.col("val_score", "score", "chance", "val_loss").mean(),
         merit=(SIGN * pl.col("val_score")).mean(),
         is_last=(pl.col("layer") == pl.col("last_layer")).any(),
         probes=pl.len(),
     )
-    best, name = pl.col("merit") == pl.col("merit").max(), table["score_name"][0]
+    tied = pl.col("merit") == pl.col("merit").max()
+    loss = pl.col("val_loss").fill_null(0)
+    best = tied & (loss == loss.filter(tied).min())
     summary = layers.group_by(curve, maintain_order=True).agg(
         pl.col("probes").sum(),
         best_on_val=pl.col("layer").filter(best).last(),
@@ -64,7 +66,7 @@ def _summary(table: "pl.DataFrame") -> "pl.DataFrame":
         last_layer=pl.col("score").filter("is_last").first(),
         chance=pl.col("chance").first(),
     )
-    name = "score" if "score_name" in curve else name
+    name = "score" if "score_name" in curve else table["score_name"][0]
     summary = summary.rename({"score": name, "last_layer": f"last_{name}"})
     if "shots" in curve:
         summary = summary.with_columns(pl.col("shots").cast(pl.String).fill_null("all"))

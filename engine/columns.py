@@ -43,7 +43,9 @@ PROBE_SCHEMA: dict[str, type[pl.DataType]] = {
     **dict.fromkeys(["log_loss", "r2", "mae", "correlation"], pl.Float64),
     "n_groups": pl.Int64,
     **dict.fromkeys(["solver_settings", "train_rows", "test_rows"], pl.String),
+    "n_copies": pl.Int64,
     "caveats": pl.String,
+    "val_loss": pl.Float64,
 }
 
 PROBE_COLUMNS = tuple(PROBE_SCHEMA)
@@ -56,7 +58,7 @@ UNTRAINED, SHUFFLED = "untrained", "shuffled labels"  # the kinds of `control`
 LATER_COLUMNS = (
     *("target", "task", "folds", "score_name", "score", "val_score", "chance", "auroc", "average_precision"),
     *("macro_f1", "log_loss", "r2", "mae", "correlation", "step", "test_on", "control"),
-    *("n_groups", "solver_settings", "train_rows", "test_rows", "caveats"),
+    *("n_groups", "solver_settings", "train_rows", "test_rows", "n_copies", "caveats", "val_loss"),
 )
 REFUSED_VARIABLES = frozenset(PROBE_SCHEMA) - set(LATER_COLUMNS)
 

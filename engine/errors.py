@@ -2,7 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from difflib import get_close_matches
 
@@ -52,8 +54,27 @@ class TunnelprobeWarning(UserWarning):
     """The work went on, but the user should know something about its result."""
 
 
+_noted: ContextVar[list[str] | None] = ContextVar("noted warnings", default=None)
+
+
+@contextmanager
+def noted_warnings() -> Iterator[list[str]]:
+    """Yield a list that gets the message of each of our warnings in the block, to keep with its result.
+
+    The warnings are still given. Where blocks are nested, only the innermost notes them.
+    """
+    messages: list[str] = []
+    token = _noted.set(messages)
+    try:
+        yield messages
+    finally:
+        _noted.reset(token)
+
+
 def warn(message: str, category: type[Warning] = TunnelprobeWarning) -> None:
     """A warning that points at the caller's own line."""
+    if (messages := _noted.get()) is not None:
+        messages.append(message)
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tunnelprobe":
         frame, level = frame.f_back, level + 1

@@ -19,6 +19,7 @@ Pixels = NDArray[np.uint8]  # height × width, or height × width × channels
 # A file's content, a text, a clip's samples and rate, or an image's values of any type and axis order.
 RawImage = bytes | str | Mapping[str, Any] | NDArray[Any] | Image
 Content = Callable[[RawImage, str], bytes | NDArray[Any]]  # what a digest covers, of an image and its place
+Selection = dict[str, Any]  # how a dataset's rows and splits were chosen, as JSON
 
 
 class Images(Protocol):
@@ -57,6 +58,12 @@ class ListedRows:
             columns=None if self.columns is None else self.columns.select(pl.all().gather(list(rows))),
         )
 
+    def column(self, name: str) -> pl.Series:
+        """Return a column, which is all null if only other rows of the dataset have it."""
+        if self.columns is not None and name in self.columns:
+            return self.columns[name]
+        return pl.repeat(None, len(self.ids), dtype=pl.String, eager=True).alias(name)
+
     def all_columns(self, names: Sequence[str]) -> pl.DataFrame | None:
         """These columns, with nulls for those that only other rows of the dataset have."""
         own = {} if self.columns is None else self.columns.to_dict()
@@ -74,6 +81,7 @@ class Listing:
     label_column: str | None = None
     followed: frozenset[str] = frozenset()  # the options for tables that it had a use for
     unread_split: str | None = None  # a clause on what looks like a split of its own, and was not followed
+    caveats: tuple[str, ...] = ()  # what was warned of while it was listed
 
     @property
     def labelled(self) -> bool:
@@ -136,14 +144,16 @@ class ImageSplit:
 class ImageDataset:
     """`splits` has "train" and "test", and perhaps "val". `recipe` records how they were chosen.
 
-    `origins` says the same to a person, in a phrase for each split, and is in no fingerprint.
+    `origins` says the same to a person, in a phrase for each split, and is in no fingerprint. Nor are the
+    `caveats`, which are the doubts that were warned of while it was opened.
     """
 
     kind: str
     classes: tuple[str, ...]
     splits: dict[str, ImageSplit]
-    recipe: dict[str, Any]
+    recipe: Selection
     origins: dict[str, str] = field(default_factory=dict)
+    caveats: tuple[str, ...] = ()
 
 
 def digest(image: bytes | NDArray[Any]) -> bytes:

@@ -1,72 +1,171 @@
-"""Rows that belong together, such as one patient's, and that lie on both sides of a split."""
+"""Finding the columns that say which rows belong together: a patient's images, or the rows of one fold.
+
+`extract` and `fit` both use these rules, so they agree on a dataset's groups.
+"""
 
 import re
-from collections.abc import Mapping
-from itertools import combinations
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from tunnelprobe.data.columns import words_of
-from tunnelprobe.data.dataset import ListedRows
-from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.errors import Flag, InputError
 
-_SUBJECTS = "patient|subject|participant|person|individual|user|speaker|author|case|study|lesion|slide|scene"
-_GROUP_NAME = re.compile(
-    rf"(.* )?(u{{0,2}}id|pid|({_SUBJECTS}|video|session|group)( ?(u?id|no|nr|number|name|code))?)"
-)
-_CLASS_WORDS = {"class", "label", "category", "target", "species"}  # class_id is no group
+Indices = NDArray[np.int64]
 
+NONE = "none"  # as `--group`, it says that no column is a group; as `--folds`, that the split is kept
 
-def groups_of(part: ListedRows, column: str, where: str) -> list[str]:
-    cells = _cells(part, column)
-    if cells.has_nulls():
-        raise InputError(
-            Flag("group"),
-            f" {column}: in {where}, {part.ids[cells.is_null().arg_true()[0]]} has no {column}. "
-            "Fill it in, with a new value if the row is a group of its own.",
-        )
-    return cells.to_list()
+_ID = "u{0,2}id|no|nr|num|number|name|code"
+_PEOPLE = "patient|subject|participant|individual|speaker|author|writer|donor|user"
+_ORIGINS = "lesion|slide|video|recording"
+_VAGUE = "person|client|case|study|scene|session|group"  # these may also name a few categories
+_FOLD = re.compile(r"((k|cv|strat|test|val) ?)?folds?( ?(id|no|nr|number|index))?")
+_CLASS_WORDS = re.compile("class|label|category|target|species")  # class_id is no group
+_FEWEST_NAMED = 3  # values; two are more likely yes and no
+_FEWEST_VAGUE = 10
+_MOST_FOLDS = 30  # more values are something else, such as the folds of proteins
 
 
-def warn_of_divided(parts: Mapping[str, ListedRows], column: str, where: str) -> None:
-    for one, other in combinations(parts, 2):
-        if len(shared := _shared(parts[one], parts[other], column)):
-            warn(
-                f"{where}: its own split divides {shared.n_unique()} of the groups in {column}, such as "
-                f'"{shared[0]}", between {one} and {other}, which flatters scores. The split is kept. '
-                "Remove it to have one drawn by group."
-            )
+class Sign(IntEnum):
+    """Why a column is taken for a group, from the surest reason to the weakest."""
+
+    PERSON = 0  # it is named for people, as patient_id is
+    ORIGIN = 1  # it is named for something that gives several rows, as video is
+    PATTERN = 2  # it is any other id that repeats, or its values mark many small sets of one class
 
 
-def warn_of_unnamed(train: ListedRows, test: ListedRows, where: str) -> None:
-    """After a draw by rows: a column that looks like a group, by its name or by how its values repeat."""
-    if train.columns is None:
-        return
-    names = pl.Series(train.names)
-    n_classes = names.n_unique()
-    for cells in train.columns:
-        n_groups, words = cells.n_unique(), words_of(cells.name)
-        n_pairs = pl.DataFrame({"group": cells, "name": names}).n_unique()
-        if n_groups == 1 or n_groups == n_pairs == n_classes or _CLASS_WORDS.intersection(words):
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """A column's name, and for each row the number of its group, from 0."""
+
+    name: str
+    numbers: Indices
+    sign: Sign = Sign.PERSON
+
+    @cached_property
+    def count(self) -> int:
+        return int(self.numbers.max()) + 1
+
+
+def number_groups(cells: pl.Series) -> Indices:
+    """Return each row's group, numbered in the order of the values. An empty cell is a group of its own."""
+    tidy = cells.str.strip_chars().str.normalize("NFC").replace("", None)
+    tidy = tidy.str.replace(r"^(-?\d+)[.,]0$", "$1")  # a spreadsheet makes 7 into 7.0
+    numbers = tidy.rank("dense").fill_null(0).to_numpy().astype(np.int64) - 1
+    empty = numbers < 0
+    numbers[empty] = numbers.max() + 1 + np.arange(empty.sum())
+    return numbers
+
+
+def lies_within(inner: Indices, outer: Indices) -> bool:
+    """Return whether rows that share a number of `inner` always share one of `outer`."""
+    outer_of = np.zeros(int(inner.max()) + 1, np.int64)
+    outer_of[inner] = outer
+    return bool((outer_of[inner] == outer).all())
+
+
+def joined(groups: Indices, first_copy: Indices) -> Indices:
+    """Return a number for each row, which it shares with its group and with all that copies link to it."""
+    if (groups == groups[first_copy]).all():
+        return groups
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    size = int(groups.max()) + 1
+    links = coo_array((np.ones(len(groups)), (groups, groups[first_copy])), shape=(size, size))
+    _, unit_of_group = connected_components(links, directed=False)
+    return np.asarray(unit_of_group[groups], np.int64)
+
+
+def _read_name(name: str) -> tuple[Sign, int] | None:
+    """Return the sign that a column's name gives, and how many values the column must then have."""
+    words = " ".join(words_of(name))
+    if _CLASS_WORDS.search(words):
+        return None
+    for sign, nouns in ((Sign.PERSON, _PEOPLE), (Sign.ORIGIN, _ORIGINS)):
+        if re.fullmatch(f"(.* )?({nouns}) ?({_ID})", words):
+            return sign, 2
+        if re.fullmatch(nouns, words):
+            return sign, _FEWEST_NAMED
+    if re.fullmatch(f"(.* )?({_VAGUE}) ?({_ID})|{_VAGUE}|pid", words):
+        return Sign.ORIGIN, _FEWEST_VAGUE
+    if re.fullmatch("(.* )?u{0,2}id", words) and not is_named_for_folds(name):
+        return Sign.PATTERN, _FEWEST_VAGUE
+    return None
+
+
+def is_named_for_groups(name: str) -> bool:
+    return _read_name(name) is not None
+
+
+def is_named_for_folds(name: str) -> bool:
+    return _FOLD.fullmatch(" ".join(words_of(name))) is not None
+
+
+def likely_groups(columns: Iterable[pl.Series], labels: Indices) -> list[Grouping]:
+    """Return the columns that look like groups. `labels` numbers the classes, and is 0 if there are none."""
+    found = []
+    for cells in columns:
+        reading = _read_name(cells.name)
+        if reading is None and not _could_mark_sets(cells, labels):
             continue
-        # Many small sets of rows that share a name and a label.
-        repeats = n_pairs == n_groups >= max(10, 3 * n_classes, len(cells) / 10) and n_classes > 1
-        if _GROUP_NAME.fullmatch(" ".join(words)) or (repeats and cells.str.contains(r"\p{L}").all()):
-            shared = _shared(train, test, cells.name)
-            if len(shared) > len(test.ids) / 100:
-                warn(
-                    f"{where}: {len(shared)} of the {len(test.ids)} test rows share their {cells.name} with "
-                    f"train, which flatters scores if those belong together. Give {Flag('group')} "
-                    f"{cells.name} to keep each on one side."
-                )
-                return
+        sign, fewest = reading or (Sign.PATTERN, _FEWEST_VAGUE)
+        grouping = Grouping(cells.name, number_groups(cells), sign)
+        if not fewest <= cells.drop_nulls().n_unique() or grouping.count == len(cells):
+            continue
+        if reading is None and not lies_within(grouping.numbers, labels):
+            continue
+        if sign == Sign.PATTERN and names_the_classes(grouping.numbers, labels):
+            continue
+        found.append(grouping)
+    return found
 
 
-def _cells(part: ListedRows, column: str) -> pl.Series:
-    absent = pl.Series([None] * len(part.ids), dtype=pl.String)
-    return absent if part.columns is None else part.columns.get_column(column, default=absent)
+def _could_mark_sets(cells: pl.Series, labels: Indices) -> bool:
+    """Return whether a column holds many names that each stand for a few rows, as a specimen's do."""
+    n_classes = int(labels.max()) + 1
+    if n_classes < 2 or cells.has_nulls() or not any(map(str.isalpha, cells[0])):
+        return False
+    if _CLASS_WORDS.search(cells.name.lower()):
+        return False
+    return max(3 * n_classes, len(cells) / 10) <= cells.n_unique() < len(cells)
 
 
-def _shared(one: ListedRows, other: ListedRows, column: str) -> pl.Series:
-    cells = _cells(other, column).drop_nulls()
-    return cells.filter(cells.is_in(_cells(one, column).implode()))
+def likely_folds(columns: Iterable[pl.Series]) -> Grouping | None:
+    """Return the table's own folds, if a column is named for them and gives every row one of a few."""
+    for cells in columns:
+        if is_named_for_folds(cells.name) and not cells.has_nulls():
+            folds = Grouping(cells.name, number_groups(cells))
+            if 2 <= folds.count <= _MOST_FOLDS:
+                return folds
+    return None
+
+
+def names_the_classes(groups: Indices, labels: Indices) -> bool:
+    """Return whether each class lies in one group, so that none could be both learnt and tested."""
+    return bool(labels.min() < labels.max()) and lies_within(labels, groups)
+
+
+def choose_group(candidates: Sequence[Grouping], where: object) -> Grouping | None:
+    """Return the column with the surest sign or, of several, the one whose groups hold all the others'."""
+    if not candidates:
+        return None
+    surest = min(candidate.sign for candidate in candidates)
+    rivals = [candidate for candidate in candidates if candidate.sign == surest]
+    widest = min(rivals, key=lambda rival: rival.count)
+    for rival in rivals:
+        if not lies_within(rival.numbers, widest.numbers):
+            raise InputError(
+                f'{where}: the columns "{widest.name}" and "{rival.name}" both look like groups, and they '
+                "cut across each other. Name the one whose rows must stay together with ",
+                Flag("group"),
+                ", or give ",
+                Flag("group"),
+                f" {NONE}.",
+            )
+    return widest

@@ -6,24 +6,30 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import combinations
 
 import numpy as np
 import polars as pl
 
-from tunnelprobe.data import drawing, groups
+from tunnelprobe.data import drawing
 from tunnelprobe.data.columns import as_text, find_column
-from tunnelprobe.data.dataset import ImageDataset, ImageSplit, ListedRows, Listing
+from tunnelprobe.data.dataset import ImageDataset, ImageSplit, ListedRows, Listing, Selection
+from tunnelprobe.data.groups import NONE
+from tunnelprobe.data.holding_out import Draw, hold_out
 from tunnelprobe.data.labels import NO_LABEL, check_classes, other_task
 from tunnelprobe.data.options import SourceRequest
-from tunnelprobe.errors import Flag, InputError, some_of, suggest, warn
+from tunnelprobe.data.untested import large_untested_class
+from tunnelprobe.errors import Flag, InputError, noted_warnings, some_of, suggest, warn
 
 logger = logging.getLogger(__name__)
 
 Parts = dict[str, ListedRows]
 
 
-def assemble(listing: Listing, where: str, options: SourceRequest) -> ImageDataset:
+def assemble(
+    listing: Listing, where: str, options: SourceRequest, recorded: Selection | None = None
+) -> ImageDataset:
+    """Return the dataset. `recorded` is its recipe in a cache or a training that is being resumed."""
     noun = options.modality.noun
     parts = {
         split: _with_clean_names(part, split) for split, part in listing.parts.items() if len(part.indices)
@@ -35,7 +41,7 @@ def assemble(listing: Listing, where: str, options: SourceRequest) -> ImageDatas
         parts = _with_targets(parts, listing.label_column, where)
     listing = replace(listing, parts=parts)
     known = _in_order(set(parts["train"].names) - {NO_LABEL}, listing.class_order)
-    recipe: dict[str, Any] = {}
+    recipe: Selection = {}
     seed = options.seed
 
     for option in ("classes", "per_class", "test_per_class"):
@@ -47,18 +53,26 @@ def assemble(listing: Listing, where: str, options: SourceRequest) -> ImageDatas
     if listing.labelled or not listing.column_names:
         _check_classes(parts, known, where)
 
-    if group := find_column(listing.column_names, options.group) if "group" in listing.followed else None:
-        recipe["group"] = group
-        groups.warn_of_divided(parts, group, where)
+    group = _named_group(listing, options)
+    if _records_group(group, listing, recorded):
+        recipe["group"] = group or NONE
+    if group not in (None, NONE):
+        _warn_of_divided_groups(parts, group, where)
+    caveats: list[str] = []
     if "test" not in parts and "val" in parts:
         parts["test"] = parts.pop("val")
         recipe["test"] = "val"
         logger.info("%s has no labelled test split, so val serves as test.", where)
-    elif "test" not in parts:
-        if listing.unread_split:
-            warn(f"{where} gets a new test split, though {listing.unread_split}.")
-        parts = _hold_out(parts["train"], group, seed, where, noun)
-        recipe |= {"test": "held out", "test_share": drawing.TEST_SHARE, "seed": seed}
+    if "test" not in parts:
+        draw = Draw(seed, group, recorded, where, noun, has_sizes=listing.kind != "parquet")
+        with noted_warnings() as caveats:
+            if listing.unread_split:
+                warn(f"{where} gets a new test split, though {listing.unread_split}.")
+            held_out = hold_out(parts["train"], draw)
+        parts = {"train": held_out.train, "test": held_out.test}
+        recipe |= held_out.recipe
+    elif recorded is None and (options.classes is None or isinstance(options.classes, int)):
+        _check_untested(parts, known, where)
     if not parts["test"].ids:
         raise InputError(f"{where} has no test {noun} of the classes in use. Add some, or use other classes.")
 
@@ -84,7 +98,7 @@ def assemble(listing: Listing, where: str, options: SourceRequest) -> ImageDatas
         for split, part in parts.items()
     }
     origins = {split: part.origin for split, part in parts.items()}
-    return ImageDataset(listing.kind, tuple(known), splits, recipe, origins)
+    return ImageDataset(listing.kind, tuple(known), splits, recipe, origins, (*listing.caveats, *caveats))
 
 
 def thinned(dataset: ImageDataset, most: int, seed: int) -> ImageDataset:
@@ -141,33 +155,48 @@ def _with_targets(parts: Parts, column: str | None, where: str) -> Parts:
     return {split: kept(part) for split, part in parts.items()}
 
 
-def _hold_out(whole: ListedRows, group: str | None, seed: int, where: str, noun: str) -> Parts:
-    share = f"{drawing.TEST_SHARE:.0%} of {'each class' if whole.names[0] else 'the rows'}"
-    if group is None:
-        held = drawing.held_rows(whole, seed)
-    else:
-        held = drawing.held_groups(whole.names, groups.groups_of(whole, group, where), seed)
-        share = f"about {share}, in whole groups of {group}"
-        if not held:
-            raise InputError(
-                Flag("group"),
-                f" {group}: no group of {where} can be tested on and leave each class in train. "
-                "Name a column with several groups in a class.",
+def _named_group(listing: Listing, options: SourceRequest) -> str | None:
+    """Return the column that `--group` names in this dataset, `NONE`, or None if it names none."""
+    if options.group == NONE:
+        return NONE
+    return find_column(listing.column_names, options.group) if "group" in listing.followed else None
+
+
+def _records_group(group: str | None, listing: Listing, recorded: Selection | None) -> bool:
+    """Return whether the recipe tells `fit` what `--group` said. A resumed one has "none" only if it had."""
+    if group not in (None, NONE):
+        return True
+    if recorded is not None:
+        return recorded.get("group") == NONE
+    return group == NONE and bool(listing.column_names)
+
+
+def _warn_of_divided_groups(parts: Parts, column: str, where: str) -> None:
+    for one, other in combinations(parts, 2):
+        cells = parts[other].column(column).drop_nulls()
+        shared = cells.filter(cells.is_in(parts[one].column(column).implode()))
+        if len(shared):
+            warn(
+                f"{where}: its own split divides {shared.n_unique()} of the groups in {column}, such as "
+                f'"{shared[0]}", between {one} and {other}. `fit` will test by folds of whole groups in its '
+                "place. Remove the split to have one drawn by group."
             )
-    train = whole.take([row for row in range(len(whole.ids)) if row not in held])
-    test = whole.take(sorted(held))
-    logger.info(
-        "%s has no test split, so %s is held out (seed %d): %d train and %d test %ss.",
-        *(where, f"{share}," if group else share, seed, len(train.ids), len(test.ids), noun),
+
+
+def _check_untested(parts: Parts, known: list[str], where: str) -> None:
+    train = Counter(parts["train"].names)
+    test = Counter(parts["test"].names)
+    name = large_untested_class(train, test)
+    if name is None or not test:
+        return
+    tested = [one for one in known if one in test]
+    keep = ",".join(tested) if len(tested) <= 20 else "with the classes of test"
+    raise InputError(
+        f'{where}: the class "{name}" is {train[name] / train.total():.0%} of train, and test has none of '
+        "it. If it holds unlabelled rows or noise, it would spoil every score: leave it out with ",
+        Flag("classes"),
+        f" {keep}. To keep it, name it there too.",
     )
-    if group is None:
-        groups.warn_of_unnamed(train, test, where)
-    elif untested := sorted(set(train.names) - set(test.names)):
-        warn(f"{where}: no group of {group} can be spared to test the classes {some_of(untested, 5)}.")
-    return {
-        "train": replace(train, origin=f"the rest of {whole.origin}"),
-        "test": replace(test, origin=f"{share}, drawn with seed {seed}"),
-    }
 
 
 def _clean(name: str) -> str:

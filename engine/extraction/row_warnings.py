@@ -4,32 +4,22 @@ import logging
 
 import numpy as np
 
+from tunnelprobe.cache.caveats import row_caveats
 from tunnelprobe.cache.reading import CachedDataset
-from tunnelprobe.cache.records import count_cut
 from tunnelprobe.data.dataset import DIGEST_BYTES
-from tunnelprobe.data.describing import describe_cut
 from tunnelprobe.data.modalities import stored_modality
 from tunnelprobe.errors import warn
 
 
 def warn_about_rows(dataset: CachedDataset) -> None:
-    identity = dataset.attributes["settings"]["preprocessing"]
-    modality = stored_modality(identity)
+    modality = stored_modality(dataset.attributes["settings"]["preprocessing"])
     splits = {name: dataset.split(name) for name in dataset.splits}
     digests = {
         name: split.read("digests", 0, split.n_rows).view(f"S{DIGEST_BYTES}").ravel()
         for name, split in splits.items()
     }
-    for name, split in splits.items():
-        if split.skipped:
-            sample_id, entry = min(split.skipped.items())
-            warn(
-                f"{dataset.name}/{name} leaves out {len(split.skipped)} of its {modality.nouns} as "
-                f"unreadable, such as {sample_id} ({entry['reason']}). {split.path}/zarr.json lists them."
-            )
-    if n_cut := sum(count_cut(split.records) for split in splits.values()):
-        n_rows = sum(split.n_rows for split in splits.values())
-        warn(f"{dataset.name}: {describe_cut(n_cut, n_rows, identity)}")
+    for caveat in row_caveats(dataset):
+        warn(caveat)
     if n_redone := sum(
         record.source.get("redone", 0) for split in splits.values() for record in split.records
     ):
@@ -45,6 +35,7 @@ def warn_about_rows(dataset: CachedDataset) -> None:
             twin = int((digests[other] == digests[name][row]).argmax())
             ids = [splits[one].read("sample_ids", at, at + 1)[0] for one, at in ((name, row), (other, twin))]
             warn(
-                f"{dataset.name}: {same.sum()} of the {name} {modality.nouns} are also in {other}, which "
-                f"flatters accuracy. For one, {ids[0]} is the same {modality.noun} as {ids[1]}."
+                f"{dataset.name}: {same.sum()} of the {name} {modality.nouns} are also in {other}. For one, "
+                f"{ids[0]} is the same {modality.noun} as {ids[1]}. `fit` scores no such copies once they "
+                f"are over 1% of {name}."
             )

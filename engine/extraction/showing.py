@@ -12,10 +12,11 @@ import torch
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_backbone, describe_listing, describe_splits
 from tunnelprobe.cache.layout import METADATA, Attributes, read_attributes, read_root
-from tunnelprobe.data.dataset import ImageDataset, ImageSplit
+from tunnelprobe.cache.reading import is_intact
+from tunnelprobe.data.dataset import ImageDataset, ImageSplit, Selection
 from tunnelprobe.data.encoder import Encoder
 from tunnelprobe.data.loading import Decoded
-from tunnelprobe.errors import warn
+from tunnelprobe.errors import noted_warnings, warn
 from tunnelprobe.extraction.contact_sheet import COLUMNS, Tile, save_sheet, thumbnail
 from tunnelprobe.extraction.options import ExtractOptions
 from tunnelprobe.sizes import format_size
@@ -45,8 +46,21 @@ class Understood:
         ].listing_fingerprint
 
     def inspect(self, name: str) -> None:
+        """Warn of what looks wrong in a sample of train, and record the dataset's caveats for `fit`."""
         train = self.dataset.splits["train"]
-        self.encoder.inspect(name, train, _sample(self.encoder, train, _INSPECTED))
+        with noted_warnings() as seen:
+            self.encoder.inspect(name, train, _sample(self.encoder, train, _INSPECTED))
+        if caveats := [*self.dataset.caveats, *seen]:
+            self.attributes["provenance"]["caveats"] = caveats
+
+
+def recorded_selection(folder: Path) -> Selection | None:
+    """Return how the rows of the dataset in this folder of a cache were chosen, if it holds one."""
+    attributes = read_attributes(folder) or {}
+    if not is_intact(attributes):
+        return None
+    selection: Selection | None = attributes["settings"].get("selection")
+    return selection
 
 
 def announce(header: writing.Header, datasets: Mapping[str, Understood]) -> None:

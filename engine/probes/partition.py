@@ -1,15 +1,16 @@
-"""Which of a dataset's rows must stay together, and which are tested: the given split, or outer folds."""
+"""Which of a dataset's rows must stay together, and which are tested: by its split, or by outer folds."""
 
 import logging
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tunnelprobe.errors import Flag, InputError, warn
-from tunnelprobe.probes.copies import first_copies
-from tunnelprobe.probes.folds import deal_folds, joined_groups
-from tunnelprobe.probes.options import SplitOptions
-from tunnelprobe.probes.rows import CachedRows, Column
+from tunnelprobe.data.groups import NONE, Grouping, joined
+from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.probes.folds import deal_folds
+from tunnelprobe.probes.leaks import Copies
+from tunnelprobe.probes.rows import CachedRows
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.targets import Target
 
@@ -25,69 +26,45 @@ def strata(target: Target, rows: Indices) -> Indices:
     return np.where(positive.any(0), positive.argmax(0), len(values))
 
 
+@dataclass(frozen=True)
+class Plan:
+    """How a target is tested. `folds` is a count, a column, or None for the dataset's own split."""
+
+    group: Grouping | None = None
+    folds: int | Grouping | None = None
+    is_asked_for: bool = True  # False where `fit` itself put folds in the split's place
+    caveats: tuple[str, ...] = ()
+
+
 class Partition:
-    """Rows are numbered as in `CachedRows`. The `pool` is those that may be trained on, which come first."""
+    """Rows are numbered as in `CachedRows`. The `pool` is those that may be trained on, which come first.
 
-    def __init__(self, rows: CachedRows, options: SplitOptions, *, trained_on: bool = True) -> None:
-        self.rows, self._folds = rows, options.folds
-        self.pooled = list(rows.splits) if options.folds else ["train"]
-        self.pool = np.concatenate([rows.spans[split] for split in self.pooled])
-        recorded = rows.dataset.attributes["settings"].get("selection", {}).get("group")
-        self.group = self._column(options.group or recorded, "group")
-        self.groups = None if self.group is None else self.group.numbered("group")
-        if self.group is not None and not options.group:
-            _log.info(f'{rows.dataset.name} was extracted in groups of "{recorded}", which stay together.')
-        fold_column = self._column(options.folds if isinstance(options.folds, str) else None, "folds")
-        self._given_folds = None if fold_column is None else fold_column.numbered("folds")
-        if self._given_folds is not None:
-            self._warn_of_divided(self._given_folds, str(fold_column))
-            if (apart := self._given_folds != self._given_folds[self.first_copy]).any():
-                warn(
-                    f"{fold_column} puts {apart.sum():,} copies of rows in other folds than their twins, "
-                    f"which flatters the scores. One is {rows.describe(int(apart.argmax()))}."
-                )
-        elif trained_on and not options.folds:
-            sides = np.repeat(np.arange(len(rows.spans)), list(map(len, rows.spans.values())))
-            self._warn_of_divided(sides, f"The split of {rows.dataset.path}")
+    `unscored` marks the copies that are left out, since the probe that would test them has trained on them.
+    """
 
-    def _column(self, name: str | None, option: str) -> Column | None:
-        found = self.rows.find([name], option) if name else []
-        if len(found) > 1:
-            raise InputError(Flag(option), f" {name} matches {len(found)} columns. Name one.")
-        return found[0] if found else None
-
-    def _warn_of_divided(self, sides: Indices, what: str) -> None:
-        if self.group is None or self.groups is None:
-            return
-        divided = np.bincount(np.unique(np.stack([self.groups, sides]), axis=1)[0]) > 1
-        if divided.any():
-            example = self.group.cells[int(divided[self.groups].argmax())]
-            warn(
-                f'{what} divides {divided.sum():,} of the {len(divided):,} groups of "{self.group.name}", '
-                f"such as {example}, which can flatter the scores. --folds N keeps each group whole."
-            )
-
-    def warn_of_shared_rows(self, other: CachedRows) -> None:
-        """Of another dataset's test rows that are in the pool."""
-        first = first_copies([*(self.rows.splits[split] for split in self.pooled), other.splits["test"]])
-        if count := int((first[len(self.pool) :] < len(self.pool)).sum()):
-            warn(
-                f"{count:,} test rows of {other.dataset.path} are among those of {self.rows.dataset.name} "
-                "that the probe trains on, which flatters its score there."
-            )
-
-    @property
-    def has_val(self) -> bool:
-        return "val" in self.rows.splits and not self._folds
+    def __init__(self, rows: CachedRows, plan: Plan, copies: Copies) -> None:
+        self.rows = rows
+        self.plan = plan
+        self.is_folded = plan.folds is not None
+        self.pool = np.arange(rows.n_rows) if self.is_folded else rows.spans["train"]
+        self.groups = None if plan.group is None else plan.group.numbers
+        self._copies = copies
+        if isinstance(plan.folds, Grouping):
+            left_out = copies.across_folds(plan.folds, is_our_choice=not plan.is_asked_for)
+        else:
+            left_out = copies.none() if self.is_folded else copies.across_split()
+        self.unscored = left_out.rows
+        self.caveats = (*plan.caveats, *left_out.caveats)
+        self.has_val = "val" in rows.splits and not self.is_folded and not copies.fill("val")
 
     @cached_property
     def first_copy(self) -> Indices:
         """For each row of the pool."""
         if self.has_val:  # nothing is held out of train
             return self.pool
-        first = first_copies([self.rows.splits[split] for split in self.pooled])
+        first = self._copies.first[self.pool]
         if count := int((first != self.pool).sum()):
-            where = self.rows.dataset.path if self._folds else self.rows.splits["train"].path
+            where = self.rows.dataset.path if self.is_folded else self.rows.splits["train"].path
             _log.info(f"{where}: copies among the rows: {count:,}. Each is held out with its original.")
         return first
 
@@ -96,7 +73,7 @@ class Partition:
         """For each row of the pool, a number that it shares with those that stay with it."""
         if self.groups is None:
             return self.first_copy
-        return joined_groups(self.first_copy, self.groups[self.pool])
+        return joined(self.groups[self.pool], self.first_copy)
 
     def in_id_order(self, chosen: Indices) -> Indices:
         is_chosen = np.zeros(self.rows.n_rows, bool)
@@ -104,22 +81,32 @@ class Partition:
         return self.rows.by_id[is_chosen[self.rows.by_id]]
 
     def outer_folds(self, target: Target, seed: int) -> Indices:
-        """The fold that tests each row, from 0, or −1 where the target is not known."""
-        rows, folds = self.in_id_order(np.flatnonzero(target.known)), np.full(self.rows.n_rows, -1)
-        if self._given_folds is not None:
-            folds[rows] = np.unique(self._given_folds[rows], return_inverse=True)[1]
+        """Return the fold that tests each row, from 0, or −1 where the target is not known."""
+        rows = self.in_id_order(np.flatnonzero(target.known))
+        folds = np.full(self.rows.n_rows, -1)
+        if isinstance(given := self.plan.folds, Grouping):
+            folds[rows] = np.unique(given.numbers[rows], return_inverse=True)[1]
             if not folds.max():
-                raise InputError(Flag("folds"), f" {self._folds} gives {target} one fold. Give two or more.")
+                raise InputError(Flag("folds"), f" {given.name} gives {target} one fold. Give two or more.")
             return folds
-        count, found = int(self._folds or 0), len(np.unique(self.units[rows]))
-        if found < count:
-            what = (
-                f"{target} has {found} distinct rows"
-                if self.group is None
-                else f"{self.group} has {found} groups"
-            )
-            remedy = f"Give 2 to {found}." if found > 1 else "It takes two or more."
-            raise InputError(Flag("folds"), f" {count} is too many: {what}. {remedy}")
+        count = self._fold_count(target, len(np.unique(self.units[rows])))
         stratified = None if target.task == "regression" else strata(target, rows)
         folds[rows] = deal_folds(count, seed, self.units[rows], stratified)
         return folds
+
+    def _fold_count(self, target: Target, n_units: int) -> int:
+        count = self.plan.folds
+        assert isinstance(count, int)
+        if n_units >= (count if self.plan.is_asked_for else 2):
+            return min(count, n_units)
+        remedy: tuple[object, ...] = (f"Give 2 to {n_units}." if n_units > 1 else "It takes two or more.",)
+        if (group := self.plan.group) is None:
+            what = f"{target} has {n_units} distinct rows"
+        else:
+            what = f'{self.rows.dataset.path}, column "{group.name}" has {n_units} groups'
+            if n_units < group.count:
+                what += ", once those that share copies are joined and those with no target are left out"
+            remedy += (" If that column is no group, give ", Flag("group"), f" {NONE}.")
+        if self.plan.is_asked_for:
+            raise InputError(Flag("folds"), f" {count} is too many: {what}. ", *remedy)
+        raise InputError(f"No row can be tested apart from those that are trained on: {what}. ", *remedy)

@@ -5,7 +5,6 @@ dataset's test split. Its labels outside its own training rows are hidden, so no
 """
 
 import hashlib
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,16 +13,14 @@ from itertools import pairwise
 import numpy as np
 
 from tunnelprobe.cache.reading import CachedSplit
-from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.data.groups import NONE
+from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.batch import Aim
 from tunnelprobe.probes.partition import Partition, strata
 from tunnelprobe.probes.sampling import Indices, Sample, draw_sample, regroup, take_shots
-from tunnelprobe.probes.target_checks import check_target, matched
 from tunnelprobe.probes.targets import Target
 from tunnelprobe.scores import SCORES, Array, Predictions, is_known, predict
-
-_log = logging.getLogger(__name__)
 
 _UNEVEN = 0.15  # of a score
 _SHARING_FROM = 0.4  # of the pool; a problem with fewer rows is cheaper on a matrix of its own
@@ -91,6 +88,7 @@ class Trial:
     groups: Indices | None
     chance: float | None
     exported: Problem | None
+    caveats: tuple[str, ...] = ()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -98,19 +96,47 @@ class Trial:
         return fingerprint([arrays, [(one.fingerprint, vars(one.aim)) for one in self.problems]])
 
 
+@dataclass(frozen=True)
+class Shift:
+    """A target in a dataset of `--test-on`, in the classes of the probe, and without the unscored copies."""
+
+    target: Target
+    groups: Indices | None  # of its test rows
+    n_copies: int
+    caveats: tuple[str, ...]
+
+
 class Design:
-    """One target of one dataset. `others` are the same target in the datasets of `--test-on`."""
+    """One target of one dataset, which is unknown for the copies that are not scored.
+
+    `shifts` are the same target in the datasets of `--test-on`. `caveats` hold for all of its probes, and
+    `n_copies` counts the rows that would have been tested but are copies.
+    """
 
     def __init__(
-        self, partition: Partition, target: Target, score: str, others: Mapping[str, tuple[Partition, Target]]
+        self,
+        partition: Partition,
+        target: Target,
+        score: str,
+        shifts: Mapping[str, Shift],
+        caveats: tuple[str, ...] = (),
+        n_copies: int = 0,
     ) -> None:
-        self.partition, self.target, self.score = partition, target, score
-        self._others = {name: (own, matched(target, one)) for name, (own, one) in others.items()}
-        self._folded, rows = len(partition.pooled) > 1, partition.rows
-        self.sources: dict[str, list[CachedSplit]] = {name: [split] for name, split in rows.splits.items()}
-        self.sources = {"all": list(rows.splits.values())} if self._folded else self.sources
-        self.sources |= {f"on {name}": [own.rows.splits["test"]] for name, (own, _) in others.items()}
-        check_target(target, partition.pool[target.known[partition.pool]], folded=self._folded)
+        self.partition = partition
+        self.target = target
+        self.score = score
+        self.shifts = shifts
+        self.caveats = caveats
+        self.n_copies = n_copies
+        self._folded = partition.is_folded
+        splits = partition.rows.splits
+        self.sources: dict[str, list[CachedSplit]] = (
+            {"all": list(splits.values())}
+            if self._folded
+            else {name: [split] for name, split in splits.items()}
+        )
+        for name, shift in shifts.items():
+            self.sources[f"on {name}"] = [shift.target.rows.splits["test"]]
 
     @cached_property
     def train_rows(self) -> str | None:
@@ -120,9 +146,10 @@ class Design:
     def test_rows(self) -> dict[str | None, str | None]:
         """By the dataset of `--test-on`, with None for this one."""
         own = self.train_rows if self._folded else _name_rows(self.target, self.target.rows.spans["test"])
-        return {None: own} | {
-            n: _name_rows(one, one.rows.spans["test"]) for n, (_, one) in self._others.items()
-        }
+        names: dict[str | None, str | None] = {None: own}
+        for name, shift in self.shifts.items():
+            names[name] = _name_rows(shift.target, shift.target.rows.spans["test"])
+        return names
 
     def _shuffled(self, seed: int) -> Target:
         """Targets change places within each split, or among all the rows of outer folds."""
@@ -133,55 +160,89 @@ class Design:
         return replace(self.target, values=values)
 
     def trials(
-        self, shots: int | None, seed: int, inner: int | None, *, sharing: bool, shuffle: bool, export: bool
+        self,
+        shots: int | None,
+        seed: int,
+        inner: int | None,
+        *,
+        sharing: bool,
+        shuffle: bool,
+        export: bool,
+        on_all_rows: bool = False,
     ) -> dict[str | None, Trial]:
-        """By the dataset of `--test-on`, with None for this one.
+        """Return the trials by the dataset of `--test-on`, with None for this one.
 
         With `sharing`, a problem keeps the pool's other rows, unlabelled, so that many lie on one matrix.
+        With that or `on_all_rows`, each fold's probe answers for all rows, and not only for those it tests.
         """
-        target, partition = self._shuffled(seed) if shuffle else self.target, self.partition
-        known, spans = np.flatnonzero(target.known), target.rows.spans
-        train, parts = known[known < len(partition.pool)], {}
-        for name, (own, other) in self._others.items():
-            parts[f"on {name}"] = self._whole(other, f"on {name}", own.rows.spans["test"])
+        partition = self.partition
+        target = self._shuffled(seed) if shuffle else self.target
+        spans = target.rows.spans
+        train = np.flatnonzero(target.known[partition.pool])
+        shifted = {
+            f"on {name}": self._whole(shift.target, f"on {name}", shift.target.rows.spans["test"])
+            for name, shift in self.shifts.items()
+        }
 
         def pose(rows: Indices, parts: dict[str, Labelled]) -> Problem:
             return self._pose(target, rows, parts, shots, seed, inner, sharing)
 
         if self._folded:
-            folds, everything = (
-                partition.outer_folds(target, seed),
-                self._whole(target, "all", partition.pool),
-            )
-            tests = (
-                everything if sharing else _where(everything, folds == n) for n in range(folds.max() + 1)
-            )
-            problems = tuple(pose(known[folds[known] != n], {"test": test}) for n, test in enumerate(tests))
-            whole = pose(train, parts) if export or parts else None
+            folds = partition.outer_folds(target, seed)
+            tested = self._whole(target, "all", partition.pool)
+            problems = []
+            for fold in range(folds.max() + 1):
+                asked = tested if sharing or on_all_rows else _where(tested, folds == fold)
+                problems.append(pose(train[folds[train] != fold], {"test": asked}))
+            # Folds that no one asked for leave the test split out of the probe that other datasets test,
+            # since those may hold altered copies of it.
+            shift_train = train if partition.plan.is_asked_for else train[train < len(spans["train"])]
+            shift_problem = pose(shift_train, shifted) if shifted else None
+            whole = shift_problem if partition.plan.is_asked_for else None
+            if export and whole is None:
+                whole = pose(train, {})
         else:
-            own_parts = {
-                split: self._whole(target, split, spans[split]) for split in spans if split != "train"
-            }
-            whole, everything = pose(train, own_parts | parts), own_parts["test"]
-            problems, folds = (whole,), np.zeros(len(everything.rows), np.int64)
+            splits = ["val", "test"] if partition.has_val else ["test"]
+            own = {split: self._whole(target, split, spans[split]) for split in splits}
+            tested = own["test"]
+            folds = np.zeros(len(tested.rows), np.int64)
+            shift_train = train
+            whole = shift_problem = pose(train, own | shifted)
+            problems = [whole]
 
-        def trial(
-            part: str, given: Labelled, by: tuple[Problem, ...], fold: Indices, own: Partition
-        ) -> Trial:
-            tested = _where(given, used := np.asarray(is_known(given.labels).any(0)))
-            groups = None if own.groups is None else own.groups[-len(used) :][used]  # test's rows come last
-            chance = self._chance([target.values[:, train]], 0 * fold[used], tested.labels)
-            if by[1:]:
-                trained = [target.values[:, train[fold[train] != n]] for n in range(len(by))]
-                nominal, chance = chance, self._chance(trained, fold[used], tested.labels)
-                self._warn_of_uneven_folds(nominal, chance)
-            return Trial(by, part, tested, fold[used], groups, chance, whole if export else None)
-
-        found: dict[str | None, Trial] = {None: trial("test", everything, problems, folds, partition)}
-        for (name, (own, _)), (part, given) in zip(self._others.items(), parts.items(), strict=True):
-            assert whole is not None
-            found[name] = trial(part, given, (whole,), 0 * given.rows, own)
+        # The tested rows are the dataset's last.
+        groups = None if partition.groups is None else partition.groups[-len(folds) :]
+        trial = self._trial(target, train, problems, "test", tested, folds, groups)
+        found: dict[str | None, Trial] = {None: replace(trial, exported=whole) if export else trial}
+        for (name, shift), (part, given) in zip(self.shifts.items(), shifted.items(), strict=True):
+            assert shift_problem is not None
+            one_fold = np.zeros_like(given.rows)
+            trial = self._trial(target, shift_train, [shift_problem], part, given, one_fold, shift.groups)
+            found[name] = replace(trial, exported=shift_problem) if export else trial
         return found
+
+    def _trial(
+        self,
+        target: Target,
+        train: Indices,
+        problems: list[Problem],
+        part: str,
+        given: Labelled,
+        folds: Indices,
+        groups: Indices | None,
+    ) -> Trial:
+        """Return the trial on those `given` rows whose target is known. `folds` and `groups` are of all."""
+        used = np.asarray(is_known(given.labels).any(0))
+        tested = _where(given, used)
+        chance = self._chance([target.values[:, train]], 0 * folds[used], tested.labels)
+        caveats: tuple[str, ...] = ()
+        if len(problems) > 1 and target.task == "regression":
+            nominal = chance
+            trained = [target.values[:, train[folds[train] != fold]] for fold in range(len(problems))]
+            chance = self._chance(trained, folds[used], tested.labels)
+            caveats = self._doubt_of_uneven_folds(nominal, chance)
+        groups = None if groups is None else groups[used]
+        return Trial(tuple(problems), part, tested, folds[used], groups, chance, None, caveats)
 
     @staticmethod
     def _whole(target: Target, source: str, span: Indices) -> Labelled:
@@ -232,10 +293,7 @@ class Design:
         elif target.task == "regression":
             unit = float(labels.mean()), float(labels.std()) or 1.0
         if target.task == "classes" and len(classes) < 2:
-            raise InputError(
-                f'{target}: a fold would train on the class "{target.names[classes[0]]}" alone. Give other ',
-                *(Flag("folds"), ", or more rows or groups of the other classes."),
-            )
+            raise self._one_class_error(target.names[classes[0]])
         if sharing and shots is None and _SHARING_FROM * len(pool) <= len(rows) < len(pool):
             spread = np.full((len(labels), len(pool)), unknown, labels.dtype)
             spread[:, sample.train] = labels
@@ -277,16 +335,27 @@ class Design:
         score = predictions.score(self.score)
         return None if score is None else round(score, 12) + 0.0
 
-    def _warn_of_uneven_folds(self, nominal: float | None, chance: float | None) -> None:
+    def _one_class_error(self, name: str) -> InputError:
+        remedy: list[object] = [
+            "Give other ",
+            Flag("folds"),
+            ", or more rows or groups of the other classes.",
+        ]
+        if (group := self.partition.plan.group) is not None:
+            remedy += [f' If "{group.name}" is no group, give ', Flag("group"), f" {NONE}."]
+        return InputError(f'{self.target}: a fold would train on the class "{name}" alone. ', *remedy)
+
+    def _doubt_of_uneven_folds(self, nominal: float | None, chance: float | None) -> tuple[str, ...]:
         """What a fold has more of, its probe has seen less of, so pooled predictions lean the wrong way."""
         if nominal is None or chance is None:
-            return
-        if abs(chance - nominal) > _UNEVEN * (nominal if SCORES[self.score].sign < 0 else 1):
-            warn(
-                f'The folds differ so much in "{self.target.name}" that a probe which ignores the features '
-                f"scores {chance:.2f}, and not {nominal:.2f}, in {self.score}. Read the scores against "
-                "`chance`, or use fewer folds, each with a share of every class or range."
-            )
+            return ()
+        if abs(chance - nominal) <= _UNEVEN * (nominal if SCORES[self.score].sign < 0 else 1):
+            return ()
+        return (
+            f'The folds differ so much in "{self.target.name}" that a probe which ignores the features '
+            f"scores {chance:.2f}, and not {nominal:.2f}, in {self.score}. Read the scores against "
+            "`chance`, or use fewer folds, each with a share of every range.",
+        )
 
 
 def _where(part: Labelled, chosen: Array) -> Labelled:

@@ -1,7 +1,7 @@
 """The probes that a call of `fit` asks for: one for each layer, target, solver, number of shots and seed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache as remembered
 from functools import partial
 from itertools import product
@@ -10,22 +10,26 @@ from statistics import fmean
 import numpy as np
 
 from tunnelprobe.cache.reading import Cache
-from tunnelprobe.columns import SHUFFLED, UNTRAINED
+from tunnelprobe.columns import CAVEAT_SEPARATOR, SHUFFLED, UNTRAINED
+from tunnelprobe.data.groups import Grouping
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.names import as_names, match_names
 from tunnelprobe.probes.batch import LEARNT
+from tunnelprobe.probes.designs import open_designs
 from tunnelprobe.probes.options import FitOptions
-from tunnelprobe.probes.partition import Partition
 from tunnelprobe.probes.problems import Design, Trial
-from tunnelprobe.probes.rows import CachedRows
-from tunnelprobe.probes.settings import describe
+from tunnelprobe.probes.settings import LogisticOptions, RidgeOptions, SolverOptions, describe
 from tunnelprobe.probes.solvers import SOLVERS, solver_identity
 from tunnelprobe.probes.store import Record
-from tunnelprobe.probes.targets import Target, announce, read_targets
+from tunnelprobe.probes.targets import Target
 from tunnelprobe.probes.tasks import Assignment, LayerFit, ProbedLayer, Task
 from tunnelprobe.probes.views import features_of
-from tunnelprobe.scores import DEFAULT_SCORES, SCORES
+
+_SEEDS_ARE_NO_REPEATS = (
+    "With all rows, a seed changes at most the folds and the choice of penalty, except for adamw. "
+    "Such seeds are not independent repeats, so do not pair by them. For repeats, use --shots."
+)
 
 
 def list_tasks(caches: Sequence[Cache], options: FitOptions) -> list[Task]:
@@ -39,6 +43,7 @@ def list_tasks(caches: Sequence[Cache], options: FitOptions) -> list[Task]:
     datasets = match_names(options.datasets, held, "dataset", where)
     shifts = match_names(options.test_on or (), held, "dataset", where)
     tasks: list[Task] = []
+    said: set[str] = set()
     for cache in caches:
         layers: list[tuple[str, ...]] = [(name,) for name in cache.layers if name in plain]
         for parts in ([[name for name in part if name in cache.layers] for part in one] for one in sides):
@@ -51,50 +56,13 @@ def list_tasks(caches: Sequence[Cache], options: FitOptions) -> list[Task]:
                 open_designs(cache, name, options, others, [*datasets, *shifts]),
                 list(dict.fromkeys(layers)),
                 options,
+                said,
             )
     if not tasks:
         raise InputError("No cache has those layers and datasets together. See them with `tunnelprobe info`.")
     if shifts and not any(task.row["test_on"] for task in tasks):
         raise InputError(Flag("test_on"), " needs another dataset in the cache of the one that is fitted.")
     return tasks
-
-
-def open_designs(
-    cache: Cache, dataset: str, options: FitOptions, others: Sequence[str] = (), among: Sequence[str] = ()
-) -> list[Design]:
-    """One for each target. It is also tested on the `others`, and `among` are all the call's datasets."""
-
-    def rows_of(name: str) -> CachedRows:
-        return CachedRows(cache.dataset(name), options.targets, [one for one in among if one != name])
-
-    partition = Partition(rows_of(dataset), options)
-    targets = read_targets(partition.rows, options)
-    announce(targets)
-    shifted = {}
-    for name in others:
-        rows = rows_of(name)
-        group = options.group if options.group and rows.has(options.group) else None
-        shifted[name] = Partition(rows, replace(options, folds=None, group=group), trained_on=False)
-        partition.warn_of_shared_rows(rows)
-
-    def same(target: Target, own: Partition) -> Target:
-        names = [column.name for column in target.columns] or None
-        return read_targets(own.rows, replace(options, target=names), target.task)[0]
-
-    return [
-        Design(partition, one, _score(one, options), {n: (own, same(one, own)) for n, own in shifted.items()})
-        for one in targets
-    ]
-
-
-def _score(target: Target, options: FitOptions) -> str:
-    score = options.score or DEFAULT_SCORES[target.task]
-    usable = [name for name, kind in SCORES.items() if target.task in kind.tasks]
-    usable = [name for name in usable if name != "top5" or target.n_classes > 5]
-    if score not in usable:
-        problem = f' {score} does not suit "{target.name}", whose task is {target.task}.'
-        raise InputError(Flag("score"), f"{problem} Give one of {', '.join(usable)}.")
-    return score
 
 
 def _solvers(design: Design, options: FitOptions) -> list[str]:
@@ -116,12 +84,28 @@ def _solvers(design: Design, options: FitOptions) -> list[str]:
     return solvers
 
 
-def _warn_of_short_classes(design: Design, shots: Sequence[int | None]) -> None:
-    values, most = design.target.values[:, design.partition.pool], max(count or 0 for count in shots)
-    if design.target.task == "classes" and (short := int((np.bincount(values[values >= 0]) < most).sum())):
-        warn(
-            f"{design.target}: {short} classes have fewer rows than --shots asks for, and give all they have."
-        )
+def _doubts_of_sampling(design: Design, solver: str, shots: int | None, seeds: int) -> list[str]:
+    if shots is None:
+        return [_SEEDS_ARE_NO_REPEATS] if seeds > 1 and not SOLVERS[solver].is_random else []
+    if design.target.task != "classes":
+        return []
+    values = design.target.values[:, design.partition.pool]
+    if n_short := int((np.bincount(values[values >= 0]) < shots).sum()):
+        return [
+            f'{design.target.rows.dataset.name}, "{design.target.name}": {n_short} classes have fewer rows '
+            f"than --shots asks for ({shots}), and give all they have."
+        ]
+    return []
+
+
+def _settings(design: Design, solver: SolverOptions) -> str:
+    """Return the table's `settings`: the solver's own, and the columns of groups and folds in use."""
+    plan = design.partition.plan
+    words = [describe(solver)]
+    for option, column in (("group", plan.group), ("folds", plan.folds)):
+        if isinstance(column, Grouping):
+            words.append(f"{option}={column.name}")
+    return " ".join(filter(None, words))
 
 
 @dataclass(frozen=True)
@@ -135,12 +119,11 @@ class _Request:
     sources: tuple[str, ...]  # whose features decide its result
     key: str
     row: Record
+    doubts: tuple[str, ...]  # those of its caveats that no one has yet been told
 
 
 def _design_requests(cache: Cache, design: Design, options: FitOptions) -> Iterator[_Request]:
-    _warn_of_short_classes(design, options.shot_counts)
     target = design.target
-    group = design.partition.group
     controls = [UNTRAINED] * cache.untrained + [SHUFFLED] * options.shuffle_labels
     trials = remembered(partial(design.trials, shuffle=options.shuffle_labels, export=options.export))
     for name in _solvers(design, options):
@@ -148,10 +131,13 @@ def _design_requests(cache: Cache, design: Design, options: FitOptions) -> Itera
         given = options.for_solver(name, cache.family)
         assign = remembered(partial(Assignment, given))
         identity = solver_identity(given)
+        inner = getattr(given, "inner_folds", None)
+        # Outputs that depend on a penalty are put on one scale before the rows of different folds are ranked.
+        on_all_rows = isinstance(given, LogisticOptions | RidgeOptions) and target.task != "regression"
         common = {
             "n_classes": None if target.task == "regression" else len(target.names),
             "solver": name,
-            "settings": options.describe(given, group.name if group else None),
+            "settings": _settings(design, given),
             "solver_settings": describe(given),
             "target": target.name,
             "task": target.task,
@@ -160,8 +146,12 @@ def _design_requests(cache: Cache, design: Design, options: FitOptions) -> Itera
             "train_rows": design.train_rows,
         }
         for shots, seed in product(options.shot_counts, range(options.seeds)):
-            found = trials(shots, seed, getattr(given, "inner_folds", None), sharing=solver.weighs_rows)
+            found = trials(shots, seed, inner, sharing=solver.weighs_rows, on_all_rows=on_all_rows)
+            of_sampling = _doubts_of_sampling(design, name, shots, options.seeds)
             for test_on, trial in found.items():
+                tested = design if test_on is None else design.shifts[test_on]
+                doubts = (*of_sampling, *trial.caveats)
+                caveats = dict.fromkeys([*design.caveats, *tested.caveats, *doubts])
                 row = common | {
                     "n_train": round(fmean([problem.n_train for problem in trial.problems])),
                     "n_test": len(trial.tested.rows),
@@ -172,6 +162,8 @@ def _design_requests(cache: Cache, design: Design, options: FitOptions) -> Itera
                     "test_on": test_on,
                     "n_groups": None if trial.groups is None else len(np.unique(trial.groups)),
                     "test_rows": design.test_rows[test_on],
+                    "n_copies": tested.n_copies,
+                    "caveats": CAVEAT_SEPARATOR.join(caveats) or None,
                 }
                 learnt = [part.source for name, part in trial.problems[0].parts.items() if name in LEARNT]
                 yield _Request(
@@ -182,19 +174,31 @@ def _design_requests(cache: Cache, design: Design, options: FitOptions) -> Itera
                     sources=(*learnt, trial.tested.source),
                     key=fingerprint([identity, target.names, trial.fingerprint, trial.chance]),
                     row=row,
+                    doubts=doubts,
                 )
 
 
 def _dataset_tasks(
-    cache: Cache, dataset: str, designs: list[Design], layers: list[tuple[str, ...]], options: FitOptions
+    cache: Cache,
+    dataset: str,
+    designs: list[Design],
+    layers: list[tuple[str, ...]],
+    options: FitOptions,
+    said: set[str],
 ) -> Iterator[Task]:
+    """Yield a task for each layer and request. Doubts that are not yet among those `said` are warned of."""
     requests = [request for design in designs for request in _design_requests(cache, design, options)]
+    for doubt in dict.fromkeys(doubt for request in requests for doubt in request.doubts):
+        if doubt not in said:
+            said.add(doubt)
+            warn(doubt)
+    splits_of = {name: splits for design in designs for name, splits in design.sources.items()}
     assignments = {assignment for request in requests for assignment in request.assignments}
     assignments |= {request.exported for request in requests if request.exported}
     where = str(cache.path / dataset)
     numbers = {name: number for number, name in enumerate(cache.layers, start=1)}
     for names in layers:
-        sources = {name: features_of(splits, names) for name, splits in designs[0].sources.items()}
+        sources = {name: features_of(splits, names) for name, splits in splits_of.items()}
         layer = ProbedLayer(f'The layer "{"+".join(names)}" of {where}', sources)
         fits = {assignment: LayerFit(layer, assignment) for assignment in assignments}
         common = {

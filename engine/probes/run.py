@@ -12,7 +12,7 @@ from tunnelprobe.cache.opening import open_caches
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.cluster import Job, open_cluster
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.errors import InputError
 from tunnelprobe.extras import require
 from tunnelprobe.options import takes
 from tunnelprobe.probes.calls import record_call
@@ -37,11 +37,6 @@ def fit(options: FitOptions) -> pl.DataFrame:
     finishes, so that a later call computes only what is missing. `export` keeps the weights too.
     """
     solvers = [SOLVERS[name] for name in options.solvers]
-    if options.seeds > 1 and None in options.shot_counts and not all(solver.is_random for solver in solvers):
-        warn(
-            "With all rows, a seed changes at most the folds and the choice of penalty, except for adamw. "
-            "Such seeds are not independent repeats, so do not pair by them. For repeats, use --shots."
-        )
     # A scheduler's workers may have devices that this machine lacks.
     if options.scheduler is None:
         on_gpu = resolve_device(options.device).type == "cuda"

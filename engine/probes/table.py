@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
 from tunnelprobe.cache.reading import Cache
-from tunnelprobe.columns import PROBE_SCHEMA, variable_column
+from tunnelprobe.columns import CAVEAT_SEPARATOR, PROBE_SCHEMA, variable_column
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import printable
 from tunnelprobe.locks import locked
@@ -51,7 +52,17 @@ def tabulate(
     tasks: Sequence[Task], results: dict[str, Record], caches: Sequence[Cache], store: Store | None
 ) -> pl.DataFrame:
     folder = {"store": None if store is None else printable(store.folder)}
-    table = pl.DataFrame([task.row | results[task.key] | folder for task in tasks], schema=PROBE_SCHEMA)
+    of_other_rows = _doubts_of_other_rows(tasks)
+    rows = []
+    for task in tasks:
+        row = task.row | results[task.key] | folder
+        doubts = [f"The probe {doubt.of_one}" for doubt in _doubts(task.options, results[task.key])]
+        if row["dataset"] in of_other_rows:
+            doubts.append(of_other_rows[row["dataset"]])
+        if doubts:
+            row["caveats"] = CAVEAT_SEPARATOR.join(filter(None, [row["caveats"], *doubts]))
+        rows.append(row)
+    table = pl.DataFrame(rows, schema=PROBE_SCHEMA)
     variables: dict[str, Record] = {}
     for cache in caches:
         own = variables.setdefault(cache.backbone, {"backbone": cache.backbone})
@@ -82,42 +93,66 @@ def replace_table(table: pl.DataFrame, out: Path) -> None:
         )
 
 
-def warn_of_other_rows(tasks: Sequence[Task]) -> None:
-    """Caches that hold different test rows under one name would pass for rivals on one dataset."""
+def _doubts_of_other_rows(tasks: Sequence[Task]) -> dict[str, str]:
+    """Return a doubt for each dataset whose name stands for different test rows in different caches."""
     seen: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for row in (task.row for task in tasks if task.row["test_rows"] and not task.row["test_on"]):
         seen[row["dataset"], row["target"]].setdefault(row["test_rows"], row["backbone"])
     sides = {name: list(own.values()) for (name, _), own in seen.items() if len(own) > 1}
-    for name, backbones in sides.items():
-        warn(
-            f'"{name}" has different test rows for {" against ".join(backbones[:3])}, so `rank` will refuse '
-            "them. Extract it with the same source, --seed and --per-class for each."
-        )
+    return {
+        name: f'"{name}" has different test rows for {" against ".join(backbones[:3])}, so `rank` will '
+        "refuse them. Extract it with the same source, --seed and --per-class for each."
+        for name, backbones in sides.items()
+    }
 
 
-def _doubts(options: SolverOptions, record: Record) -> Iterator[str]:
+def warn_of_other_rows(tasks: Sequence[Task]) -> None:
+    for doubt in _doubts_of_other_rows(tasks).values():
+        warn(doubt)
+
+
+class _Doubt(NamedTuple):
+    """What happened to a probe, in words that suit one probe or several, and what follows from it."""
+
+    event: str
+    advice: str
+
+    @property
+    def of_one(self) -> str:
+        return f"{self.event}. {self.advice}"
+
+
+_NO_SCORE = _Doubt("got no score", "The test rows all have one class or value: test on more rows.")
+_OUT_OF_ITERATIONS = _Doubt("did not converge", "Raise --max-iterations, or use a stronger --l2.")
+_ROUNDED = _Doubt(
+    "did not converge",
+    "Rounding in float32 ended the descent, so more iterations will not help. Use a stronger --l2.",
+)
+_AT_EDGE = _Doubt("chose a penalty at the edge of the grid", "A wider --l2 may do better.")
+_UNSELECTED = _Doubt("had no row to hold out", "The middle penalty of the grid was used.")
+
+
+def _doubts(options: SolverOptions, record: Record) -> Iterator[_Doubt]:
+    """Yield the doubts that a probe's record raises, so that one from the store raises them again."""
+    if "score" not in record:  # it has not been fitted
+        return
     if record["score"] is None:
-        yield "have no score ({}), since their test rows all have one class or value. Test on more rows."
+        yield _NO_SCORE
     if not isinstance(options, LogisticOptions | RidgeOptions):
         return
     if isinstance(options, LogisticOptions) and not record["converged"]:
-        yield (
-            "did not converge ({}). Raise --max-iterations, or use a stronger --l2."
-            if record["iterations"] >= options.max_iterations
-            else "did not converge ({}): float32 rounding ended their descent, so more iterations will not "
-            "help. Use a stronger --l2."
-        )
+        yield _OUT_OF_ITERATIONS if record["iterations"] >= options.max_iterations else _ROUNDED
     if options.grid is not None and record.get("l2_at_edge"):
-        yield "chose a penalty at the edge of the grid ({}). A wider --l2 may do better."
+        yield _AT_EDGE
     if len(options.grid or DEFAULT_GRID) > 1 and record.get("l2_at_edge") is None:
-        yield "had no row to hold out ({}), and took the middle penalty of the grid."
+        yield _UNSELECTED
 
 
 def warn_of_doubts(tasks: Sequence[Task], results: dict[str, Record]) -> None:
     places = defaultdict(list)
     for task in tasks:
-        for text in _doubts(task.options, results[task.key]):
-            places[text].append(f"{task.row['dataset']} {task.row['layer']}")
-    for text, names in places.items():
+        for doubt in _doubts(task.options, results[task.key]):
+            places[doubt].append(f"{task.row['dataset']} {task.row['layer']}")
+    for doubt, names in places.items():
         where = ", ".join(dict.fromkeys(names[:3])) + (", ..." if len(names) > 3 else "")
-        warn(f"{len(names)} of {len(tasks)} probes {text.format(where)}")
+        warn(f"{len(names)} of {len(tasks)} probes {doubt.event} ({where}). {doubt.advice}")

@@ -227,15 +227,6 @@ def test_a_given_split_that_divides_a_group_is_kept_with_a_warning(tmp_path):
         assert rows_of(open_dataset(path, group="patient").splits["test"]) == [2, 3]
 
 
-@pytest.mark.parametrize(
-    ("name", "cell"), [("PatientID", "{}"), ("lesion_id", "{}"), ("speaker", "s{}"), ("specimen", "s{}")]
-)
-def test_a_column_that_looks_like_a_group_gets_a_warning(tmp_path, name, cell):
-    cells = [cell.format(row // 4) for row in range(80)]
-    with pytest.warns(TunnelprobeWarning, match=f"--group {name}"):
-        open_dataset(manifest(tmp_path, label=list("aaaabbbb") * 10, **{name: cells}))
-
-
 def test_other_columns_get_none(tmp_path):
     label = list("aaaabbbb") * 10
     columns = {"id": range(80), "class_id": label, "kind_id": label, "patient_sex": list("fm") * 40}

@@ -8,8 +8,8 @@ from target_problems import N_ROWS, TEST, TRAIN, kept, make_rows, standardized, 
 
 import tunnelprobe
 from tunnelprobe.cache.reading import open_cache
+from tunnelprobe.probes.designs import open_designs
 from tunnelprobe.probes.options import FitOptions
-from tunnelprobe.probes.requests import open_designs
 
 FEATURES, COLUMNS = make_rows()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -34,7 +34,9 @@ class ScaledRidge(linear_model.Ridge):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("folds", [5, "fold"])
 def test_folds_are_scikit_learns_cross_validated_predictions(cache, tmp_path, folds, device):
-    table = tunnelprobe.fit(cache, target="age", folds=folds, l2=0.3, out=tmp_path / "p.csv", device=device)
+    table = tunnelprobe.fit(
+        cache, target="age", folds=folds, group="none", l2=0.3, out=tmp_path / "p.csv", device=device
+    )
     found, model = kept(table), pipeline.make_pipeline(preprocessing.StandardScaler(), ScaledRidge(0.3))
     cv = model_selection.PredefinedSplit(found.folds)
     said = model_selection.cross_val_predict(model, FEATURES.astype(float), COLUMNS["age"], cv=cv)
@@ -46,7 +48,9 @@ def test_folds_are_scikit_learns_cross_validated_predictions(cache, tmp_path, fo
 
 
 def test_folds_keep_the_classes_in_proportion(cache, tmp_path):
-    found = kept(tunnelprobe.fit(cache, target="has_d", folds=5, solver="knn", out=tmp_path / "p.csv"))
+    found = kept(
+        tunnelprobe.fit(cache, target="has_d", folds=5, group="none", solver="knn", out=tmp_path / "p.csv")
+    )
     assert np.ptp(np.bincount(found.folds, COLUMNS["has_d"])) <= 1
 
 
@@ -61,7 +65,7 @@ def test_features_that_know_only_the_group_score_at_chance_only_by_groups(tmp_pa
     options = {"folds": 3, "solver": solver, "score": "auroc"}
     honest = tunnelprobe.fit(cache, group="patient", out=tmp_path / "p.csv", **options)
     assert honest["score", "val_score", "chance"].row(0) == pytest.approx((0.5, 0.5, 0.5), abs=0.13)
-    assert tunnelprobe.fit(cache, **options)["score"][0] > 0.9
+    assert tunnelprobe.fit(cache, group="none", **options)["score"][0] > 0.9
     found = kept(honest)
     assert len(set(zip(found.groups, found.folds, strict=True))) == len(set(patient))
 
@@ -89,7 +93,7 @@ def test_changing_a_test_folds_targets_changes_none_of_its_predictions(cache, tm
 @pytest.mark.parametrize("inner", [None, 1, 3])
 @pytest.mark.parametrize("shots", [None, 20])
 def test_no_hold_out_divides_a_group(cache, inner, shots):
-    (design,) = open_designs(open_cache(cache), "data", FitOptions((), group="patient"))
+    (design,) = open_designs(open_cache(cache), "data", FitOptions((), group="patient", folds="none"))
     splits = design.sample(shots, 0, inner).splits()
     assert len(splits) == (inner or 5)
     for fitted, held in splits:
@@ -97,7 +101,7 @@ def test_no_hold_out_divides_a_group(cache, inner, shots):
 
 
 def test_grouped_ridge_chooses_by_the_folds_predictions(cache):
-    options = {"target": "age", "group": "patient", "l2": 0.5}
+    options = {"target": "age", "group": "patient", "l2": 0.5, "folds": "none"}
     with pytest.warns(tunnelprobe.TunnelprobeWarning, match='divides 40 of the 40 groups of "patient"'):
         table = tunnelprobe.fit(cache, **options)
         (design,) = open_designs(open_cache(cache), "data", FitOptions((), **options))
@@ -188,27 +192,20 @@ def test_layers_side_by_side_are_one_wide_layer(tmp_path, store, folds):
     assert table["score"][2] == pytest.approx(table["score"][1], abs=1e-6)
 
 
-def test_chance_is_a_blind_probes_score_on_the_same_folds_and_is_warned_of(cache):
-    columns = {"y": COLUMNS["patient"] % 2, "who": COLUMNS["patient"] % 10}
-    with pytest.warns(tunnelprobe.TunnelprobeWarning, match="folds differ so much .* 0.00, and not 0.50"):
-        table = tunnelprobe.fit(cache, targets=columns, folds="who", score="auroc", solver="ridge")
-    cv = model_selection.PredefinedSplit(columns["who"])
-    blind = model_selection.cross_val_predict(
-        dummy.DummyClassifier(), FEATURES, columns["y"], cv=cv, method="predict_proba"
-    )
-    assert table["chance"][0] == pytest.approx(metrics.roc_auc_score(columns["y"], blind[:, 1]))
+def test_a_regressions_chance_is_a_blind_probes_score_on_the_same_folds(cache):
+    columns = {"y": COLUMNS["age"], "band": np.digitize(COLUMNS["age"], [45, 55])}
+    with pytest.warns(tunnelprobe.TunnelprobeWarning, match="folds differ so much"):
+        table = tunnelprobe.fit(cache, targets=columns, folds="band", group="none")
+    cv = model_selection.PredefinedSplit(columns["band"])
+    blind = model_selection.cross_val_predict(dummy.DummyRegressor(), FEATURES, columns["y"], cv=cv)
+    assert table["chance"][0] == pytest.approx(metrics.r2_score(columns["y"], blind))
+    assert "folds differ so much" in table["caveats"][0]
 
 
-def test_copies_across_given_folds_or_datasets_are_warned_of_and_groups_are_kept(tmp_path):
-    cache = write_rows(tmp_path / "c.zarr", FEATURES[np.arange(N_ROWS) % 599], COLUMNS)
-    write_rows(cache, FEATURES, COLUMNS, dataset="same")
-    options = {"datasets": "data", "solver": "knn"}
-    with pytest.warns(tunnelprobe.TunnelprobeWarning, match="puts 1 copies .* the test row 199"):
-        tunnelprobe.fit(cache, folds="fold", **options)
-    with pytest.warns(tunnelprobe.TunnelprobeWarning, match="199 test rows of .*same are among"):
-        table = tunnelprobe.fit(
-            cache, folds=2, group="patient", test_on="same", out=tmp_path / "p.csv", **options
-        )
-    assert len(set(zip(kept(table, 1).groups, COLUMNS["patient"][TEST], strict=True))) == len(
-        set(COLUMNS["patient"][TEST])
-    )
+def test_another_datasets_test_rows_keep_their_groups(tmp_path):
+    cache = write_rows(tmp_path / "c.zarr", FEATURES, COLUMNS)
+    write_rows(cache, FEATURES + 1, COLUMNS, dataset="shift")
+    options = {"datasets": "data", "solver": "knn", "folds": 2, "group": "patient", "test_on": "shift"}
+    groups = kept(tunnelprobe.fit(cache, out=tmp_path / "p.csv", **options), 1).groups
+    patients = COLUMNS["patient"][TEST]
+    assert len(set(zip(groups, patients, strict=True))) == len(set(groups)) == len(set(patients))
