@@ -11,7 +11,7 @@ from tunnelprobe.analysis.recipes import AIM, FIRST_AIM, IS_SHUFFLED, has_aim
 from tunnelprobe.analysis.rows import select_rows
 from tunnelprobe.analysis.tunnel import metrics
 from tunnelprobe.cells import numbers
-from tunnelprobe.columns import SHUFFLED
+from tunnelprobe.columns import CAVEAT_SEPARATOR, SHUFFLED
 from tunnelprobe.errors import Flag, InputError, some_of, suggest, warn
 from tunnelprobe.scores import SCORES
 from tunnelprobe.serving.options import ChoiceOptions
@@ -42,9 +42,16 @@ def choose_row(options: ChoiceOptions) -> Row:
         raise InputError(f"{describe(options.probes)} has several rows for {named(row)}. Keep one.")
     if SHUFFLED in (row["control"] or ""):
         warn(f"The probe of {named(row)} is a control, with {SHUFFLED}, so its answers mean nothing.")
+    for caveat in caveats_of(row):
+        warn(f"The probe of {named(row)} has a caveat. {caveat}")
     score = "" if row["score"] is None else f" Test {SCORES[row['score_name']].words}: {row['score']:.4g}."
     _log.info("Using the probe of %s%s.%s", named(row), why, score)
     return row
+
+
+def caveats_of(row: Row) -> list[str]:
+    """Return the doubts that `fit` had about a probe."""
+    return row["caveats"].split(CAVEAT_SEPARATOR) if row["caveats"] else []
 
 
 def named(row: Row) -> str:
@@ -56,14 +63,14 @@ def _read(options: ChoiceOptions) -> pl.DataFrame:
     table = read_table(
         options.probes,
         required=(*_TEXT, "layer_index", "shots", "seed"),
-        text_columns=(*_TEXT, "backbone_id", "settings", "target", "test_on", "control"),
+        text_columns=(*_TEXT, "backbone_id", "settings", "target", "test_on", "control", "caveats"),
     )
     if options.where:
         numbered = table.with_row_index(".row")
         table = table[select_rows(numbered, [], options.where)[".row"]]
     if not has_aim(table):
-        table = table.drop(*AIM, "score", "val_score", strict=False)
-    absent = [name for name in (*AIM, "backbone_id", "settings", "n_test") if name not in table]
+        table = table.drop(*AIM, "score", "val_score", "val_loss", "caveats", strict=False)
+    absent = [name for name in (*AIM, "backbone_id", "settings", "n_test", "caveats") if name not in table]
     table = table.with_columns(pl.lit(None, pl.String).alias(name) for name in absent)
     return table.with_columns(
         *(pl.col(name).fill_null(value) for name, value in FIRST_AIM.items()),
@@ -123,7 +130,9 @@ def _chosen(curve: pl.DataFrame) -> tuple[Row, str]:
         names = some_of(curve["layer"].unique(maintain_order=True))
         raise InputError("No single layer has a score to be chosen by. Give ", Flag("layer"), f" ({names}).")
     # Alone and with no store, it is an OOD set whose predictions are not read.
-    bare = single.select("dataset", "layer", "layer_index", "task", "score_name", "score", "val_score")
+    bare = single.select(
+        "dataset", "layer", "layer_index", "task", "score_name", "score", "val_score", "^val_loss$"
+    )
     found = metrics(bare.unique("layer", keep="first"), bootstrap=False).row(0, named=True)
     row = single.filter(layer_index=found["chosen_layer"]).row(0, named=True)
     flattery = ", which flatters its score" if found["chosen_on"] == "test" else ""

@@ -2,10 +2,10 @@
 
 import io
 import json
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import replacing, write_json
 from tunnelprobe.options import takes
 from tunnelprobe.progress import Tally
-from tunnelprobe.serving.choosing import choose_row
+from tunnelprobe.serving.choosing import caveats_of, choose_row
 from tunnelprobe.serving.options import ExportOptions
 from tunnelprobe.serving.prediction import Predictor
 from tunnelprobe.serving.probe import ListedProbe
@@ -33,13 +33,14 @@ PROGRAM, DESCRIPTION = "model.pt2", "model.json"
 _MARKER = "tunnelprobe_export"
 _CHECKED_BATCHES = (1, 2, 5)
 _TOLERANCE = 1e-3  # of the range of the outputs
+_ROUNDING = 1e-6  # of a feature, between two ways of running a backbone in float32
 _TIMED_ROWS, _TIMED_PASSES = 4, 5
 _CPU = torch.device("cpu")
 _DESCRIBED = ("backbone", "dataset", "layer", "target", "solver", "shots", "seed", "score_name", "score")
 _MEANINGS = {
-    "classes": "batch × classes. The largest is the prediction.",
-    "multilabel": "batch × labels, named by classes. Those above 0 hold.",
-    "regression": "batch × 1: the value, in the target's own unit.",
+    "classes": "float32, batch × classes. The largest is the prediction.",
+    "multilabel": "float32, batch × labels, named by classes. Those above 0 hold.",
+    "regression": "float64, batch × 1: the value, in the target's own unit.",
 }
 
 
@@ -62,7 +63,7 @@ def export(options: ExportOptions) -> pl.DataFrame:
         )
     interface, saved = backbone.encoder.interface(), io.BytesIO()
     _check_folder(out, interface.files)
-    traced = trace_program(predictor.embedder, interface, deepcopy(predictor.linear).float())
+    traced = trace_program(predictor.embedder, interface, predictor.linear.rounded(torch.float32))
     tally.add()
     with exporting(backbone.spec):
         torch.export.save(traced, saved)
@@ -100,12 +101,14 @@ def _compare(program: nn.Module, predictor: Predictor, interface: Interface) -> 
     trials = [interface.trial(count) for count in _CHECKED_BATCHES]
     with embedder.open(_CPU) as forward:
         features = torch.cat([forward.features(embedder.backbone.encoder, [values]) for values, _ in trials])
-    expected = predictor.linear(features.double())
+    expected = predictor.linear(features)
     with exact_float32():
         found = torch.cat([program(*arguments) for _, arguments in trials])
-    # A regression's values may lie far from 0, where float32 has no finer steps.
-    scale = torch.maximum(expected.max() - expected.min(), expected.abs().max() / 100)
-    difference = float((found - expected).abs().max() / scale)
+    # Generated inputs may all get nearly the same outputs, and the backbone's own rounding is no fault.
+    summed_terms = features.double().abs() @ predictor.linear.weight.abs().T
+    rounding = _ROUNDING * float(summed_terms.max()) + torch.finfo(found.dtype).eps * float(found.abs().max())
+    scale = max(float(expected.max() - expected.min()), rounding / _TOLERANCE, sys.float_info.min)
+    difference = float((found - expected).abs().max()) / scale
     if not difference <= _TOLERANCE:
         cause = f"its program differs from predict by {difference:.2g} of the outputs' range"
         raise refusal(embedder.backbone.spec, cause)
@@ -145,10 +148,11 @@ def _describe(predictor: Predictor, interface: Interface) -> dict[str, Any]:
         "classes": predictor.classes,
         "arguments": dict(interface.arguments),
         "preparation": dict(interface.preparation),
-        "output": f"float32, {_MEANINGS[predictor.task]}",
+        "output": _MEANINGS[predictor.task],
         "logits": predictor.gives_logits,
         "model": predictor.embedder.backbone.spec,
         **{name: predictor.row[name] for name in _DESCRIBED},
+        "caveats": caveats_of(predictor.row),
         "pooling": [layer.pooling for layer in predictor.embedder.plan.layers],
         "versions": {"tunnelprobe": __version__, "torch": str(torch.__version__)},
     }

@@ -16,6 +16,7 @@ from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.extraction.embedding import Embedder, modality_of
 from tunnelprobe.options import takes
 from tunnelprobe.serving.choosing import Row, choose_row
+from tunnelprobe.serving.linear import LinearProbe
 from tunnelprobe.serving.options import PredictOptions, ServingOptions
 from tunnelprobe.serving.probe import ListedProbe
 from tunnelprobe.tables import check_output, write_table
@@ -27,11 +28,11 @@ _NO_NUMBER = pl.lit(None, pl.Float64)
 
 @dataclass(frozen=True)
 class Predictor:
-    """`linear` is float64, as its bias may cancel a large mean."""
+    """A table's row, with the backbone up to its layer and its probe, whose outputs are float64."""
 
     row: Row
     embedder: Embedder
-    linear: torch.nn.Linear
+    linear: LinearProbe
 
     @classmethod
     def of(cls, probe: ListedProbe, options: ServingOptions) -> "Predictor":
@@ -46,11 +47,11 @@ class Predictor:
 
     @property
     def classes(self) -> list[str]:
-        return list(vars(self.linear)["classes"])
+        return self.linear.classes
 
     @property
     def task(self) -> str:
-        return str(self.linear.task)
+        return self.linear.task
 
     @property
     def gives_logits(self) -> bool:
@@ -58,7 +59,7 @@ class Predictor:
 
     def answers(self, features: Tensor, *, scores: bool = False) -> pl.DataFrame:
         """`confidence` is the probability that the probe gives to its whole `prediction`."""
-        outputs, names = self.linear(features.double()), pl.Series(self.classes, dtype=pl.String)
+        outputs, names = self.linear(features), pl.Series(self.classes, dtype=pl.String)
         if self.task == "regression":
             return pl.DataFrame({"prediction": outputs[:, 0].numpy()}).with_columns(confidence=_NO_NUMBER)
         if self.task == "classes":

@@ -25,6 +25,7 @@ from tunnelprobe.probes.store import Arrays, Record, Store, read_entry, store_be
 from tunnelprobe.probes.tasks import Task
 from tunnelprobe.progress import Progress, Tally, without_notes
 from tunnelprobe.serving.choosing import Row, choose_row, named
+from tunnelprobe.serving.linear import LinearProbe
 from tunnelprobe.serving.options import ChoiceOptions
 
 _log = logging.getLogger(__name__)
@@ -46,19 +47,20 @@ def load_probe(
     where: str | Sequence[str] | None = None,
     cache: PathLike | None = None,
     dtype: torch.dtype = torch.float32,
-) -> torch.nn.Linear:
-    """A probe as a layer on raw pooled features: the standardisation is folded in.
+) -> LinearProbe:
+    """A probe as a `torch.nn.Linear` on raw pooled features: the standardisation is folded in.
 
     `probes` is the table, with enough of the other arguments to leave one curve, or an exported file itself.
     `layer` is a name or a `layer_index`, and by default the chosen one. Weights that `fit` did not keep are
     fitted again from the cache. The result's `classes` names its outputs: a logit for each class or label, or
     a regression's one value, as its `task` tells. From a table, its `layer` is the name to give `embed`.
-    Use float64 if a feature's mean dwarfs its spread.
+    `dtype` is that of its parameters and logits. It sums in float64, as `predict` does, and returns a
+    regression's values in float64.
     """
     if not isinstance(probes, pl.DataFrame) and Path(probes).suffix == ".safetensors":
         if (entry := _weights_in(Path(probes))) is None:
             raise InputError(f"{probes} is not an exported probe, or is damaged. {_KEEP}")
-        return _linear(*entry, None, dtype)
+        return LinearProbe(*entry, None, dtype)
     choice = ChoiceOptions(
         probes,
         layer=layer,
@@ -81,13 +83,12 @@ class ListedProbe:
 
     def linear(
         self, dtype: torch.dtype, device: str = "auto", progress: Progress | None = None
-    ) -> torch.nn.Linear:
+    ) -> LinearProbe:
         if self.row["solver"] == "knn":
             raise InputError("A knn probe has no weights. Fit and choose another ", Flag("solver"), ".")
         kept = (_weights_in(store.path("probes", self.row["probe_key"])) for store in self._stores)
-        return _linear(
-            *next(filter(None, kept), None) or self._refit(device, progress), self.row["layer"], dtype
-        )
+        arrays, record = next(filter(None, kept), None) or self._refit(device, progress)
+        return LinearProbe(arrays, record, self.row["layer"], dtype)
 
     @cached_property
     def cache(self) -> Cache:
@@ -187,11 +188,3 @@ def _options_in(row: Row) -> dict[str, Any]:
 def _weights_in(path: Path) -> tuple[Arrays, Record] | None:
     entry = read_entry(path)
     return entry if entry is not None and "weight" in entry[0] else None
-
-
-def _linear(arrays: Arrays, record: Record, layer: str | None, dtype: torch.dtype) -> torch.nn.Linear:
-    n_classes, width = arrays["weight"].shape
-    linear: torch.nn.Linear = torch.nn.utils.skip_init(torch.nn.Linear, width, n_classes, dtype=dtype)
-    linear.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
-    vars(linear).update(classes=list(record["classes"]), task=record.get("task", "classes"), layer=layer)
-    return linear
