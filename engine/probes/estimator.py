@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.devices import to_device
-from tunnelprobe.errors import InputError
+from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.extras import require
 from tunnelprobe.probes import logistic
 from tunnelprobe.probes.batch import Batch, Scaling
 from tunnelprobe.probes.features import Features
 from tunnelprobe.probes.lbfgs import Mask, Minimum, Values
+from tunnelprobe.probes.memory import n_lines
 from tunnelprobe.probes.optimizer import Goal, Optimizer
 from tunnelprobe.probes.scoring import Solution
 from tunnelprobe.probes.settings import LogisticOptions
@@ -68,7 +69,15 @@ class EstimatorOptimizer(Optimizer):
         # Among more classes, a pair's lines are ±W / 2.
         pair = len(present) == 2 < batch.n_classes
         targets = to_device(labels.astype(np.int32), batch.device)
+        # cuML divides its loss by the weights' sum and its gradient by the rows' count: keep them equal.
         weights = self.rows.weights[matrix, column, places] * len(rows)
+        # Its softmax accepts weights and ignores them. Folds need none, since it is given only their rows.
+        if len(present) > 2 and np.ptp(weights):
+            raise InputError(
+                Flag("solver"), " cuml cannot weigh the rows of three or more classes. Use ",
+                Flag("solver"), " logistic, which has the same objective, or leave out ",
+                Flag("class_weight"), ".",
+            )  # fmt: skip
         uneven = [_lent(to_device(weights, batch.device))] if np.ptp(weights) else []
         fitted = estimator(C=(1 + pair) / (l2 * len(rows))).fit(_lent(rows), _lent(targets), *uneven)
         bias = np.ravel(fitted.intercept_)
@@ -89,12 +98,17 @@ def _lent(tensor: Tensor) -> Any:
 
 
 def solve_with_estimator(batch: Batch, options: LogisticOptions, estimator: Callable[..., Any]) -> Solution:
-    values = batch.n_rows("train") * batch.width
-    copy_bytes = 4 * values  # the rows of one problem, side by side
-    if values > _MOST_VALUES or 2 * copy_bytes > batch.memory.spare_bytes:
+    n_rows = batch.n_rows("train")
+    n_outputs = n_lines(batch.n_classes)
+    n_features = n_rows * batch.width  # the rows of one problem, side by side
+    n_logits = n_rows * n_outputs
+    n_weights = (batch.width + 1) * n_outputs
+    copy_bytes = 4 * (n_features + n_logits)
+    is_too_long = max(n_features, n_logits, n_weights) > _MOST_VALUES
+    if is_too_long or copy_bytes + 4 * n_features > batch.memory.spare_bytes:
         raise InputError(
             f"{batch.matrices[0].name} is too large for --solver cuml, which needs the whole layer in memory "
-            "and under 2³¹ values. Use --solver logistic, which streams."
+            "and both rows × features and rows × classes under 2³¹. Use --solver logistic, which streams."
         )
     batch = replace(batch, memory=replace(batch.memory, spare_bytes=batch.memory.spare_bytes - copy_bytes))
     return logistic.solve(batch, options, partial(EstimatorOptimizer, build=estimator))
