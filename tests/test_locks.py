@@ -1,5 +1,7 @@
+import errno
 import logging
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -50,3 +52,46 @@ def test_a_waiting_writer_says_so_and_stops_at_ctrl_c(tmp_path):
         assert b"Waiting for another writer of p.csv" in waiter.stderr.readline()
         waiter.send_signal(signal.SIGINT)
         assert b"KeyboardInterrupt" in waiter.communicate(timeout=30)[1]
+
+
+@pytest.fixture
+def no_flock(monkeypatch):
+    """The file system answers as Lustre does when it is mounted without flock."""
+
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 1)
+
+
+def test_without_flock_a_live_holder_keeps_its_lock_beyond_the_lease(tmp_path, no_flock):
+    def second_writer():
+        with locked(tmp_path / ".lock", tmp_path, InputError("busy")):
+            pass
+
+    with locked(tmp_path / ".lock", tmp_path), ThreadPoolExecutor(1) as pool:
+        assert str(pool.submit(second_writer).exception()) == "busy"
+    second_writer()
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("machine", [socket.gethostname(), "another-node"], ids=["here", "elsewhere"])
+def test_without_flock_a_killed_holder_does_not_keep_its_lock(tmp_path, no_flock, machine):
+    script = f"""
+import errno, fcntl, os, pathlib, signal, socket
+def refuse(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+fcntl.flock = refuse
+socket.gethostname = lambda: {machine!r}
+from tunnelprobe import locks
+locks._LEASE_SECONDS = 1
+with locks.locked(pathlib.Path(".lock"), pathlib.Path(".")):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=False).returncode == -9
+    (left,) = tmp_path.iterdir()
+    assert machine in left.read_text()
+    with locked(tmp_path / ".lock", tmp_path, InputError("busy")):
+        pass
+    assert list(tmp_path.iterdir()) == []
