@@ -13,7 +13,8 @@ _CALLBACK = require("hf", "This callback").TrainerCallback
 class MonitorCallback(LoggedMonitor, _CALLBACK):  # type: ignore[misc, valid-type]
     """Probes before training and as it goes, at `global_step`, and logs through the `trainer`.
 
-    It takes the trainer since a callback cannot otherwise reach its loggers.
+    It takes the trainer since a callback cannot otherwise reach its loggers. If `metric_for_best_model` names
+    one of the numbers, the model is probed at each evaluation too, and the numbers join its metrics.
     """
 
     def __init__(self, trainer: Any, data: Mapping[str, Any], out: PathLike, **options: Any) -> None:
@@ -27,9 +28,11 @@ class MonitorCallback(LoggedMonitor, _CALLBACK):  # type: ignore[misc, valid-typ
             control.should_log = due
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
-        handler = self._trainer.callback_handler  # go last, to see whether another callback stops the run
-        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is self)
-        self.start(model, state.global_step)
+        self.start(model, state.global_step, [args.metric_for_best_model])
+        handler = self._trainer.callback_handler
+        others = [callback for callback in handler.callbacks if callback is not self]
+        # Go first if the others need the numbers, and otherwise last, to see whether one stops the run.
+        handler.callbacks = [self, *others] if self._is_watched else [*others, self]
         self._log(state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -41,6 +44,11 @@ class MonitorCallback(LoggedMonitor, _CALLBACK):  # type: ignore[misc, valid-typ
         if self.every is None or control.should_training_stop:
             self._log(state, control)
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_training_stop:  # early stopping decides after the epoch's end
+    def on_evaluate(self, args: Any, state: Any, control: Any, *, metrics: Any, **_: Any) -> None:
+        if self._is_watched or control.should_training_stop:  # early stopping decides after the epoch's end
             self._log(state, control)
+        if self._is_watched:
+            metrics.update({f"eval_{name}": value for name, value in self._latest.items()})
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_watched = False  # a later evaluation may be of other weights

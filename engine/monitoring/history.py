@@ -1,9 +1,9 @@
 """A monitor's folder: the table of all its steps, and the settings that they share.
 
 OUT/probes.parquet         the columns of `fit`, with `step`, `failure` and those of `compression`
-OUT/probes.parquet.store/  as beside any table of `fit`
+OUT/probes.parquet.store/  as beside any table of `fit`, and in signs/ a sample of each step's weights
 OUT/monitor.json           the settings; rows made with others do not join the table
-OUT/set-aside/             rows that a resumed or a different run took the place of
+OUT/set-aside/             each table as it was before another run, or one that went back, took rows from it
 """
 
 import json
@@ -12,18 +12,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from tunnelprobe.cache.writing import differences
-from tunnelprobe.errors import Flag, InputError, warn
+from tunnelprobe.errors import Flag, InputError, some_of, warn
 from tunnelprobe.extraction.options import PRECISIONS
-from tunnelprobe.files import write_json
+from tunnelprobe.files import fingerprint, write_file, write_json
 from tunnelprobe.locks import locked
+from tunnelprobe.monitoring.lineage import Signs, are_unrelated
 from tunnelprobe.probes.store import Store, store_beside
 from tunnelprobe.tables import write_table
 
 TABLE, SETTINGS = "probes.parquet", "monitor.json"
 FORMAT_VERSION = 1
+
+# The columns that say which probes a step has, and on which rows. They are the same in every step.
+_DESIGN = (
+    *("dataset", "layer", "layer_index", "n_features", "id_dataset", "last_layer", "n_layers"),
+    *("target", "task", "n_classes", "control", "score_name", "solver", "settings", "solver_settings"),
+    *("shots", "seed", "folds", "test_on", "n_train", "n_test", "n_groups", "train_rows", "test_rows"),
+)
+
+_StepKey = tuple[int, str | None]  # a step, and the fingerprint of its features unless it failed
 
 
 def _aside(folder: Path) -> Path:
@@ -47,12 +58,29 @@ def recorded_precision(folder: Path) -> str | None:
 
 
 class History:
-    def __init__(self, folder: Path, settings: dict[str, Any], *, overwrite: bool) -> None:
-        self._folder, self.path, self._is_new = folder, folder / TABLE, True
-        self._overwrite = overwrite
+    """The table of one run. Rows of any other run leave it before this one's join it.
+
+    `design` has the rows that each step will have, before they are solved. `resume` says whether this run
+    continues the table's, and None leaves that to the weights.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: dict[str, Any],
+        design: pl.DataFrame,
+        *,
+        overwrite: bool,
+        resume: bool | None,
+    ) -> None:
+        self.path = folder / TABLE
+        self._folder = folder
+        self._resume = resume
+        self._own_steps: set[_StepKey] | None = None  # unknown until the first step is written
+        self._unwritten: list[tuple[pl.DataFrame, Signs]] = []
         if folder.is_file():
             raise InputError(Flag("out"), f" {folder} is a file. Name a folder.")
-        if self.path.exists() and (changes := differences(self._settings(), settings)):
+        if self.path.exists() and (changes := self._changes(settings, design)):
             if not overwrite:
                 raise InputError(
                     f"{self.path} was made with other settings: {'; '.join(changes)}. Choose another ",
@@ -62,16 +90,34 @@ class History:
         self.store = Store(store_beside(self.path.absolute()))
         self.store.create()
         write_json(folder / SETTINGS, {"tunnelprobe_monitor": FORMAT_VERSION, "settings": settings})
-        self._read()  # a damaged table shows now, and not after an epoch
+
+    def _changes(self, settings: dict[str, Any], design: pl.DataFrame) -> list[str]:
+        """Return, in words, what keeps this run's rows from being compared with the table's."""
+        recorded = self._settings()
+        recorded.pop("probes", None)  # a hash of the design, which the table itself tells better
+        if changes := differences(recorded, settings):
+            return changes
+        table = self._read()
+        if table is None or table.is_empty():
+            return []
+        last = table.filter(pl.col("step") == pl.col("step").max())
+        if last.height != design.height:
+            return [f"a step had {last.height} probes and now has {design.height}"]
+        columns = [name for name in _DESIGN if name in last]
+        for before, now in zip(last[columns].to_dicts(), design[columns].to_dicts(), strict=True):
+            if changes := differences(before, now):
+                return changes
+        return []
 
     def _settings(self) -> dict[str, Any]:
         try:
             record = json.loads((self._folder / SETTINGS).read_bytes())
-            newer, settings = record["tunnelprobe_monitor"] > FORMAT_VERSION, dict(record["settings"])
+            is_newer = record["tunnelprobe_monitor"] > FORMAT_VERSION
+            settings = dict(record["settings"])
         except (OSError, ValueError, KeyError, TypeError):
             problem = f" {self._folder} has a {TABLE}, and no {SETTINGS} from a monitor. Choose another."
             raise InputError(Flag("out"), problem) from None
-        if newer:
+        if is_newer:
             raise InputError(f"{self._folder} was written in a newer format. Upgrade tunnelprobe.")
         return settings
 
@@ -81,26 +127,88 @@ class History:
         except pl.exceptions.PolarsError as error:
             raise InputError(f"{self.path} is damaged ({error}). Restore it, or move it away.") from error
 
-    def add(self, rows: pl.DataFrame) -> None:
-        """A step that comes again replaces its rows. If it now has other features, the run has gone back to
-        a checkpoint, and the steps after it were of weights that no longer follow from these."""
-        step, identity = rows["step"][0], rows["backbone_id"][0]
-        with locked(self.store.folder / ".lock", self.path):
-            table = rows.clear() if (before := self._read()) is None else before
-            same, later = table.filter(step=step), table.filter(pl.col("step") > step)
-            differs = same.height and same["backbone_id"][0] != identity
-            goes_back = self._is_new and later.height and same.is_empty()
-            if differs or (goes_back and self._overwrite):
-                write_table(pl.concat([same, later]), aside := _aside(self._folder))
-                table = table.filter(pl.col("step") < step)
-                cause = "has other features than before" if differs else "is before the table's last"
-                warn(f"Step {step} {cause}. The old rows from it on are in {aside}.")
-            elif goes_back:
-                warn(
-                    f"{self.path} already goes on to step {later['step'][-1]}. If that was another run, or "
-                    "one that was resumed from before it, its rows now mix with these."
-                )
-            table = pl.concat([table.filter(pl.col("step") != step), rows], how="diagonal_relaxed")
-            named = table.with_columns(backbone=pl.lit(rows["backbone"][0]))
-            write_table(named.sort("step", maintain_order=True), self.path)
-        self._is_new &= bool(same.height)  # runs with one seed start alike
+    def add(self, rows: pl.DataFrame, signs: Signs) -> None:
+        """Add a step's rows. Any that cannot be written, as on a full disk, wait for the next step."""
+        self._unwritten.append((rows, signs))
+        try:
+            with locked(self.store.folder / ".lock", self.path):
+                while self._unwritten:
+                    self._write(*self._unwritten[0])
+                    self._unwritten.pop(0)
+        except (OSError, InputError) as error:
+            steps = some_of(str(waiting["step"][0]) for waiting, _ in self._unwritten)
+            warn(
+                f"{self.path} cannot be written: {error}. Training goes on, and the next step tries again. "
+                f"Until then these steps are only in memory: {steps}."
+            )
+
+    def _write(self, rows: pl.DataFrame, signs: Signs) -> None:
+        step, features_id = key = _steps_of(rows)[0]
+        table = self._read()
+        if table is None:
+            table = rows.clear()
+        # A step that failed says nothing of which run it was in, so another try simply replaces it.
+        table = table.filter((pl.col("step") != step) | pl.col("backbone_id").is_not_null())
+        steps = _steps_of(table)
+        own = self._inherited(steps, step, signs) if self._own_steps is None else self._own_steps
+        is_repeat = key in steps and self._resume is not False
+        if is_repeat:
+            # The same features show that this is the table's run so far. Its later steps may yet repeat too.
+            own = own | {earlier for earlier in steps if earlier[0] <= step}
+            kept = set(steps)
+        else:
+            if key not in own and any(number == step for number, _ in steps):
+                # The run went back to a checkpoint, so the later steps no longer follow from its weights.
+                own = {earlier for earlier in own if earlier[0] < step}
+            kept = own.intersection(steps)
+        if features_id is not None:
+            write_file(self._signs_file(features_id), signs.tobytes())
+        others = table.filter(pl.col("step").is_in([number for number, _ in kept if number != step]))
+        joined = pl.concat([others, rows], how="diagonal_relaxed").sort("step", maintain_order=True)
+        joined = joined.select(*rows.columns, pl.exclude(rows.columns))
+        joined = joined.with_columns(backbone=pl.lit(rows["backbone"][0]))
+        aside = self._replace_table(joined, keeps_old=len(kept) < len(steps))
+        self._own_steps = own | {key}
+        if aside is not None:
+            left = some_of(str(number) for number, _ in sorted(set(steps) - kept))
+            warn(
+                f"{self.path} had steps of another run, or of one that this run has gone back on: {left}. "
+                f"They have left it, and the whole table as it was is now {aside}."
+            )
+
+    def _inherited(self, steps: list[_StepKey], first_step: int, signs: Signs) -> set[_StepKey]:
+        """Return the steps of the table that led up to this run's first."""
+        resumes = self._resume
+        if resumes is None:
+            probed = [name for number, name in steps if number <= first_step and name is not None]
+            earlier = self._signs_of(probed[-1]) if probed else None
+            resumes = earlier is None or not are_unrelated(earlier, signs)
+        return {key for key in steps if resumes and key[0] < first_step}
+
+    def _signs_file(self, features_id: str) -> Path:
+        return self.store.folder / "signs" / fingerprint(features_id)
+
+    def _signs_of(self, features_id: str) -> Signs | None:
+        """Return the signs of a step's weights, if they were kept."""
+        try:
+            return np.frombuffer(self._signs_file(features_id).read_bytes(), bool)
+        except FileNotFoundError:
+            return None
+
+    def _replace_table(self, table: pl.DataFrame, *, keeps_old: bool) -> Path | None:
+        """Write the table, and return where the old one now is, if it is kept."""
+        if not keeps_old:
+            write_table(table, self.path)
+            return None
+        aside = _aside(self._folder)
+        write_file(aside, self.path.read_bytes())
+        try:
+            write_table(table, self.path)
+        except OSError:
+            aside.unlink()  # the next try makes it again
+            raise
+        return aside
+
+
+def _steps_of(table: pl.DataFrame) -> list[_StepKey]:
+    return list(table.select("step", "backbone_id").unique(maintain_order=True).sort("step").iter_rows())

@@ -14,6 +14,14 @@ def is_first_rank() -> bool:
     return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
 
 
+def from_first_rank(numbers: dict[str, float]) -> dict[str, float]:
+    """Return the first rank's numbers on every rank. All ranks must call it."""
+    shared = [numbers]
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.broadcast_object_list(shared, src=0)
+    return shared[0]
+
+
 def is_sharded(module: nn.Module) -> bool:
     """Whether its weights are spread over processes, as FSDP and DeepSpeed's stage 3 do."""
     return any(

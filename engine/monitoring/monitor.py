@@ -34,18 +34,21 @@ from tunnelprobe.extraction.precision import Sample, Trial, choose_precision, dr
 from tunnelprobe.extraction.row_warnings import warn_about_rows
 from tunnelprobe.extraction.run import cache_header, understand
 from tunnelprobe.files import PathLike, fingerprint
-from tunnelprobe.kinds import PATH, whole
+from tunnelprobe.kinds import FLAG, PATH, whole
 from tunnelprobe.monitoring.history import History, recorded_precision
 from tunnelprobe.monitoring.inputs import DecodedDataset, row_bytes
 from tunnelprobe.monitoring.isolation import is_first_rank, is_sharded, undisturbed
+from tunnelprobe.monitoring.lineage import weight_signs
 from tunnelprobe.monitoring.options import share_options
 from tunnelprobe.probes.calls import record_call
 from tunnelprobe.probes.memory import check_budget
+from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.requests import list_tasks
 from tunnelprobe.probes.run import solve_tasks
 from tunnelprobe.probes.solving import needs_of
+from tunnelprobe.probes.store import Record
 from tunnelprobe.probes.table import tabulate, warn_of_doubts
-from tunnelprobe.probes.tasks import fits_of
+from tunnelprobe.probes.tasks import Task, fits_of
 from tunnelprobe.progress import Tally, without_notes
 from tunnelprobe.repeating import word
 from tunnelprobe.sizes import format_size
@@ -62,11 +65,21 @@ class Monitor:
 
     `data` and the `options` are those of `extract` and `fit`. The layers are found and the inputs decoded
     once, here. Under torch.distributed only rank 0 does anything, so every rank may make the same calls.
+
+    The table holds one run. `resume` says whether this run continues the one in `out`; by default it does
+    unless its steps or its weights show otherwise. Another run's table is set aside, whole.
     """
 
     def __init__(
-        self, model: nn.Module | Backbone, data: Mapping[str, Any], out: PathLike, **options: Any
+        self,
+        model: nn.Module | Backbone,
+        data: Mapping[str, Any],
+        out: PathLike,
+        *,
+        resume: bool | None = None,
+        **options: Any,
     ) -> None:
+        self._resume = None if resume is None else FLAG.check("resume", resume)
         self._out: Path = PATH.check("out", out)
         self._extract, self._fit = share_options(model, data, self._out, options)
         self._module = model.module if isinstance(model, Backbone) else model
@@ -130,9 +143,10 @@ class Monitor:
         settings = self._header.settings | {
             "data": {name: one.identity() for name, one in self._datasets.items()},
             "ID dataset": options.id,
-            "probes": fingerprint(self._rows.select(*PROBE_SCHEMA).drop("backbone", "chance").rows()),
         }
-        self._history = History(self._out, settings, overwrite=options.overwrite)
+        self._history = History(
+            self._out, settings, self._rows, overwrite=options.overwrite, resume=self._resume
+        )
 
     def _batch_size(self, device: torch.device) -> int | None:
         encoder = self._backbone.encoder
@@ -177,7 +191,8 @@ class Monitor:
         """Probe the model as it is now, add the step to OUT/probes.parquet, and return its `metrics`.
 
         A step that cannot be probed, as when its features are not finite, is recorded with its `failure` and
-        warned of, and its metrics are null. Other ranks than the first get an empty table.
+        warned of, and its metrics are null. A full disk is warned of too, and ends nothing. Other ranks than
+        the first get an empty table.
         """
         step = whole(0).check("step", step)
         if not self._is_active:
@@ -187,7 +202,7 @@ class Monitor:
             try:
                 rows = self._measure(self._cache(self._features(device, step)), device)
             except Exception as error:
-                if not isinstance(error, TunnelprobeError) and not is_out_of_memory(error):
+                if not isinstance(error, TunnelprobeError | OSError) and not is_out_of_memory(error):
                     raise
                 warn(f"Step {step} has no probes. {error}")
                 blanks = (pl.lit(None, kind).alias(name) for name, kind in MEASURES.items())
@@ -195,7 +210,7 @@ class Monitor:
             if device.type == "cuda":
                 torch.cuda.empty_cache()  # training cannot use what the solvers' streams keep
             rows = rows.select("backbone", pl.lit(step, pl.Int64).alias("step"), pl.exclude("backbone"))
-            self._history.add(rows)
+            self._history.add(rows, weight_signs(self._module))
             return _metrics(rows)
 
     def _features(self, device: torch.device, step: int) -> dict[str, HeldDataset]:
@@ -227,15 +242,27 @@ class Monitor:
         return held
 
     def _measure(self, cache: HeldCache, device: torch.device) -> pl.DataFrame:
-        options, store = replace(self._fit, device=str(device), memory=self._memory), self._history.store
+        options = replace(self._fit, device=str(device), memory=self._memory)
         with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning):  # said in the rehearsal
             tasks = list_tasks([cache], options)
             ranks = measure_caches([cache], cache.datasets).select("dataset", "layer", *MEASURES)
-        table, records = solve_tasks(tasks, [cache], options, store)
-        record_call(store, self._fit, [cache], table, self._call)
+        table, records = self._solve(tasks, cache, options)
         warn_of_doubts(tasks, records)
         table = table.join(ranks, on=["dataset", "layer"], how="left", maintain_order="left")
         return table.with_columns(failure=pl.lit(None, pl.String))
+
+    def _solve(
+        self, tasks: list[Task], cache: HeldCache, options: FitOptions
+    ) -> tuple[pl.DataFrame, dict[str, Record]]:
+        """Return the step's rows and each probe's record, even if the store cannot be written."""
+        store = self._history.store
+        try:
+            table, records = solve_tasks(tasks, [cache], options, store)
+            record_call(store, self._fit, [cache], table, self._call)
+        except OSError as error:
+            warn(f"This step's predictions cannot be kept, so its scores have no intervals: {error}.")
+            return solve_tasks(tasks, [cache], options, None)
+        return table, records
 
 
 def _typed(value: object) -> str:

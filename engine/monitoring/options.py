@@ -18,8 +18,9 @@ _UNUSED = {
     *("weights", "weights_key", "model_arg", "random_init", "init_seed"),
 }
 OF_EXTRACT = {field.name for field in fields(ExtractOptions)} - _UNUSED
-# Both also have `layers`, `precision` and `batch_size`, which are the forward pass's here.
-OF_FIT = {field.name for field in fields(FitOptions)} - _UNUSED - {"layers", "precision", "batch_size"}
+# Both also have `layers`, `precision`, `batch_size` and `classes`, which are those of `extract` here.
+_OF_EXTRACT_ALONE = {"layers", "precision", "batch_size", "classes"}
+OF_FIT = {field.name for field in fields(FitOptions)} - _UNUSED - _OF_EXTRACT_ALONE
 
 
 def share_options(

@@ -21,6 +21,7 @@ def watcher(
         return lambda: None
     recipe, seed = trainer.recipe, options.data_seed
     given = {"id": "id", "protocol": options.protocol, "overwrite": options.overwrite}
+    given["resume"] = bool(trainer.history)
     given |= options.monitor_options or {}
     datasets = {given["id"]: dataset} | open_datasets(options.monitor, seed=seed, protocol=options.protocol)
     backbone = Backbone(

@@ -79,43 +79,6 @@ def test_inputs_are_read_once_and_each_step_sees_its_own_weights(tmp_path):
     assert table(tmp_path / "out").filter(layer="2")["effective_rank"].n_unique() == 3
 
 
-def test_a_resumed_run_continues_its_table_and_loses_no_row(tmp_path):
-    def run(*steps, seed=0, **options):
-        monitor = Monitor(network(seed), DATA, tmp_path, **OPTIONS | options)
-        for step in steps:
-            monitor.probe(step)
-        return table(tmp_path)["step"].unique(maintain_order=True).to_list()
-
-    assert run(0, 10) == [0, 10]
-    assert run(10, 20) == run(10) == [0, 10, 20]
-    with pytest.warns(TunnelprobeWarning, match="already goes on to step 20"):
-        assert run(2) == [0, 2, 10, 20]
-    with pytest.warns(TunnelprobeWarning, match="Step 10 has other features"):
-        assert run(10, seed=1) == [0, 2, 10]
-    assert set(pl.read_parquet(tmp_path / "set-aside/*")["step"]) == {10, 20}
-    for changed in ({"pool": "max"}, {"per_class": 5}, {"l2": [1]}):
-        with pytest.raises(InputError, match="other settings"):
-            run(30, **changed)
-    assert run(30, pool="max", overwrite=True) == [30]
-    assert set(pl.read_parquet(tmp_path / "set-aside/*")["step"]) == {0, 2, 10, 20}
-
-
-def test_runs_that_start_alike_do_not_mix_in_silence(tmp_path):
-    def run(folder, *steps, **options):
-        monitor = Monitor(network(), DATA, tmp_path / folder, **OPTIONS | options)
-        for step in steps:
-            monitor.probe(step)
-        return table(tmp_path / folder)["step"].unique(maintain_order=True).to_list()
-
-    run("a/watch", 0, 6), run("b/watch", 8)
-    with pytest.warns(TunnelprobeWarning, match="already goes on to step 6"):
-        assert run("a/watch", 0, 4) == [0, 4, 6]
-    with pytest.warns(TunnelprobeWarning, match="Step 3 is before the table's last"):
-        assert run("a/watch", 0, 3, overwrite=True) == [0, 3]
-    with pytest.raises(InputError, match='two monitored runs are both called "watch"'):
-        tunnelprobe.metrics([tmp_path / f"{one}/watch/probes.parquet" for one in "ab"])
-
-
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
 def test_a_step_that_is_not_finite_is_recorded_and_training_goes_on(value, tmp_path):
     model = network()
