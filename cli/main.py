@@ -15,7 +15,7 @@ from tunnelprobe.cli.declared import GroupedCommand
 from tunnelprobe.errors import TunnelprobeError, TunnelprobeWarning
 
 app = typer.Typer(
-    help="Find the layer of a vision model that transfers best: extract, then fit, then metrics or report.",
+    help="Find which layer of an image, text or sound model transfers best: extract, fit, then metrics.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -45,6 +45,8 @@ from tunnelprobe.training.watching import watcher
 
 _log = logging.getLogger(__name__)
 
+_DEEP_IMAGE_FLAGS = (Flag("channels"), Flag("white_level"))
+
 
 class OtherTrainingError(InputError):
     """The folder holds a backbone that was trained with other options or images."""
@@ -58,6 +60,19 @@ def train(options: TrainOptions) -> pl.DataFrame:
     `kept` marks the epoch whose weights are in `out`. `data_seed` is what `extract` calls `seed`: it draws
     splits and subsets. It is apart from `seed`, so that repeat runs do not train on each other's test images.
     """
+    try:
+        return _train(options)
+    except InputError as error:
+        # The readers of images are those of `extract`, and may advise options that only it has.
+        if not any(part in _DEEP_IMAGE_FLAGS for part in error.parts):
+            raise
+        problem = str(error.parts[0]).rstrip()
+        raise InputError(
+            f"{problem} `train` takes only 8-bit grey or RGB images, so convert them."
+        ) from error
+
+
+def _train(options: TrainOptions) -> pl.DataFrame:
     recipe_for = partial(make_recipe, **options.values(RecipeOptions))
     recipe_for()  # a mistake shows before a large dataset is listed
     folder, device, dataset = Path(options.out), resolve_device(options.device), options.data

@@ -113,3 +113,16 @@ def test_an_iteration_on_a_cpu_is_a_few_torch_operators(tmp_path, monkeypatch):
     monkeypatch.setattr(lbfgs.Descent, "_step", counted)
     fit(make_data().write(tmp_path / "c.zarr"), l2=0.01, device="cpu")
     assert 0 < max(counts[1:]) <= 45
+
+
+def test_a_job_that_runs_out_of_memory_after_its_last_probe_is_finished(tmp_path, monkeypatch):
+    cache = write_layers(tmp_path / "c.zarr", 2)
+    expected = fit(cache, l2=0.1, device="cpu")
+    solve = scheduling.solve_job
+
+    def hungry_at_the_end(job, space):
+        yield from solve(job, space)
+        raise MemoryError
+
+    monkeypatch.setattr(scheduling, "solve_job", hungry_at_the_end)
+    assert fit(cache, l2=0.1, device="cpu")["accuracy"].equals(expected["accuracy"])

@@ -259,3 +259,20 @@ def test_the_recipe_is_logged_with_its_reason(tmp_path, caplog, name, rate, reas
     assert f"epochs 1, lr {rate}, batch_size 512" in caplog.text
     assert f"{reason} gives: lr, batch_size, warmup_epochs." in caplog.text
     assert json.loads((tmp_path / "out/backbone.json").read_text())["training"]["options"]["lr"] == rate
+
+
+@pytest.mark.parametrize(
+    "image", [np.zeros((8, 8, 6), np.uint8), np.full((8, 8, 3), 7.5, np.float32)], ids=["bands", "scale"]
+)
+@pytest.mark.parametrize("in_files", [False, True])
+def test_images_that_train_cannot_take_get_advice_that_it_can_follow(tmp_path, image, in_files):
+    data = [(image, label) for label in "ab" * 10]
+    if in_files:
+        tifffile = pytest.importorskip("tifffile")
+        data = tmp_path / "data"
+        for number, label in enumerate("ab" * 10):
+            (data / label).mkdir(parents=True, exist_ok=True)
+            tifffile.imwrite(data / label / f"{number}.tif", image + number, photometric="rgb")
+    with pytest.raises(InputError, match="takes only 8-bit grey or RGB") as refusal:
+        train("paper:vggm-11", data, tmp_path / "out", **TINY)
+    assert "--" not in str(refusal.value)
