@@ -17,7 +17,7 @@ def _number_pattern(point: str, group: str) -> str:
 
 
 _PLAIN = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
-_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
 # A call into Polars costs more than a small column does, so each step takes all the columns at once.
@@ -60,26 +60,56 @@ def _parse(text: pl.DataFrame, mark: str) -> list[pl.Series]:
     return [*decimals, *(one if one.null_count() == cells.null_count() else cells for one, cells in integers)]
 
 
-def infer_types(table: pl.DataFrame, *, keep: Collection[str], separator: str, where: str) -> pl.DataFrame:
-    """Type each text column by all of its cells."""
-    text = _those(
-        _tidy(_among(table, [name for name in table.columns if name not in keep])), _EACH.count() > 0
-    )
-    points, commas = (_matching(text, pattern) for pattern in _PATTERNS.values())
+def _decimal_marks(text: pl.DataFrame, separator: str, where: str) -> tuple[dict[str, str], list[str]]:
+    """Return the decimal mark of each column of numbers, and the columns whose own cells left it open."""
+    points, commas = (_matching(text, pattern) for pattern in NUMBER_PATTERNS.values())
     marks = dict.fromkeys(points - commas, ".") | dict.fromkeys(commas - points, ",")
     clear = set(marks.values())
     if separator == "," and "." in clear:
         marks = dict.fromkeys(points - commas, ".")  # the rest are quoted lists, such as "1,2"
     either = _among(text, sorted(points & commas))
     marks |= dict.fromkeys(either.columns, ".")
-    for column in _those(either, _EACH.str.contains("[.,]").any()):
+    unclear = _those(either, _EACH.str.contains("[.,]").any())
+    for column in unclear:
         marks[column.name] = _settle(column, separator, clear, where)
+    return marks, unclear.columns
+
+
+def _filled_columns(table: pl.DataFrame, leaving: Collection[str]) -> pl.DataFrame:
+    leaving = set(leaving)
+    text = _tidy(_among(table, [name for name in table.columns if name not in leaving]))
+    return _those(text, _EACH.count() > 0)
+
+
+def infer_types(table: pl.DataFrame, *, keep: Collection[str], separator: str, where: str) -> pl.DataFrame:
+    """Type each text column by all of its cells."""
+    text = _filled_columns(table, keep)
+    marks, _ = _decimal_marks(text, separator, where)
     typed = list(
         _among(text, _matching(text, "(?i-u)^(true|false)$")).select(_EACH.str.len_bytes() == len("true"))
     )
-    for mark in _PATTERNS:
+    for mark in NUMBER_PATTERNS:
         typed += _parse(_among(text, [name for name in marks if marks[name] == mark]), mark)
     return pl.DataFrame({column.name: column for column in (*table, *typed)})
+
+
+def respell_unclear_numbers(
+    table: pl.DataFrame, *, keep: Collection[str], separator: str, where: str
+) -> pl.DataFrame:
+    """Write cells such as 6,096 plainly where only their table shows what they mean. All stay text.
+
+    A column is read again later, apart from its table. Between commas, no table shows more than its cells.
+    """
+    if separator == ",":
+        return table
+    marks, unclear = _decimal_marks(_filled_columns(table, keep), separator, where)
+    columns = table.to_dict()
+    for name in unclear:
+        if marks[name]:
+            grouping = "," if marks[name] == "." else "."
+            plain = columns[name].str.replace_all(grouping, "", literal=True)
+            columns[name] = plain.str.replace(",", ".", literal=True)
+    return pl.DataFrame(columns)
 
 
 def _settle(text: pl.Series, separator: str, clear: set[str], where: str) -> str:
@@ -112,7 +142,7 @@ def numbers(table: pl.DataFrame, name: str, where: str) -> pl.Series:
         values = text.cast(pl.Float64, strict=False)
         bad = ~text.str.contains(_PLAIN) | values.is_infinite()
         # In a column of decimal commas, the cell to blame is the one that is no number in any style.
-        if (worse := bad & ~text.str.contains(_PATTERNS[","])).any():
+        if (worse := bad & ~text.str.contains(NUMBER_PATTERNS[","])).any():
             bad = worse
     else:
         raise InputError(f'{where}: the column "{name}" holds {column.dtype}. It must hold numbers.')
@@ -133,11 +163,9 @@ def escape_formulas(table: pl.DataFrame) -> pl.DataFrame:
     return _renamed(table.with_columns(escape), escape)
 
 
-def unescape_formulas(table: pl.DataFrame) -> pl.DataFrame:
-    """For a table that is all text."""
-    unescape = _EACH.str.replace(f"^'({_FORMULA})", "${1}")
-    quoted = _those(table, _EACH.str.starts_with("'").any())
-    return _renamed(table.with_columns(quoted.select(unescape)), unescape)
+def unescape_formulas(cells: pl.Series) -> pl.Series:
+    """Return cells of text as they were before `escape_formulas`."""
+    return cells.str.replace(f"^'({_FORMULA})", "${1}")
 
 
 def _renamed(table: pl.DataFrame, change: pl.Expr) -> pl.DataFrame:

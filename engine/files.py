@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,23 +13,54 @@ from pathlib import Path
 from tunnelprobe.errors import Flag, InputError
 
 PathLike = str | os.PathLike[str]
+# A `Path` has already made one slash of the two. One letter before the colon is a drive on Windows.
+_URL = re.compile(r"((?:\w+::)*[a-zA-Z][a-zA-Z0-9+.-]+):/+(.*)")
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# These are recognised only to be refused: a guess among them is too often wrong to read a file by.
+_OTHER_CODE_PAGES = (
+    *("gb18030", "big5hkscs", "cp932", "cp949", "cp874"),
+    *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256"),
+)
 
 
 def decode_text(data: bytes, source: object) -> str:
-    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with "\\n" for every line end."""
+    """Return the text of a file, with "\\n" for every line end."""
+    return with_plain_line_ends(decode_exactly(data, source))
+
+
+def with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_exactly(data: bytes, source: object) -> str:
+    """Return the text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with its own line ends."""
     import chardet
 
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    candidates = _ENCODINGS + _OTHER_CODE_PAGES
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=candidates, compat_names=False)
+    problem = f"{source} is not text in UTF-8 or UTF-16, nor clearly in Windows-1252. Save it as UTF-8."
+    if found["encoding"] in _OTHER_CODE_PAGES:
+        raise InputError(problem)
     try:
         text = data.decode(found["encoding"] or "utf-8")
     except UnicodeDecodeError:
-        problem = f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
         raise InputError(problem) from None
     if found["encoding"] == "cp1252":
         note = "%s is not UTF-8, so it is read as Windows-1252. Check the accents in names."
         logging.getLogger(__name__).info(note, source)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
+
+
+def local_path(path: PathLike) -> Path:
+    """Return a path with `~` expanded. A URL is refused, since it would become a folder such as `s3:`."""
+    if url := _URL.match(os.fspath(path)):
+        # Its user and its query may hold secrets.
+        place = url[2].partition("?")[0].rpartition("@")[2]
+        raise InputError(
+            f"{url[1]}://{place} is a URL, and only local paths can be used. Give a path on this machine, or "
+            "on a mounted disk."
+        )
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown "~name")
 
 
 def printable(path: PathLike) -> str:

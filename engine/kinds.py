@@ -5,13 +5,14 @@ the words that the help and the errors use.
 """
 
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from tunnelprobe.errors import Flag, InputError, suggest
+from tunnelprobe.files import local_path
 from tunnelprobe.names import as_names
 from tunnelprobe.sizes import parse_size
 
@@ -117,11 +118,17 @@ def _names(given: Any) -> tuple[str, ...]:
     return tuple(as_names(given if isinstance(given, str) else list(map(TEXT.read, given))))
 
 
+def _marks(given: Any) -> tuple[str, ...]:
+    """A mark may be a number. An empty list, or an empty text, is a value too: it names no mark."""
+    marks = given.split(",") if isinstance(given, str) else given if isinstance(given, Iterable) else [given]
+    return tuple(as_names([str(require(isinstance(mark, str | Real), mark)) for mark in marks]))
+
+
 ANY = Kind("anything", None, lambda value: value)
 TEXT = Kind("text", "NAME", lambda value: require(isinstance(value, str), value))
 NAMES = Kind("a name, or several", "NAME,GLOB,...", _names, plural=True)
-# Path.expanduser raises for "~name" where there is no such user.
-PATH = Kind("a path", "FILE", lambda value: Path(os.path.expanduser(value)), Path)  # noqa: PTH111
+MARKS = Kind("a mark, or several", "MARK,...", _marks, plural=True)
+PATH = Kind("a path", "FILE", local_path, Path)
 FLAG = Kind("true or false", None, lambda value: bool(require(value in (0, 1, None), value)), bool)
 SWITCH = replace(FLAG, words="true or false", metavar="")  # the shell has a --no- form of it too
 COUNT = whole(1)

@@ -5,14 +5,17 @@ from tunnelprobe.files import decode_text
 
 # Short, or so full of symbols and accents that a guess by language goes wrong.
 WESTERN = [
-    "path\nÉÉ",
     "path\nÅ\n",
     "path;label\n×;×",
     "a\tb\n°C\t±\n",
     "path,label\n™,x\nœuf,œuf",
-    "a,b\ncafé,1",
+    "text,label\nUn café très apprécié,1",
 ]
-OTHER = ["path;label\n犬の写真;0.25\nÉÉ;ÉÉ\n犬の写真;犬の写真\nx;x", "path\nقطة\nقطة\npets\nlayer1.0"]
+OTHER = [
+    "path\nÉÉ",
+    "path;label\n犬の写真;0.25\nÉÉ;ÉÉ\n犬の写真;犬の写真\nx;x",
+    "path\nقطة\nقطة\npets\nlayer1.0",
+]
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
@@ -40,3 +43,19 @@ def test_plain_text_stays_as_it_is_and_gets_no_note(text, caplog):
 def test_bytes_that_are_no_text_are_refused(data):
     with pytest.raises(InputError, match=r"t\.csv is not text"):
         decode_text(data, "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "sentence"),
+    [
+        ("gbk", "今天的天气很好 我们去公园散步"),
+        ("cp932", "今日は天気がよいので散歩します"),
+        ("cp1251", "Сегодня хорошая погода, и мы гуляем"),
+        ("cp1250", "Dziś świeci słońce, więc idę na spacer"),
+        ("cp1254", "Bugün hava çok güzel, güneş doğuyor, yürüyüşe gideceğiz"),
+    ],
+)
+def test_another_code_page_is_refused_and_not_read_as_a_western_one(encoding, sentence):
+    text = "text,label\n" + "".join(f"{sentence} {row},{row % 2}\n" for row in range(10))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        decode_text(text.encode(encoding), "t.csv")

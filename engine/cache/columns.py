@@ -58,11 +58,12 @@ def array_columns(arrays: Mapping[str, Any], n_rows: int, where: str) -> pl.Data
             raise InputError(f'{where}: "{name}" must have a value for each of the {n_rows:,} rows.')
         cells = [None if isinstance(cell, float) and np.isnan(cell) else cell for cell in values]
         column = pl.Series(str(name), cells, strict=False)
-        if isinstance(column.dtype, pl.List) and column.dtype.inner != pl.String:
-            if column.list.len().n_unique() > 1:
-                raise InputError(
-                    f'{where}: the rows of "{name}" differ in length. Give lists of names as text.'
-                )
+        # Lists that differ in length, or that hold names, are each a row's labels.
+        is_numbers = isinstance(column.dtype, pl.List) and column.dtype.inner != pl.String
+        is_ragged = is_numbers and column.list.len().n_unique() > 1
+        if is_ragged and not column.explode().dtype.is_integer():
+            raise InputError(f'{where}: the rows of "{name}" differ in length. Give each as many numbers.')
+        if is_numbers and not is_ragged:
             columns += [column.list.get(n).alias(f"{name}_{n}") for n in range(column.list.len()[0])]
         else:
             columns.append(column)

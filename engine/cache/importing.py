@@ -3,8 +3,9 @@
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from tunnelprobe.cache.number_formats import blurs, overflows
 from tunnelprobe.cache.options import Arrays, ImportOptions
 from tunnelprobe.cache.records import ShardRecord, find_damage, read_records, write_record
 from tunnelprobe.data.dataset import DIGEST_BYTES, digest
-from tunnelprobe.data.labels import check_classes
+from tunnelprobe.data.labels import NO_LABEL, LabelColumn, LabelRules, UnclearTaskError, check_classes
+from tunnelprobe.data.spellings import doubtful_words
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.options import takes
@@ -48,6 +50,7 @@ def import_features(options: ImportOptions) -> pl.DataFrame:
         sources = {split: _Source(split, one, files) for split, one in given.items() if one is not None}
         layers = sources["train"].layers
         labelled = all(source.has_classes_of(sources["train"]) for source in sources.values())
+        labelled = labelled and _settle_classes(sources)
         columns = {split: source.table(labelled) for split, source in sources.items()}
         for source in () if labelled else sources.values():
             source.labels = np.zeros(len(source.labels), np.int64)
@@ -168,6 +171,50 @@ def _class_names(source: _Source) -> NDArray[Any]:
     if labels.dtype.kind == "O" and not all(isinstance(label, str | int | np.integer) for label in labels):
         raise InputError(f"{source.place}: labels has missing values or objects. Give whole numbers or text.")
     return labels.astype(str) if labels.dtype.kind == "O" else labels
+
+
+@dataclass(frozen=True)
+class _LabelsPlace:
+    """Where the labels of the splits lie, with their rows taken in turn."""
+
+    sources: Sequence[_Source]
+
+    def __str__(self) -> str:
+        return f"{self.sources[0].place}: labels"
+
+    def at(self, row: int) -> str:
+        for source in self.sources:
+            if row < len(source.labels):
+                break
+            row -= len(source.labels)
+        return f"{source.place}: row {row} of labels"
+
+
+def _settle_classes(sources: Mapping[str, _Source]) -> bool:
+    """Give each class one spelling, and return whether the labels can be stored as classes.
+
+    Those that cannot become a column, and `fit` has the options that settle how it is read.
+    """
+    cells = [_class_names(source).astype(str) for source in sources.values()]
+    column = LabelColumn(
+        pl.Series("label", np.concatenate(cells), pl.String),
+        _LabelsPlace(list(sources.values())),
+        LabelRules(missing=()),
+    )
+    names = column.by_row(column.typed_names(), NO_LABEL)
+    if NO_LABEL in names:
+        return False
+    by_split = dict(zip(sources, np.split(names, np.cumsum([len(one) for one in cells])[:-1]), strict=True))
+    if unseen := set(names) - set(by_split["train"]):
+        try:
+            if column.task != "classes" or "-1" in unseen or doubtful_words(unseen):
+                return False
+        except UnclearTaskError:
+            return False
+    if (names != np.concatenate(cells)).any():
+        for split, source in sources.items():
+            source.labels = by_split[split].astype(str)
+    return True
 
 
 def _index_labels(sources: Mapping[str, _Source]) -> tuple[list[str], dict[str, NDArray[np.int64]]]:

@@ -21,7 +21,7 @@ from tunnelprobe.cache.layout import (
 from tunnelprobe.cache.records import ShardRecord, array_of, read_record, record_folder
 from tunnelprobe.cache.shards import ShardedArray
 from tunnelprobe.errors import CacheError, InputError, suggest
-from tunnelprobe.files import PathLike, fingerprint, printable
+from tunnelprobe.files import PathLike, fingerprint, local_path, printable
 
 Scales = NDArray[np.float32]
 
@@ -216,4 +216,4 @@ def is_intact(attributes: Attributes) -> bool:
 
 
 def open_cache(path: PathLike) -> Cache:
-    return Cache(Path(path).expanduser())
+    return Cache(local_path(path))

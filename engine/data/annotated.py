@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -19,6 +19,7 @@ from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in, split_of_
 from tunnelprobe.data.manifest import list_manifest
 from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.shards import join
+from tunnelprobe.data.source_labels import are_numbered_parts
 from tunnelprobe.errors import Flag, InputError, TunnelprobeWarning, some_of, warn
 from tunnelprobe.progress import without_notes
 
@@ -39,7 +40,9 @@ def list_annotated(
         partial(list_folder, folder, images, modality=options.modality),
     )
     if not tables:
-        return by_folders(others)
+        return _list_without_table(
+            folder, partial(by_folders, others), _loose_tables(images, others), options
+        )
     first = PurePosixPath(next(iter(tables)))
     standard = first.name in _METADATA  # it is surely about these images
     plain: Listing | InputError
@@ -55,11 +58,11 @@ def list_annotated(
             raise InputError(
                 *error.parts, *([" Without the table: ", *plain.parts] * bool(images))
             ) from error
-        if len(plain.class_order or ()) < 2:
+        if not _has_classes(plain):
             raise
         (warn if standard else logger.info)(f"The class folders are read, and not the table: {error}")
         return by_folders(others)
-    if isinstance(plain, InputError) or len(plain.class_order or ()) < 2:
+    if isinstance(plain, InputError) or not _has_classes(plain):
         return tabled
     if tabled.followed - {"group"}:
         return _in_place_of(plain, tabled)
@@ -94,6 +97,39 @@ def list_annotated(
     return _with_columns(by_folders([file for file in others if file not in tables]), tabled)
 
 
+def _has_classes(plain: Listing) -> bool:
+    folders = plain.class_order or ()
+    return len(folders) > 1 and not are_numbered_parts(folders)
+
+
+def _list_without_table(
+    folder: Path, by_folders: Callable[[], Listing], tables: Sequence[str], options: SourceRequest
+) -> Listing:
+    """Return the class folders. Where they do not serve, the error names the tables that might."""
+    if not tables:
+        return by_folders()
+    advice = (
+        f" It has the tables {some_of(tables, 5)}: give the one with the labels as the source, and ",
+        *(Flag("root"), f" {folder}."),
+    )
+    try:
+        plain = by_folders()
+    except InputError as error:
+        raise InputError(*error.parts, *advice) from error
+    if not _has_classes(plain) and not options.named_classes:
+        raise InputError(f"{folder} has no folders that are named for classes.", *advice)
+    return plain
+
+
+def _loose_tables(images: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Return the tables at the top or, failing that, in a folder beside the inputs, such as meta/."""
+    tables = [file for file in others if file.lower().endswith(_SUFFIXES)]
+    if at_top := [file for file in tables if "/" not in file]:
+        return at_top
+    with_inputs = {image.rpartition("/")[0] for image in images}
+    return [file for file in tables if file.count("/") <= 2 and file.rpartition("/")[0] not in with_inputs]
+
+
 def _in_place_of(plain: Listing, tabled: Listing) -> Listing:
     """The tables, which may not list a split that the folders have."""
     lost = [part.origin for split, part in plain.parts.items() if split not in tabled.parts]
@@ -104,14 +140,17 @@ def _in_place_of(plain: Listing, tabled: Listing) -> Listing:
 def _find_tables(images: Sequence[str], others: Sequence[str]) -> Tables:
     if metadata := [file for file in others if PurePosixPath(file).name in _METADATA]:
         return {file: split_of_file(file) for file in metadata}
+    # Beside files, a .json file is seldom a table. Beside other tables, it repeats them.
+    has_tables = any(file.lower().endswith(_SUFFIXES) for file in others)
+    suffixes = (*_SUFFIXES, ".txt") if images or has_tables else (".txt", ".json")
     by_split = defaultdict(list)
     for file in split_files(images, others):
         split = split_named_in(" ".join(words_of(PurePosixPath(file).stem)))
-        if split and file.lower().endswith((*_SUFFIXES, ".txt")):
+        if split and file.lower().endswith(suffixes):
             by_split[split].append(file)
     if by_split:
         return {file: split for split, files in by_split.items() for file in _plainest(files)}
-    lone = [file for file in others if "/" not in file and file.lower().endswith(_SUFFIXES)]
+    lone = _loose_tables(images, others)
     return dict.fromkeys(lone if len(lone) == 1 else [])
 
 
@@ -130,7 +169,10 @@ def _list_tables(
     for file, split in tables.items():
         path = PurePosixPath(file)
         if (other := seen.setdefault(path.parent if path.name in _METADATA else split, file)) != file:
-            raise InputError(f"{folder} has both {other} and {file}. Keep one table for each split.")
+            raise InputError(
+                f"{folder} has both {other} and {file}. Keep one table for each split, with a column for the "
+                "inputs and one for their labels."
+            )
     finder = Finder(folder.absolute(), options.modality, images)
     listings = {file: list_manifest(folder / file, options, finder) for file in tables}
     tabled = join(folder, listings, tables)

@@ -11,7 +11,6 @@ from tunnelprobe.data import limits
 from tunnelprobe.data.containers import DAMAGE, Container, Member, MemberImages, damaged
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.folders import is_clutter, is_input, list_class_folders
-from tunnelprobe.data.labels import check_labels
 from tunnelprobe.data.modalities import Modality
 from tunnelprobe.errors import InputError
 
@@ -53,7 +52,6 @@ def list_tar(path: Path, modality: Modality) -> Listing:
         if key not in labels:
             raise InputError(f"{path}: the sample {key} has no label. Add {key}.cls, or remove the sample.")
     ids, names = [f"{path.name}/{key}" for key in rows], [labels[key] for key in rows]
-    check_labels(names, path, "sample")
     return Listing(
         "webdataset", {"train": ListedRows(members, range(len(images)), ids, names, origin=path.name)}
     )

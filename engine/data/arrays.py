@@ -17,7 +17,7 @@ from tunnelprobe.data.columns import as_text
 from tunnelprobe.data.containers import DAMAGE, Container, RecordImages, damaged
 from tunnelprobe.data.dataset import Images, ListedRows, Listing, column_names
 from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in
-from tunnelprobe.data.labels import NO_LABEL, check_labels, label_names
+from tunnelprobe.data.labels import NO_LABEL, label_names
 from tunnelprobe.errors import InputError, warn
 
 IDX_IMAGES = re.compile(r"(.*)images[-.]idx3-ubyte(\.gz)?")
@@ -136,7 +136,6 @@ def _npz_part(path: Path, image_member: str, label_member: str) -> ListedRows:
         columns = as_text(pl.DataFrame({f"label_{n}": label_names(c, path) for n, c in enumerate(values.T)}))
     else:
         names, columns = label_names(values, path), None
-        check_labels(names, f"{label_member} in {path}")
     pixels = RecordImages(images, offset, math.prod(shape[1:]) * dtype.itemsize, shape[1:], dtype=dtype.str)
     array = Path(image_member).stem
     return numbered_part(pixels, f"{path.name}/{array}", names, columns, f"the array {array}")

@@ -1,50 +1,112 @@
 """A table's columns as text, which is how they are kept, and which of them an option names."""
 
+import io
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import polars as pl
 
 from tunnelprobe.data.options import SourceOptions
-from tunnelprobe.errors import InputError, TunnelprobeWarning
-from tunnelprobe.progress import without_notes
-from tunnelprobe.tables import column_key, read_table
+from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.files import decode_text
+from tunnelprobe.tables import NO_HEADER_ADVICE, check_table_file, column_key, read_table, read_text_table
 
 COLUMN_OPTIONS = ("input_column", "label_column", "group")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+_LONGEST_LIST = 64  # on average; longer lists of numbers are tokens or samples, and no labels
 
 
-def read_cells(path: Path, known: Sequence[str]) -> pl.DataFrame:
-    """Every column as it was typed. A row that has the `known` names is the header."""
-    if path.suffix.lower() == ".jsonl":
-        try:
-            with path.open("rb") as file:
-                return as_text(read_table(pl.read_ndjson(file, infer_schema_length=None)))
-        except (pl.exceptions.PolarsError, InputError) as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"{path} cannot be read ({cause}). Write one JSON object a line.") from error
+def read_cells(
+    path: Path, known: Sequence[str], *, texts: str | None = None, column_names: Sequence[str] = ()
+) -> pl.DataFrame:
+    """Return every column as it was typed. A row that has the `known` names is the header.
+
+    `texts` names the column of a model's texts, and `column_names` the columns of a file with no header.
+    """
+    if path.suffix.lower() in JSON_SUFFIXES:
+        return as_text(read_table(_read_json(path), optional=known), texts)
     if path.suffix.lower() in (".parquet", ".pq"):
-        return as_text(read_table(path, optional=known))
-    with warnings.catch_warnings(action="ignore", category=TunnelprobeWarning):  # about numbers
-        table = read_table(path, text_columns=known)
-    if set(table.columns) <= set(known):
-        return table
-    with without_notes():  # now that all of their names are known
-        return read_table(path, text_columns=table.columns)
+        return as_text(read_table(path, optional=known), texts)
+    return read_text_table(path, known, texts=texts, column_names=column_names)
 
 
-def as_text(table: pl.DataFrame) -> pl.DataFrame:
-    """Typed columns as a CSV file would have them, less bytes, and nesting other than lists of names."""
-    return pl.DataFrame([text for column in table if (text := _text(column)) is not None])
+def _read_json(path: Path) -> pl.DataFrame:
+    """Read a list of objects, or one object a line. Either form is published under either suffix."""
+    check_table_file(path)
+    text = decode_text(path.read_bytes(), path).strip()
+    read = pl.read_json if text.startswith("[") else pl.read_ndjson
+    remedy = "Write one JSON object a line, or one list of them."
+    try:
+        table = read(io.BytesIO(text.encode()), infer_schema_length=None)
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{path} cannot be read ({cause}). {remedy}") from error
+    if table.is_empty():
+        raise InputError(f"{path} has no rows. {remedy}")
+    return table
+
+
+def header_advice(table: pl.DataFrame, path: Path) -> tuple[object, ...]:
+    """Return the parts of a sentence for a table whose names look like a row of data, or else none."""
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
+        return ()
+    looks_like_data = any(
+        re.fullmatch(r"[-+.0-9]+|(\S+ ){3}.*", column.name) or column.name in column for column in table
+    )
+    return (" ", *NO_HEADER_ADVICE) if looks_like_data else ()
+
+
+def as_text(table: pl.DataFrame, texts: str | None = None) -> pl.DataFrame:
+    """Return typed columns as a CSV file would have them, less bytes, and nesting other than lists of labels.
+
+    In the column that `texts` names, a list is the words of one text.
+    """
+    texts = find_column(table.columns, texts) if texts else None
+    columns = (_joined_words(column) if column.name == texts else column for column in table)
+    return pl.DataFrame([text for column in columns if (text := _text(column)) is not None])
+
+
+def _holds_names(dtype: object) -> bool:
+    return dtype in (pl.String, pl.Categorical, pl.Enum)
+
+
+def _joined_words(column: pl.Series) -> pl.Series:
+    if isinstance(column.dtype, pl.List | pl.Array) and _holds_names(column.dtype.inner):
+        return column.cast(pl.List(pl.String)).list.join(" ")
+    if column.dtype.is_nested():
+        raise InputError(
+            f'The column "{column.name}" holds {column.dtype}. Give ',
+            *(Flag("input_column"), " a column of texts, or of lists of words."),
+        )
+    return column
+
+
+def _joined_labels(column: pl.Series, inner: pl.DataType) -> pl.Series | None:
+    """Return lists of names or of whole numbers as `a|b`, and None for other lists."""
+    lists = column.cast(pl.List(inner))
+    if inner == pl.Boolean:
+        lists = lists.cast(pl.List(pl.Int8))
+    elif inner.is_integer():
+        is_long = lists.list.len().sum() > _LONGEST_LIST * len(lists)
+        if is_long and (lists.list.max() > 1).any():
+            return None
+    elif not _holds_names(inner):
+        return None
+    joined = lists.cast(pl.List(pl.String)).list.join("|").replace("", None)
+    lengths = lists.list.len()
+    if lengths.max() == 1 and lengths.min() == 0:  # only a bar shows that an empty cell means "none"
+        return joined + "|"
+    return joined
 
 
 def _text(column: pl.Series) -> pl.Series | None:
-    if isinstance(column.dtype, pl.List) and column.dtype.inner in (pl.String, pl.Categorical, pl.Enum):
-        column = column.cast(pl.List(pl.String)).list.join("|")
-    elif column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
+    if isinstance(column.dtype, pl.List | pl.Array):
+        return _joined_labels(column, column.dtype.inner)  # type: ignore[arg-type]
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
         return None
-    elif column.dtype.is_float():  # the point tells a measurement from a class's number
+    if column.dtype.is_float():  # the point tells a measurement from a class's number
         column = column.fill_nan(None).cast(pl.String).str.replace(r"^(-?[0-9]+)e", "${1}.0e")
     elif column.dtype == pl.Duration:
         column = column.dt.to_string()

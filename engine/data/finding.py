@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from tunnelprobe.data.columns import words_of
-from tunnelprobe.data.folder_checks import MASK_WORDS
+from tunnelprobe.data.folder_checks import is_mask_folder
 from tunnelprobe.data.folders import walk
 from tunnelprobe.data.given_splits import split_of_file
 from tunnelprobe.data.modalities import Modality
@@ -41,7 +40,7 @@ class Finder:
         folders = {folder for places in found for folder, _ in places}
         # Where ids repeat, whole folders are set aside, so that no row strays to a namesake in another.
         rules: list[Callable[[str], bool]] = [
-            lambda folder: not MASK_WORDS.intersection(words_of(folder)),
+            lambda folder: not any(map(is_mask_folder, folder.split("/"))),
             lambda folder: split is not None and split_of_file(folder) == split,
             lambda folder: split_of_file(folder) == "train" and split == "val",
         ]

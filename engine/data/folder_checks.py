@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from tunnelprobe.data.columns import words_of
 from tunnelprobe.data.dataset import ListedRows
+from tunnelprobe.data.given_splits import SPLIT_WORDS
 from tunnelprobe.errors import warn
 
 MASK_WORDS = {
@@ -19,26 +21,52 @@ MASK_WORDS = {
     "trimaps",
 }
 
+_ABBREVIATIONS = {"seg", "gt"}
 _PLAIN_WORDS = {"image", "images", "img", "imgs"}
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 
 
-def warn_of_masks(ids: list[str], where: str) -> bool:
-    """A mask is a file whose path is an image's but for a word such as `mask`."""
+def is_mask_folder(name: str) -> bool:
+    """Return whether a folder's name says that it holds masks. In "Mustang GT", an abbreviation does not."""
+    words = set(words_of(name))
+    if (words & MASK_WORDS) - _ABBREVIATIONS:
+        return True
+    return bool(words & _ABBREVIATIONS) and words <= _ABBREVIATIONS | _PLAIN_WORDS | SPLIT_WORDS.keys()
+
+
+def _mask_words_in(file: str) -> tuple[bool, bool]:
+    """Return whether a word such as `mask` marks a file, and whether that word is surely no class's."""
+    *folders, name = file.split("/")
+    marked_folders = list(filter(is_mask_folder, folders))
+    of_folders = {word for folder in folders for word in words_of(folder)}
+    in_name = bool(MASK_WORDS.intersection(words_of(name)) - of_folders)
+    fillers = MASK_WORDS | _PLAIN_WORDS | SPLIT_WORDS.keys()
+    has_own_folder = any(fillers.issuperset(words_of(folder)) for folder in marked_folders)
+    return in_name or bool(marked_folders), in_name or has_own_folder
+
+
+def find_masks(ids: Sequence[str], where: str) -> set[str]:
+    """Return the files that are masks, to be left out.
+
+    A mask is a file whose path is an image's but for a word such as `mask`. Where that word may be part of
+    a class's name, as in "ski mask" beside "ski", the files stay.
+    """
     everything = "\n".join(ids).lower()
-    present = [word for word in MASK_WORDS if word in everything]
-    marked = re.compile(rf"(?<![a-z])({'|'.join(present)})(?![a-z])")
-    if not present or not marked.search(everything):
-        return False
-    keys = {file: _key(file) for file in ids}
-    plain = {key: file for file, key in keys.items() if not marked.search(file.lower())}
-    masks = [file for file, key in keys.items() if key in plain and marked.search(file.lower())]
-    if masks:
-        warn(
-            f"{where}: {len(masks)} of the files look like masks of others, as {masks[0]} of "
-            f"{plain[keys[masks[0]]]}, and each is read as an image. Move them away, or write a manifest."
-        )
-    return bool(masks)
+    if not re.search(rf"(?<![a-z])({'|'.join(MASK_WORDS)})(?![a-z])", everything):
+        return set()
+    marks = {file: _mask_words_in(file) for file in ids}
+    images = {_key(file): file for file in ids if not marks[file][0]}
+    masks = [file for file in ids if marks[file][0] and _key(file) in images]
+    if not masks:
+        return set()
+    sure = {file for file in masks if marks[file][1]}
+    example = min(sure) if sure else masks[0]
+    outcome = "are left out" if sure else "each is read as an image. If they are masks, move them away"
+    warn(
+        f"{where}: {len(sure or masks)} of the files look like masks of others, as {example} of "
+        f"{images[_key(example)]}, and {outcome}. A manifest lists exactly the files to read."
+    )
+    return sure
 
 
 def _key(file: str) -> tuple[str, ...]:

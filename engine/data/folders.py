@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from tunnelprobe.data.columns import words_of
 from tunnelprobe.data.dataset import Images, ListedRows, Listing
-from tunnelprobe.data.folder_checks import warn_of_masks, warn_of_subfolders
+from tunnelprobe.data.folder_checks import find_masks, warn_of_subfolders
 from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in
 from tunnelprobe.data.images import FileImages
 from tunnelprobe.data.modalities import IMAGE, SOUND, TEXT, Modality, mismatch
@@ -86,7 +86,8 @@ def list_class_folders(
             "docs/datasets.md lists the other sources."
         )
     noun = modality.noun
-    folders = _by_folder(list(enumerate(paths)))
+    masks = find_masks(paths, where) if modality == IMAGE else set()
+    folders = _by_folder([(index, path) for index, path in enumerate(paths) if path not in masks])
     unread = None
     if lists := split_files(paths, others):
         remedy = (
@@ -117,8 +118,7 @@ def list_class_folders(
         _check_unlabelled(unlabelled, parts, where)
     if "train" not in parts:
         return Listing("folders", parts)
-    if modality != IMAGE or not warn_of_masks([file for part in parts.values() for file in part.ids], where):
-        warn_of_subfolders(parts, prefixes, where)
+    warn_of_subfolders(parts, prefixes, where)
     return Listing("folders", parts, sorted(set(parts["train"].names)), unread_split=unread)
 
 

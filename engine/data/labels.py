@@ -1,26 +1,447 @@
-"""From a source's labels to class names, and the signs that they are no classes at all."""
+"""The one reader of a column of labels, for `extract`, `import` and `fit`.
+
+A column's cells are text. They are read as classes, as lists of labels, or as numbers. Where a column could
+be read in two ways, nothing is guessed: the error names the cell, and the option that settles it.
+"""
 
 import re
-import unicodedata
-from collections import Counter
+import shlex
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.cells import MISSING
+from tunnelprobe.data import label_tasks, spellings
+from tunnelprobe.data.spellings import INTEGER, NUMBER_LIKE, TRUTH_VALUES, Meaning, mark_key, plain, tidy
+from tunnelprobe.errors import Flag, InputError, some_of
 
 NO_LABEL = ""
+MAX_LABEL_CELLS = 500_000_000
 
-_INTEGER = re.compile(r"(-?[0-9]+)([.,]0)?")
-_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
-_ODD_SHARE = 0.2  # of the rows; past it, words among numbers look intended
+_INFINITE = re.compile(r"[+-]?(inf|infinity|∞)")
+_BEGINS_AS_A_NUMBER = re.compile(r"\W?\d")
+_MANY_CLASSES = 15
+
+
+class UnclearTaskError(InputError):
+    """A column could be read for more than one task."""
+
+
+class Place(Protocol):
+    """Where a column lies. As text, it names the whole column."""
+
+    def at(self, row: int) -> str:
+        """Return where a user finds one cell."""
+
+
+@dataclass(frozen=True)
+class LabelRules:
+    """What the options `task`, `missing` and `classes` settle. An empty `missing` means that no mark is."""
+
+    task: str | None = None
+    missing: Sequence[str] | None = None
+    classes: Sequence[str] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """A column as it was read. `names` are those of its classes, of its labels, or of its one number.
+
+    `values` has the shape (labels, rows). What is not known is -1 there, or NaN among numbers.
+    """
+
+    task: str
+    names: tuple[str, ...]
+    values: NDArray[Any]
+
+
+class LabelColumn:
+    """A column of labels. Each distinct cell is looked at once, however many rows have it."""
+
+    def __init__(self, cells: pl.Series, place: Place, rules: LabelRules) -> None:
+        self._cells = cells
+        self.place = place
+        self._rules = rules
+        self._named_classes = [tidy(name) for name in rules.classes]
+
+    def read(self) -> Labels:
+        """Return the column's labels, for its task."""
+        if self._measurements is not None:
+            return Labels("regression", (self._cells.name,), self._measurements[None])
+        if not self.counts:
+            raise InputError(f"{self.place} is empty. Fill it in, or name another ", Flag("target"), ".")
+        if self.task == "regression":
+            return self._read_numbers()
+        self.check_marks(self.task)
+        return self._read_lists() if self.task == "multilabel" else self._read_classes()
+
+    # The cells
+
+    @cached_property
+    def _distinct(self) -> tuple[list[str], NDArray[np.int64]]:
+        """The distinct cells, tidied, and each row's place among them. The last is the empty one."""
+        distinct = self._cells.drop_nulls().unique(maintain_order=True)
+        places = self._cells.cast(pl.Enum(distinct)).to_physical().cast(pl.Int64).fill_null(len(distinct))
+        return [*map(tidy, distinct), NO_LABEL], places.to_numpy()
+
+    def by_row(self, value_of: Mapping[str, Any], otherwise: Any) -> NDArray[Any]:
+        """Return a value for each row, given the values of its distinct cells."""
+        texts, places = self._distinct
+        dtype = object if isinstance(otherwise, str) else None
+        return np.array([value_of.get(text, otherwise) for text in texts], dtype)[places]
+
+    def cell(self, row: int) -> str:
+        texts, places = self._distinct
+        return texts[int(places[row])]
+
+    def at(self, text: str) -> str:
+        """Return where a user finds the first cell with this text."""
+        return self.place.at(int(self.by_row({text: True}, False).argmax()))
+
+    @cached_property
+    def _all_counts(self) -> Counter[str]:
+        texts, places = self._distinct
+        counts: Counter[str] = Counter()
+        for text, count in zip(texts, np.bincount(places, minlength=len(texts)).tolist(), strict=True):
+            if text:
+                counts[text] += count
+        return counts
+
+    @cached_property
+    def marked(self) -> set[str]:
+        """The cells that the option `missing` names."""
+        keys = {mark_key(tidy(mark)) for mark in self._rules.missing or ()}
+        return {text for text in self._all_counts if keys and mark_key(text) in keys}
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """The number of rows of each cell that is a label. Among numbers, NA and the like are none."""
+        texts = [text for text in self._all_counts if text not in self.marked]
+        others = [text for text in texts if plain(text) not in MISSING or text in self._named_classes]
+        if 0 < len(others) < len(texts):
+            numbers = spellings.read_numbers(others)
+            could_be_classes = self._rules.task != "regression" and not _has_fractions(numbers.values())
+            if len(numbers) == len(others) and not (self._no_mark_is_missing and could_be_classes):
+                texts = others
+        return Counter({text: self._all_counts[text] for text in texts})
+
+    @cached_property
+    def _numbers(self) -> dict[str, float]:
+        return spellings.read_numbers(self.counts)
+
+    @cached_property
+    def _measurements(self) -> NDArray[np.float64] | None:
+        """The values of a column of plain decimals that raises no doubt. Most of its cells are distinct."""
+        if self._rules.task not in (None, "regression") or self._rules.missing or self._named_classes:
+            return None
+        numbers = self._cells.cast(pl.Float64, strict=False)
+        if numbers.null_count() > self._cells.null_count():
+            return None
+        values = numbers.to_numpy()
+        known = values[~np.isnan(values)]
+        if not np.isfinite(known).all() or not (known % 1).any():
+            return None
+        negative = known[known < 0]
+        has_lone_negative = len(negative) > 0 and negative.min() == negative.max()
+        return None if has_lone_negative else values
+
+    # Marks that may mean "missing"
+
+    @property
+    def _no_mark_is_missing(self) -> bool:
+        return self._rules.missing is not None and not self._rules.missing
+
+    def doubtful_marks(self, task: str) -> list[str]:
+        """Return the cells that may stand for a missing or uncertain label, and that no option settles."""
+        if self._no_mark_is_missing or (task != "regression" and self.has_named_classes):
+            return []
+        found = spellings.doubtful_words(self.counts)
+        if task != "multilabel":
+            n_names = len(self.counts) - len(self._numbers)
+            found += spellings.doubtful_numbers(self._numbers, n_names, as_classes=task == "classes")
+        if task == "classes":
+            found += spellings.stray_words(self.counts)
+        return list(dict.fromkeys(found))
+
+    def check_marks(self, task: str) -> None:
+        """Refuse a column that has doubtful marks, if it is read for this task."""
+        marks = self.doubtful_marks(task)
+        if not marks:
+            return
+        n_rows = sum(self.counts[mark] for mark in marks)
+        listed = shlex.quote(",".join([*(self._rules.missing or ()), *marks[:12]]))
+        keep: list[object] = [" If every such cell is a real value, give ", Flag("missing"), " ''"]
+        if task == "classes":
+            keep += [", or name all the classes with ", Flag("classes")]
+        raise InputError(
+            f'{self.at(marks[0])} is "{marks[0]}", which may mean that the label is missing or uncertain. ',
+            f"To leave out such rows ({n_rows:,} of {len(self._cells):,}), give ",
+            *(Flag("missing"), f" {listed}.", *keep, "."),
+        )
+
+    # The task
+
+    @cached_property
+    def has_named_classes(self) -> bool:
+        """Whether the option `classes` is about this column, which may be one of several."""
+        if not self._named_classes:
+            return False
+        texts = list(self.counts)
+        if self._rules.task == "multilabel":
+            texts = [item for items in label_tasks.split_lists(texts).values() for item in items]
+        meaning_of = spellings.meanings([*texts, *self._named_classes])
+        return not {meaning_of[text] for text in texts}.isdisjoint(map(meaning_of.get, self._named_classes))
+
+    @cached_property
+    def task(self) -> str:
+        """The task that was asked for, or else the one that the cells show."""
+        if self._rules.task is not None:
+            return self._rules.task
+        if self._measurements is not None:
+            return "regression"
+        if self.has_named_classes or not self.counts:
+            return "classes"
+        number_like = [text for text in self.counts if text in self._numbers or NUMBER_LIKE.fullmatch(text)]
+        words = set(self.counts).difference(number_like)
+        # A slip or a mark among numbers does not make names of them. It is named when they are read.
+        n_slips = sum(self.counts[word] for word in words.difference(spellings.doubtful_words(words)))
+        has_separators = any(re.search("[|;]|,.*,|[0-9] [0-9]", word) for word in words)
+        if number_like and n_slips < self.counts.total() / 5 and not has_separators:
+            return self._task_of_numbers(number_like)
+        return self._task_of_names()
+
+    def _task_of_numbers(self, texts: list[str]) -> str:
+        with_comma = [text for text in texts if "," in text]
+        if with_comma and label_tasks.decimals_may_be_lists(set(texts)):
+            raise self._unclear(with_comma[0], "a decimal or a list of labels", "regression", "multilabel")
+        if _has_fractions(self._numbers.values()) or any(text not in self._numbers for text in texts):
+            return "regression"
+        if any(re.match("0[0-9]", text) for text in texts):  # no one pads a count with zeros
+            return "classes"
+        n_rows_of: dict[float, int] = defaultdict(int)
+        marks = spellings.doubtful_numbers(self._numbers, 0, as_classes=True)
+        for text, value in self._numbers.items():
+            if text not in marks:
+                n_rows_of[value] += self.counts[text]
+        if not label_tasks.may_be_counts(n_rows_of, self._cells.name):
+            return "classes"
+        if all("." in text for text in texts):
+            return "regression"
+        raise UnclearTaskError(
+            f"{self.place} has {len(n_rows_of):,} whole numbers, from {min(n_rows_of):.0f} to "
+            f"{max(n_rows_of):.0f}, which could be counts or classes. Give ",
+            *(Flag("task"), " regression or ", Flag("task"), " classes."),
+        )
+
+    def _task_of_names(self) -> str:
+        evidence, example = label_tasks.holds_lists(self.counts)
+        if evidence == "yes":
+            return "multilabel"
+        if evidence == "unclear":
+            raise self._unclear(example, "a list of labels or the name of a class", "multilabel", "classes")
+        if len(self.counts) > max(_MANY_CLASSES, self.counts.total() / 2):
+            amounts = [text for text in self.counts if _BEGINS_AS_A_NUMBER.match(text)]
+            if len(amounts) > len(self.counts) / 2:
+                raise UnclearTaskError(
+                    f"{self.place} would have {len(self.counts):,} classes in {self.counts.total():,} rows, "
+                    f'such as "{amounts[0]}". If they are measurements, write them as plain numbers. If they '
+                    "are classes, give ",
+                    *(Flag("task"), " classes."),
+                )
+        return "classes"
+
+    def _unclear(self, text: str, readings: str, first: str, second: str) -> UnclearTaskError:
+        return UnclearTaskError(
+            f'{self.at(text)} is "{text}", which could be {readings}. Give ',
+            *(Flag("task"), f" {first} or ", Flag("task"), f" {second}."),
+        )
+
+    # Numbers
+
+    def _read_numbers(self) -> Labels:
+        for text in self.counts:
+            if _INFINITE.fullmatch(plain(text)) or np.isinf(self._numbers.get(text, 0)):
+                raise InputError(f"{self.at(text)} is infinite. Give a number, or leave it empty.")
+        self.check_marks("regression")
+        others = [text for text in self.counts if text not in self._numbers]
+        if others:
+            # In a column of decimal commas, the cell to blame is one that is no number in any style.
+            text = next((text for text in others if not NUMBER_LIKE.fullmatch(text)), others[0])
+            raise InputError(
+                f'{self.at(text)} is "{text}", which is not a plain number. Write it like 1234.5 or, if it '
+                "stands for no value, name it in ",
+                *(Flag("missing"), "."),
+            )
+        return Labels("regression", (self._cells.name,), self.by_row(self._numbers, np.nan)[None])
+
+    # Classes
+
+    def _group_spellings(self, counts: Counter[str], cell_of: Mapping[str, str]) -> list[list[str]]:
+        """Return the spellings of each class or label. `cell_of` gives a cell that holds each."""
+        named = self._named_classes if self.has_named_classes else []
+        meaning_of = spellings.meanings([*counts, *named])
+        groups: dict[Meaning, list[str]] = defaultdict(list)
+        for text in counts:
+            groups[meaning_of[text]].append(text)
+        named_as: dict[Meaning, list[str]] = defaultdict(list)
+        for name in named:
+            named_as[meaning_of[name]].append(name)
+
+        found = []
+        for meaning, texts in groups.items():
+            if len(named_as[meaning]) > 1:  # the user has told them apart
+                found += [[text] for text in texts]
+            elif len(texts) > 1 and isinstance(meaning, str) and not named:
+                raise InputError(
+                    f'{self.at(cell_of[texts[1]])} has "{texts[1]}", and another row "{texts[0]}", which '
+                    "differ only in case or typeface. Spell them alike, or name all the classes with ",
+                    *(
+                        Flag("classes"),
+                        ": one of these spellings there merges them, and both keep them apart.",
+                    ),
+                )
+            else:
+                found.append(list(dict.fromkeys([*named_as[meaning], *texts])))
+        return found
+
+    @cached_property
+    def _spellings(self) -> list[list[str]]:
+        return self._group_spellings(self.counts, {text: text for text in self.counts})
+
+    def typed_names(self) -> dict[str, str]:
+        """Return the class of each distinct cell. A class that has one spelling is named as it was typed."""
+        are_integers = all(map(INTEGER.fullmatch, self.counts))
+        names = {}
+        for texts, name in zip(self._spellings, self._names(self._spellings), strict=True):
+            # A spreadsheet makes 7 into 7.0, which is no spelling to keep.
+            typed = {INTEGER.sub(r"\1", text) if are_integers else text for text in texts}
+            is_kept = len(typed) == 1 and texts[0] not in self._named_classes
+            names |= dict.fromkeys(texts, typed.pop() if is_kept else name)
+        return names
+
+    def _names(self, groups: list[list[str]]) -> list[str]:
+        """Return one name for each list of spellings: the user's own, or else the plainest."""
+        texts = [text for group in groups for text in group]
+        meaning_of = spellings.meanings(texts)
+        are_truth_values = all(plain(text) in TRUTH_VALUES for text in texts)
+        are_merged = len(texts) > len(groups)
+        names = []
+        for group in groups:
+            text = group[0]
+            is_padded = re.match("0[0-9]", text) and not are_merged
+            if text in self._named_classes or is_padded or isinstance(meaning_of[text], str):
+                names.append(text)
+            elif are_truth_values:
+                names.append(plain(text))
+            elif len(group) == 1 and not are_merged and plain(text) in TRUTH_VALUES:
+                names.append(text)
+            else:
+                names.append(str(meaning_of[text]))
+        return names
+
+    def _number_groups(self, groups: list[list[str]]) -> tuple[tuple[str, ...], dict[str, int]]:
+        """Return the names in order, less those that `classes` leaves out, and each spelling's number."""
+        spellings_of = dict(zip(self._names(groups), groups, strict=True))
+        names = sorted(spellings_of)
+        if self.has_named_classes:
+            names = [name for name in names if name in self._named_classes]
+        if all(re.fullmatch("-?[0-9]{1,100}", name) for name in names):
+            names.sort(key=int)
+        return tuple(names), {
+            text: number for number, name in enumerate(names) for text in spellings_of[name]
+        }
+
+    def _read_classes(self) -> Labels:
+        names, number_of = self._number_groups(self._spellings)
+        return Labels("classes", names, self.by_row(number_of, -1)[None])
+
+    # Several labels a row
+
+    def _read_lists(self) -> Labels:
+        """An empty cell is a row with none of the labels, and a marked one is a row that is not known."""
+        if len(self._numbers) == len(self.counts) and set(self._numbers.values()) <= {-1, 0, 1}:
+            flags = read_flags([self], strict=True)
+            assert flags is not None
+            return Labels("multilabel", (self._cells.name,), flags)
+
+        items_of = label_tasks.split_lists(self.counts)
+        if _are_flags(list(items_of.values())):
+            width = len(next(iter(items_of.values())))
+            flags_of = {text: list(map(int, items)) for text, items in items_of.items()}
+            names = tuple(f"{self._cells.name}_{place}" for place in range(width))
+            return Labels("multilabel", names, self.by_row(flags_of, [-1] * width).T.astype(np.int8))
+
+        cell_of = {item: text for text, items in reversed(items_of.items()) for item in items}
+        names, number_of = self._number_groups(self._group_spellings(Counter(list(cell_of)), cell_of))
+        if not 0 < len(names) * len(self._cells) <= MAX_LABEL_CELLS:
+            raise InputError(
+                f"{self.place} has {len(names):,} labels on {len(self._cells):,} rows. A multilabel target "
+                f"takes from 1 to {MAX_LABEL_CELLS:,} cells: keep the labels that are common."
+            )
+        texts, places = self._distinct
+        by_cell = np.zeros((len(names), len(texts)), np.int8)
+        for place, text in enumerate(texts):
+            if text in items_of:
+                by_cell[[number_of[item] for item in items_of[text] if item in number_of], place] = 1
+            elif text:
+                by_cell[:, place] = -1
+        return Labels("multilabel", names, by_cell.take(places, axis=1))
+
+    def flag_values(self) -> dict[str, float]:
+        """Return the number in each distinct cell that is a label, or NaN if it holds none."""
+        return {text: self._numbers.get(text, np.nan) for text in self.counts}
+
+    @property
+    def holds_measurements(self) -> bool:
+        return self._measurements is not None
+
+
+def read_flags(columns: Sequence[LabelColumn], *, strict: bool) -> NDArray[np.int8] | None:
+    """Return columns of 0 and 1, or all of -1 and 1, as one label each, with the shape (labels, rows).
+
+    For other columns it returns None or, if `strict`, names the cell at fault.
+    """
+    if not strict and any(column.holds_measurements for column in columns):
+        return None
+    values = [column.flag_values() for column in columns]
+    negative = 0 if any(0 in value_of.values() for value_of in values) else -1
+    for column, value_of in zip(columns, values, strict=True):
+        others = [text for text, value in value_of.items() if value not in (negative, 1)]
+        if not strict and (others or not value_of):
+            return None
+        if others:
+            raise InputError(
+                f'{column.at(others[0])} is "{others[0]}". A label of a multilabel target is 0 or 1. If '
+                f"{some_of(others, 3)} means that it is not known, name that in ",
+                *(Flag("missing"), "."),
+            )
+        if not value_of:
+            raise InputError(f"{column.place} is empty. Leave it out of ", Flag("target"), ".")
+    flags = [
+        column.by_row({text: int(value == 1) for text, value in value_of.items()}, -1)
+        for column, value_of in zip(columns, values, strict=True)
+    ]
+    return np.stack(flags)
+
+
+def _has_fractions(values: Iterable[float]) -> bool:
+    return any(value % 1 > 0 for value in values)
+
+
+def _are_flags(lists: list[list[str]]) -> bool:
+    """Return whether lists such as [0, 1, 0] say of each label in turn whether a row has it."""
+    lengths = set(map(len, lists))
+    return len(lengths) == 1 and min(lengths) > 1 and all(set(items) <= {"0", "1"} for items in lists)
 
 
 def label_names(labels: NDArray[Any], where: object) -> list[str]:
-    """One name a row, from an array of numbers or text."""
+    """Return one cell of text a row, from an array of numbers or text."""
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1 or labels.dtype.kind not in "iubfUS":
@@ -36,75 +457,11 @@ def label_names(labels: NDArray[Any], where: object) -> list[str]:
     return [v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v) for v in values]
 
 
-def typed_names(labels: Sequence[str], where: object) -> list[str]:
-    """Labels that people typed, less the differences that they cannot have meant."""
-    names = {label: " ".join(unicodedata.normalize("NFC", label).split()) for label in dict.fromkeys(labels)}
-    if all(_INTEGER.fullmatch(name) for name in names.values() if name):  # a spreadsheet makes 7 into 7.0
-        names = {label: _INTEGER.sub(r"\1", name) for label, name in names.items()}
-    spellings: dict[str, str] = {}
-    for name in names.values():
-        key = unicodedata.normalize("NFKC", name.casefold() if len(name) > 1 else name)  # "a" is not "A"
-        if (other := spellings.setdefault(key, name)) != name:
-            raise InputError(
-                f'{where} has the labels "{other}" and "{name}", which differ only in case or typeface. '
-                "Spell them alike, or rename one if they are two classes."
-            )
-    return [names[label] for label in labels]
-
-
-def labels_of(table: pl.DataFrame, column: str | None, where: object) -> list[str]:
-    """Each row's class, by a column that people typed."""
+def labels_of(table: pl.DataFrame, column: str | None) -> list[str]:
+    """Return each row's label as it was typed. `settle_labels` reads them once the whole source is listed."""
     if column is None:
         return [NO_LABEL] * table.height
-    names = typed_names(table[column].str.strip_chars().fill_null("").to_list(), where)
-    check_labels(names, where, "data row", 1)
-    return names
-
-
-def check_labels(names: Sequence[str], where: object, row_name: str = "row", first: int = 0) -> None:
-    """Among classes, a row that has none is an error, and a value that may stand for none is a warning."""
-    counts = Counter(names)
-    if set(counts) <= {NO_LABEL} or other_task(counts):
-        return
-    if NO_LABEL in counts:
-        raise InputError(
-            f"{where}: {row_name} {names.index(NO_LABEL) + first} has no label. Fill it in or remove the "
-            "row. A column that is not read as the label may have gaps, and is kept for `fit --target`."
-        )
-    words = [name for name in counts if not _INTEGER.fullmatch(name)]
-    negative = [name for name in counts if name.startswith("-")]
-    if words:
-        odd = words[0] if sum(counts[word] for word in words) < _ODD_SHARE * len(names) else None
-    else:  # -1 and 1 are two classes, and so is each of -2 to 2
-        odd = negative[0] if len(negative) == 1 and len(counts) > 2 else None
-    if odd is not None:
-        warn(
-            f'{where}: {row_name} {names.index(odd) + first} has "{odd}" among {"" if words else "other "}'
-            "integer labels, and it is read as a class of its own. If it stands for a missing label, remove "
-            "such rows, or leave them empty in a column for `fit --target`."
-        )
-
-
-def other_task(counts: Counter[str]) -> tuple[str, str] | None:
-    """The task that labels with these counts look meant for, if not classes, and a label that shows it."""
-    names = [name for name in counts if name]
-    numbers = [name for name in names if _NUMBER.fullmatch(name)]
-    if sum(counts[name] for name in numbers) > (1 - _ODD_SHARE) * sum(counts[name] for name in names):
-        values = [float(name.replace(",", ".")) for name in numbers]
-        decimals = [name for name, value in zip(numbers, values, strict=True) if value % 1 > 0]
-        if decimals and len(numbers) > 2:
-            return "regression", decimals[0]
-        gapped = max(values) - min(values) >= len(numbers)  # classes are numbered one after another
-        if gapped and len(numbers) > 10 and sum(counts[name] == 1 for name in numbers) > len(numbers) / 2:
-            return "regression", numbers[0]
-        return None
-    # A space or a comma may be part of a name, so those count only between words that are labels themselves.
-    pieces = {name: re.findall(r"[^\s,;+\[\]'\"]+", name) for name in names}
-    lone = {found[0] for found in pieces.values() if len(found) == 1}
-    joined = [name for name, found in pieces.items() if len(found) > 1 and lone.issuperset(found)]
-    common = len(joined) > 1 and len(joined) >= (len(names) - len(lone)) / 2
-    lists = [name for name in names if "|" in name.strip("|")] or (joined if common else [])
-    return ("multilabel", lists[0]) if lists else None
+    return table[column].str.strip_chars().fill_null(NO_LABEL).to_list()
 
 
 def check_classes(names: Mapping[str, Iterable[str]], known: Sequence[str], where: object) -> None:

@@ -42,6 +42,8 @@ def read_list(path: Path, header: Sequence[str], finder: Finder) -> pl.DataFrame
         return any(map(finder.modality.names_file, cells)) or finder.has_ids(cells[:1])
 
     try:
+        if not separator and (table := _read_attributes(path, lines, finder)) is not None:
+            return table
         head = [_cells(line, separator) for line in lines[: 100 if names_file(header) else 1]]
         start = next((n for n, cells in enumerate(head) if names_file(cells)), None)  # below any title
         if start is None:
@@ -53,12 +55,7 @@ def read_list(path: Path, header: Sequence[str], finder: Finder) -> pl.DataFrame
     if not separator and all(row[-1].rpartition(" ")[2].lower() in SPLIT_WORDS for row in rows):
         first, *_ = rows = [[*row[:-1], *row[-1].rsplit(" ", 1)] for row in rows]
     place = next((n for n, cell in enumerate(first) if finder.modality.names_file(cell)), 0)
-    for line, row in zip(lines, rows, strict=True):
-        if len(row) != len(first):
-            raise InputError(
-                f'{path}: the line "{line}" has {len(row)} cells, and the first has {len(first)}. '
-                "Give each line the same cells, with tabs between them."
-            )
+    _check_widths(path, lines, rows)
     names = [f"column_{n + 1}" for n in range(len(first))]
     names[place] = "path"
     rest = [n for n in range(len(first)) if n != place]
@@ -72,6 +69,34 @@ def read_list(path: Path, header: Sequence[str], finder: Finder) -> pl.DataFrame
         names[after[0]] = "label"
     table = pl.DataFrame(rows, dict.fromkeys(names, pl.String), orient="row")
     return table.select(pl.all().replace("", None))
+
+
+def _read_attributes(path: Path, lines: list[str], finder: Finder) -> pl.DataFrame | None:
+    """Read files and numbers between spaces, under a line of names and perhaps a count, as in CelebA."""
+    has_count = bool(lines) and lines[0].isdecimal()
+    lines = lines[has_count:]
+    if len(lines) < 2 or _UP_TO_SUFFIX.fullmatch(lines[0]):
+        return None
+    names = lines[0].split()
+    file, *values = _cells(lines[1], None)
+    if len(names) == len(values) + 1:
+        names = names[1:]  # the first is that of the files
+    elif not has_count:
+        return None
+    if not values or not finder.modality.names_file(file) or len(values) != len({*names} - {"path"}):
+        return None
+    rows = [_cells(line, None) for line in lines[1:]]
+    _check_widths(path, lines[1:], rows)
+    return pl.DataFrame(rows, dict.fromkeys(["path", *names], pl.String), orient="row")
+
+
+def _check_widths(path: Path, lines: list[str], rows: list[list[str]]) -> None:
+    for line, row in zip(lines, rows, strict=True):
+        if len(row) != len(rows[0]):
+            raise InputError(
+                f'{path}: the line "{line}" has {len(row)} cells, and the first has {len(rows[0])}. '
+                "Give each line the same cells, with tabs between them."
+            )
 
 
 def _cells(line: str, separator: str | None) -> list[str]:

@@ -15,7 +15,7 @@ from PIL import Image
 from tunnelprobe.data.arrays import numbered_part
 from tunnelprobe.data.dataset import Listing, RawImage
 from tunnelprobe.data.images import FileImages
-from tunnelprobe.data.labels import check_labels, label_names
+from tunnelprobe.data.labels import label_names
 from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.errors import InputError
 
@@ -91,7 +91,6 @@ def list_live(dataset: Any, split: str, modality: Modality = IMAGE) -> Listing:
     name_of = {str(label): name for label, name in enumerate(classes)}
     if not set(labels) <= set(name_of):
         name_of = {}
-    check_labels(labels, f"The {split} Dataset", "item")
     part = numbered_part(
         LiveImages(dataset, split, labels, modality),
         split,

@@ -8,7 +8,14 @@ from pathlib import Path
 
 import polars as pl
 
-from tunnelprobe.data.columns import find_column, named_columns, read_cells, words_of
+from tunnelprobe.data.columns import (
+    JSON_SUFFIXES,
+    find_column,
+    header_advice,
+    named_columns,
+    read_cells,
+    words_of,
+)
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.finding import Finder
 from tunnelprobe.data.folder_checks import MASK_WORDS
@@ -20,11 +27,12 @@ from tunnelprobe.data.modalities import TEXT, mismatch
 from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.texts import FILE_COLUMNS, list_texts, text_column
 from tunnelprobe.errors import Flag, InputError, some_of, suggest
+from tunnelprobe.names import as_names
 from tunnelprobe.progress import without_notes
 
 logger = logging.getLogger(__name__)
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, ".parquet", ".pq")
 
 
 def list_manifest(path: Path, options: SourceRequest, dataset: Finder | None = None) -> Listing:
@@ -47,7 +55,7 @@ def list_manifest(path: Path, options: SourceRequest, dataset: Finder | None = N
             f"{path}: data row {cells.index('') + 1} has no {column}. Fill it in or remove the row."
         )
     label = named.get("label_column") or find_column(table.columns, "label")
-    names = labels_of(table, label, path)
+    names = labels_of(table, label)
 
     whole = ListedRows(FileImages(finder.root, cells), range(len(cells)), cells, names, table, path.name)
     listing = split_by_columns("manifest", whole, path, [column, label])
@@ -104,12 +112,19 @@ def _stripped(column: pl.Series) -> list[str]:
 
 def read_manifest(path: Path, options: SourceRequest, finders: list[Finder]) -> pl.DataFrame:
     failure, table = None, pl.DataFrame()
-    texts = [options.input_column or TEXT.keys[0]] if options.modality == TEXT else []
+    texts = [options.texts_column] if options.texts_column else []
     try:
-        table = read_cells(path, (*FILE_COLUMNS, "label", "split", *texts))
+        table = read_cells(
+            path,
+            (*FILE_COLUMNS, "label", "split", *texts),
+            texts=options.texts_column,
+            column_names=as_names(options.column_names),
+        )
     except InputError as error:
         failure = error
-    if not find_column(table.columns, options.input_column, *FILE_COLUMNS, *texts):
+    if not options.column_names and not find_column(
+        table.columns, options.input_column, *FILE_COLUMNS, *texts
+    ):
         for finder in finders:
             if (listed := read_list(path, table.columns, finder)) is not None:
                 return listed
@@ -147,7 +162,7 @@ def find_input(
         )
     if wanted := options.input_column:
         problem = f" {wanted}: {path} has no such column. {suggest(wanted, table.columns)}"
-        raise InputError(Flag("input_column"), problem)
+        raise InputError(Flag("input_column"), problem, *header_advice(table, path))
     other = mismatch(filter(None, table.row(0)), options.modality)
     if find_column(table.columns, *TEXT.keys):
         other = f"It has texts, and the model reads {options.modality.nouns}. "

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.files import PathLike
-from tunnelprobe.kinds import COUNT, NAMES, PATH, SEED, TEXT, Kind
+from tunnelprobe.kinds import COUNT, MARKS, NAMES, PATH, SEED, TEXT, Kind
+from tunnelprobe.names import as_names
 from tunnelprobe.options import Option, ProtocolOptions
 
 
@@ -30,17 +31,36 @@ class SourceOptions(ProtocolOptions):
         str | None, Option(TEXT, "A table's column of inputs. Default: path or text.")
     ] = None
     label_column: Annotated[str | None, Option(TEXT, "A table's column of classes. Default: label.")] = None
+    column_names: Annotated[
+        str | Sequence[str] | None, Option(NAMES.named("NAME,..."), "The columns of a table with no header.")
+    ] = None
+    missing: Annotated[
+        str | Sequence[str | float] | None,
+        Option(MARKS, "Leave out rows with these labels, such as NA,-1. '' says that all are classes."),
+    ] = None
     root: Annotated[
         PathLike | None, Option(PATH.named("DIR"), "Where a table's files lie. Default: beside it.")
     ] = None
     group: Annotated[
-        str | None, Option(TEXT.named("COLUMN"), "Keep rows that share it on one side of a drawn test split.")
+        str | None,
+        Option(
+            TEXT.named("COLUMN|none"),
+            "Rows that share it stay on one side of a drawn split. Default: a column such as patient_id.",
+        ),
     ] = None
     per_class: Annotated[int | None, Option(COUNT, "Keep N training rows of each class.")] = None
     test_per_class: Annotated[int | None, Option(COUNT, "Keep N test rows of each class.")] = None
     classes: Annotated[
         int | str | Sequence[str] | None, Option(_CLASSES, "Keep N classes drawn at random, or these.")
     ] = None
+
+    @property
+    def missing_marks(self) -> tuple[str, ...] | None:
+        return None if self.missing is None else tuple(MARKS.read(self.missing))
+
+    @property
+    def named_classes(self) -> tuple[str, ...]:
+        return () if isinstance(self.classes, int) else tuple(as_names(self.classes))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,3 +73,8 @@ class SourceRequest(DataOptions):
     """The options, and what the backbone reads."""
 
     modality: Modality = IMAGE
+
+    @property
+    def texts_column(self) -> str | None:
+        """The name of a table's column of texts, if the backbone reads texts."""
+        return self.input_column or self.modality.keys[0] if self.modality.name == "text" else None

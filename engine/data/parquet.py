@@ -17,7 +17,7 @@ from tunnelprobe.data.containers import damaged
 from tunnelprobe.data.dataset import Listing, RawImage
 from tunnelprobe.data.given_splits import split_by_columns, split_named_in
 from tunnelprobe.data.images import stamp_files
-from tunnelprobe.data.labels import NO_LABEL, check_labels, label_names
+from tunnelprobe.data.labels import NO_LABEL, label_names
 from tunnelprobe.data.limits import UnreadableImageError
 from tunnelprobe.data.modalities import TEXT
 from tunnelprobe.data.options import SourceRequest
@@ -82,8 +82,8 @@ def list_parquet(path: Path, options: SourceRequest) -> Listing | None:
         named = named_columns(schema.names(), options)
         modality, inputs = options.modality, _input_columns(schema)
         if modality == TEXT:
-            texts = text_column(as_text(scan.head(100).collect()), path, options)
-            inputs = {texts: pl.col(texts).cast(pl.String)} if texts else {}
+            texts = text_column(as_text(scan.head(100).collect(), options.texts_column), path, options)
+            inputs = {texts: _as_one_text(texts, schema[texts])} if texts else {}
         usual = next((name for name in modality.keys if name in inputs), None)
         column = named.get("input_column", usual or next(iter(inputs), None))
         if column not in inputs:
@@ -97,13 +97,12 @@ def list_parquet(path: Path, options: SourceRequest) -> Listing | None:
     classes = {name: found for name in flat if (found := _class_names(metadata, name, typed[name].dtype))}
     table = as_text(typed.with_columns(_by_name(typed[name], classes[name], path) for name in classes))
     label = find_column(table.columns, options.label_column) or find_column(table.columns, *_LABEL_COLUMNS)
-    if label is None or (typed[label].dtype.is_signed_integer() and (typed[label] == -1).all()):
-        names = [NO_LABEL] * n_rows  # as Hugging Face marks an unlabelled split
+    if label is None:
+        names = [NO_LABEL] * n_rows
     elif label not in classes and (typed[label].dtype.is_float() or typed[label].dtype == pl.Boolean):
         names = label_names(typed[label].to_numpy(), path)
     else:
         names = table[label].fill_null(NO_LABEL).to_list()
-    check_labels(names, path)
     images = ParquetImages(path, inputs[column], n_rows)
     whole = numbered_part(images, path.name, names, table if table.width else None, path.name)
     # A shard that is named for its split may record, in a column, the one that its rows once had.
@@ -111,6 +110,12 @@ def list_parquet(path: Path, options: SourceRequest) -> Listing | None:
     listing = split_by_columns("parquet", whole, path, taken)
     followed = frozenset(option for option, name in named.items() if name in (column, *table.columns))
     return replace(listing, class_order=classes.get(label or ""), label_column=label, followed=followed)
+
+
+def _as_one_text(name: str, dtype: pl.DataType) -> pl.Expr:
+    if dtype.is_nested():  # a list of words
+        return pl.col(name).cast(pl.List(pl.String)).list.join(" ")
+    return pl.col(name).cast(pl.String)
 
 
 def _input_columns(schema: pl.Schema) -> dict[str, pl.Expr]:
@@ -126,7 +131,7 @@ def _input_columns(schema: pl.Schema) -> dict[str, pl.Expr]:
 def _is_small(dtype: Any) -> bool:
     """Bytes, embeddings and boxes would not be kept, so they are not read."""
     if isinstance(dtype, pl.List):
-        return dtype.inner.is_integer() or dtype.inner in (pl.String, pl.Categorical, pl.Enum)
+        return dtype.inner.is_integer() or dtype.inner in (pl.Boolean, pl.String, pl.Categorical, pl.Enum)
     return not dtype.is_nested() and dtype != pl.Binary
 
 

@@ -15,7 +15,7 @@ from tunnelprobe.data.annotated import list_annotated
 from tunnelprobe.data.archives import TAR_SUFFIXES, list_tar, list_zip
 from tunnelprobe.data.arrays import IDX_IMAGES, list_idx, list_npz
 from tunnelprobe.data.columns import COLUMN_OPTIONS
-from tunnelprobe.data.dataset import ImageDataset, ListedRows, Listing
+from tunnelprobe.data.dataset import ImageDataset, ListedRows, Listing, Selection
 from tunnelprobe.data.folders import is_input, walk
 from tunnelprobe.data.given_splits import SPLIT_WORDS
 from tunnelprobe.data.images import ArrayImages
@@ -25,26 +25,33 @@ from tunnelprobe.data.modalities import IMAGE
 from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.parquet import list_parquet
 from tunnelprobe.data.shards import list_shards
+from tunnelprobe.data.source_labels import settle_labels
 from tunnelprobe.data.splitting import assemble
-from tunnelprobe.errors import Flag, InputError, suggest, warn
+from tunnelprobe.errors import Flag, InputError, noted_warnings, suggest, warn
+from tunnelprobe.files import local_path
 
 Source = Any  # a path, "digits", a torch Dataset, or a mapping from each split to one of those
 
 
-def open_dataset(source: Source, **given: Any) -> ImageDataset:
+def open_dataset(source: Source, recorded: Selection | None = None, **given: Any) -> ImageDataset:
     """List a source's inputs and labels. The keywords are those of `SourceRequest`."""
-    return open_datasets({"The dataset": source}, **given)["The dataset"]
+    return open_datasets({"The dataset": source}, {"The dataset": recorded}, **given)["The dataset"]
 
 
-def open_datasets(sources: Mapping[str, Source], **given: Any) -> dict[str, ImageDataset]:
-    """An option for tables applies to each source that has a use for it. At least one must."""
+def open_datasets(
+    sources: Mapping[str, Source], recorded: Mapping[str, Selection | None] | None = None, **given: Any
+) -> dict[str, ImageDataset]:
+    """An option for tables applies to each source that has a use for it. At least one must.
+
+    `recorded` has the recipe of each dataset that is being resumed, whose split is then drawn as before.
+    """
     if all(isinstance(source, ImageDataset) for source in sources.values()):  # open already
         return dict(sources)
     options = SourceRequest(**given)
     places = {name: _place(source, name) for name, source in sources.items()}
     listings = {name: _list_source(source, places[name], options) for name, source in sources.items()}
     for option in (*COLUMN_OPTIONS, "root"):
-        if (value := getattr(options, option)) is not None:
+        if (value := getattr(options, option)) is not None and (option, value) != ("group", "none"):
             reasons = [
                 _why_unused(option, value, listing, places[name])
                 for name, listing in listings.items()
@@ -54,13 +61,17 @@ def open_datasets(sources: Mapping[str, Source], **given: Any) -> dict[str, Imag
                 raise InputError(Flag(option), f" {value}: {' '.join(reasons)}")
             for reason in reasons:
                 warn(f"{Flag(option)} {value} is not used for every dataset: {reason}")
-    return {name: assemble(listing, places[name], options) for name, listing in listings.items()}
+    recorded = recorded or {}
+    return {
+        name: assemble(listing, places[name], options, recorded.get(name))
+        for name, listing in listings.items()
+    }
 
 
-def reopen_dataset(source: Source, **given: Any) -> ImageDataset:
+def reopen_dataset(source: Source, recorded: Selection | None = None, **given: Any) -> ImageDataset:
     """One of the sources that `open_datasets` took, for a worker."""
     options, where = SourceRequest(**given), _place(source, "The dataset")
-    return assemble(_list_source(source, where, options), where, options)
+    return assemble(_list_source(source, where, options), where, options, recorded)
 
 
 def _place(source: Source, name: str) -> str:
@@ -79,14 +90,15 @@ def _list_source(source: Source, where: str, options: SourceRequest) -> Listing:
     if options.root is not None and not Path(options.root).is_dir():
         raise InputError(Flag("root"), f" {options.root} is not a folder. Give the one that holds the files.")
     try:
-        listing = _list_splits(source, options) if isinstance(source, Mapping) else _list(source, options)
+        with noted_warnings() as caveats:
+            listing = _list_splits(source, options) if isinstance(source, Mapping) else _list(source, options)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or where}: {error.strerror or error}.") from error
     if listing.kind in ("digits", "npz", "idx") and options.modality != IMAGE:
         raise InputError(f"{where} holds images, and the model reads {options.modality.nouns}. Give those.")
     if listing.kind in options.conventions.tested_on_val:
         listing = replace(listing, parts={split: listing.parts[split] for split in ("train", "val")})
-    return listing
+    return settle_labels(replace(listing, caveats=tuple(caveats)), where, options)
 
 
 def _list(source: Source, options: SourceRequest, split: str = "train") -> Listing:
@@ -100,7 +112,7 @@ def _list(source: Source, options: SourceRequest, split: str = "train") -> Listi
                 f"{source} is both a path and the built-in digits. Write ./{source} or digits:0-9."
             )
         return _list_digits(int(match[1] or 0), int(match[2] or 9))
-    path = Path(source).expanduser()
+    path = local_path(source)
     if not os.fspath(source) or not path.exists():
         near = get_close_matches(path.name, [sibling.name for sibling in path.parent.glob("*")], n=1)
         remedy = f"Did you mean {path.parent / near[0]}?" if near else "Give a local folder or file."
@@ -144,8 +156,8 @@ def _list_file(path: Path, options: SourceRequest) -> Listing:
     if name.endswith(TABLE_SUFFIXES):
         return list_manifest(path, options)
     raise InputError(
-        f"{path} is not a kind of file that holds a dataset. Give its folder, a .csv or .parquet manifest, "
-        "or a .npz, .tar, .tar.gz or .zip file."
+        f"{path} is not a kind of file that holds a dataset. Give its folder, a .csv, .jsonl or .parquet "
+        "table, or a .npz, .tar, .tar.gz or .zip file."
     )
 
 

@@ -9,14 +9,13 @@ from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
-import polars as pl
 
 from tunnelprobe.data import drawing
-from tunnelprobe.data.columns import as_text, find_column
+from tunnelprobe.data.columns import find_column
 from tunnelprobe.data.dataset import ImageDataset, ImageSplit, ListedRows, Listing, Selection
 from tunnelprobe.data.groups import NONE
 from tunnelprobe.data.holding_out import Draw, hold_out
-from tunnelprobe.data.labels import NO_LABEL, check_classes, other_task
+from tunnelprobe.data.labels import NO_LABEL, check_classes
 from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.untested import large_untested_class
 from tunnelprobe.errors import Flag, InputError, noted_warnings, some_of, suggest, warn
@@ -37,8 +36,6 @@ def assemble(
     if "train" not in parts:
         found = f"only {' and '.join(parts)} {noun}s" if parts else f"no {noun}s"
         raise InputError(f"{where} has {found}. Probes need labelled training {noun}s: add a train split.")
-    if listing.kind != "folders":
-        parts = _with_targets(parts, listing.label_column, where)
     listing = replace(listing, parts=parts)
     known = _in_order(set(parts["train"].names) - {NO_LABEL}, listing.class_order)
     recipe: Selection = {}
@@ -125,34 +122,6 @@ def _remedy(listing: Listing) -> tuple[object, ...]:
     repeating = [c.name for c in table if 1 < c.n_unique() <= len(c) / 2 and c.name != listing.label_column]
     choice = f" {repeating[0]} makes that one" if len(repeating) == 1 else " makes one of them"
     return f"{kept} ", Flag("label_column"), f"{choice} the classes."
-
-
-def _with_targets(parts: Parts, column: str | None, where: str) -> Parts:
-    """Measurements and lists of names become a column, and stay classes only where they can work as such."""
-    counts = Counter(name for part in parts.values() for name in part.names)
-    if (found := other_task(counts)) is None:
-        return parts
-    task, example = found
-    usable = (
-        NO_LABEL not in counts
-        and set(counts) == set(parts["train"].names)
-        and sum(n == 1 for n in counts.values()) <= len(counts) / 2
-    )
-    warn(
-        f"{where}: the labels look like {'measurements' if task == 'regression' else 'lists of names'}, such "
-        f'as "{example}", and {"each is read as a class" if usable else "they are not read as classes"}. '
-        f"Probe them with `fit --target {column or 'label'} --task {task}`."
-    )
-
-    def kept(part: ListedRows) -> ListedRows:
-        if column is None:
-            labels = as_text(pl.DataFrame({"label": part.names}))
-            part = replace(
-                part, columns=labels if part.columns is None else part.columns.with_columns(labels)
-            )
-        return part if usable else replace(part, names=[NO_LABEL] * len(part.ids))
-
-    return {split: kept(part) for split, part in parts.items()}
 
 
 def _named_group(listing: Listing, options: SourceRequest) -> str | None:

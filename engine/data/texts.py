@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from tunnelprobe.data.arrays import numbered_part
-from tunnelprobe.data.columns import find_column, named_columns
+from tunnelprobe.data.columns import find_column, header_advice, named_columns
 from tunnelprobe.data.dataset import Listing, RawImage
 from tunnelprobe.data.given_splits import split_by_columns
 from tunnelprobe.data.labels import labels_of
@@ -44,8 +44,11 @@ def text_column(head: pl.DataFrame, path: Path, options: SourceRequest) -> str |
     if column is None:
         if (wanted := options.input_column) is not None:
             problem = f" {wanted}: {path} has no such column. {suggest(wanted, names)}"
-            raise InputError(Flag("input_column"), problem)
+            raise InputError(Flag("input_column"), problem, *header_advice(head, path))
         found = mismatch(filter(None, head.row(0)), TEXT) if head.height else ""
+        if not found and (advice := header_advice(head, path)):
+            first_row = some_of([name[:40] for name in names], 4)
+            raise InputError(f"{path} has no column text, and seems to have no header: {first_row}.", *advice)
         raise InputError(
             f"{path} has no column text. {found}Give ", Flag("input_column"),
             f" the one of {some_of(names)} that holds the texts.",
@@ -69,7 +72,7 @@ def list_texts(table: pl.DataFrame, column: str, path: Path, prefix: str, option
             Flag("label_column"), f" {label} is the column of texts. Name that of their classes."
         )
     rest = pl.DataFrame([cells for cells in table if cells.name != column])
-    texts, names = TableTexts(path, table[column]), labels_of(table, label, path)
+    texts, names = TableTexts(path, table[column]), labels_of(table, label)
     whole = numbered_part(texts, prefix, names, rest if rest.width else None, path.name)
     listing = split_by_columns("manifest", whole, path, [label])
     return replace(listing, label_column=label, followed=frozenset(named))

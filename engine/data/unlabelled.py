@@ -28,7 +28,7 @@ from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.parquet import list_parquet
 from tunnelprobe.data.texts import TableTexts, text_column
 from tunnelprobe.errors import Flag, InputError, suggest
-from tunnelprobe.files import PathLike, printable
+from tunnelprobe.files import PathLike, local_path, printable
 
 NewInputs = Any  # a path, a table, an input in memory, an array of images, or a sequence of any of those
 
@@ -139,7 +139,7 @@ def _files_below(folder: PathLike, modality: Modality) -> list[str]:
 
 def _table(source: PathLike | pl.DataFrame, options: SourceRequest) -> ListedRows:
     """Every row, in order and with any repeats. Its labels and splits are not looked at."""
-    path = Path("the table" if isinstance(source, pl.DataFrame) else _expanded(source))
+    path = Path("the table") if isinstance(source, pl.DataFrame) else local_path(source)
     roots = [Path(root).absolute() for root in (options.root, path.parent) if root is not None]
     finders = [Finder(root, options.modality) for root in roots]
     is_parquet = path.suffix.lower() in (".parquet", ".pq") and path.is_file()
@@ -147,7 +147,10 @@ def _table(source: PathLike | pl.DataFrame, options: SourceRequest) -> ListedRow
         n_rows = pl.scan_parquet(path, glob=False).select(pl.len()).collect().item()
         ids = [f"{printable(path)}/{row}" for row in range(n_rows)]
         return _rows(next(iter(held.parts.values())).images, ids)
-    table = as_text(source) if isinstance(source, pl.DataFrame) else read_manifest(path, options, finders)
+    if isinstance(source, pl.DataFrame):
+        table = as_text(source, options.texts_column)
+    else:
+        table = read_manifest(path, options, finders)
     if options.modality == TEXT and (texts := text_column(table, path, options)):
         return _rows(TableTexts(path, table[texts]), table[texts].fill_null("").to_list())
     named = named_columns(table.columns, options).get("input_column")

@@ -1,5 +1,6 @@
 """Finding each cached row in a table of `--targets`, by its id."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,6 +10,9 @@ import polars as pl
 
 from tunnelprobe.data.given_splits import SPLIT_WORDS
 from tunnelprobe.errors import InputError
+
+# A spreadsheet, or a frame with gaps, writes the id 7 as 7.0.
+_WITH_ZERO_FRACTION = re.compile(r"([0-9]+)[.,]0")
 
 
 def table_rows(
@@ -20,10 +24,13 @@ def table_rows(
 ) -> list[int]:
     """The place among `ids` of each `wanted` one. An id may lack folders or its suffix, or have more."""
     exact, named, given = defaultdict(list), defaultdict(list), ids.to_list()
+    as_integers = defaultdict(list)
     for place, one in enumerate(given):
         if one:
             exact[_plain(one)].append(place)
             named[_stem(one)].append(place)
+            if whole := _WITH_ZERO_FRACTION.fullmatch(one.strip()):
+                as_integers[whole[1]].append(place)
 
     def shown(row: int) -> str:
         return f"the {split_of(row)} row {wanted[row]}"
@@ -33,6 +40,8 @@ def table_rows(
         if not (found := exact.get(_plain(one))):
             near = {*named.get(_stem(one), ()), *exact.get(_stem(one), ())}
             found = [place for place in sorted(near) if _is_same_file(given[place], one)]
+        if as_integers:
+            found = sorted({*found, *as_integers.get(_stem(one), ())})
         if len(found) > 1 and splits is not None:
             found = [at for at in found if SPLIT_WORDS.get(str(splits[at]).lower()) == split_of(row)] or found
         if not found:

@@ -12,6 +12,7 @@ from tunnelprobe.kinds import (
     BYTES,
     COUNT,
     FLAG,
+    MARKS,
     NAMES,
     PATH,
     TEXT,
@@ -52,7 +53,7 @@ def _folds(given: Any) -> Any:
     return whole(2, 1000).read(int(given) if isinstance(given, str) else given)
 
 
-_FOLDS = Kind("a count from 2 to 1,000, or a column", "N|COLUMN", _folds)
+_FOLDS = Kind("a count from 2 to 1,000, a column, or none", "N|COLUMN|none", _folds)
 _SHOTS = several(
     replace(
         COUNT,
@@ -75,11 +76,19 @@ class TargetOptions(Options):
     task: Annotated[
         str | None, Option(choice(*TASKS), "Default: regression for decimals, multilabel for several labels.")
     ] = None
+    missing: Annotated[
+        str | Sequence[str | float] | None,
+        Option(MARKS, "Leave out cells with these marks, such as NA,-1. '' says that all are values."),
+    ] = None
+    classes: Annotated[
+        Names | None, Option(NAMES.named("NAME,..."), "Keep these classes, and leave out the other rows.")
+    ] = None
     score: Annotated[
         str | None,
         Option(
             choice(*SCORE_NAMES).named("NAME"),
-            f"What selection and analysis follow: {', '.join(SCORE_NAMES)}. Default: by task.",
+            f"What selection and analysis follow: {', '.join(SCORE_NAMES)}. Default: by task; "
+            "auroc where one class has over 80% of the rows.",
         ),
     ] = None
     shuffle_labels: Annotated[bool, Option(FLAG, "Shuffle the targets among the rows, as a control.")] = False
@@ -90,10 +99,15 @@ class SplitOptions(Options):
     title = "Splits"
 
     group: Annotated[
-        str | None, Option(TEXT.named("COLUMN"), "Keep each group's rows on one side of every split we draw.")
+        str | None,
+        Option(
+            TEXT.named("COLUMN|none"),
+            "Keep each group's rows together. Default: a column such as patient_id.",
+        ),
     ] = None
     folds: Annotated[
-        int | str | None, Option(_FOLDS, "Test every row once, by N outer folds or by those of a column.")
+        int | str | None,
+        Option(_FOLDS, "Test every row once, by N folds or those of a column; none keeps the split."),
     ] = None
     test_on: Annotated[
         Names | None, Option(NAMES.named("DATASET,..."), "Score each probe on these datasets' test rows too.")

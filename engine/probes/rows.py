@@ -17,6 +17,7 @@ from tunnelprobe.cache.reading import CachedDataset
 from tunnelprobe.data.columns import as_text, read_cells
 from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.names import match_names
+from tunnelprobe.probes.frames import ID_COLUMNS, KEY_COLUMNS, without_pandas
 from tunnelprobe.probes.joining import table_rows
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.tables import column_key, read_table
@@ -24,8 +25,6 @@ from tunnelprobe.tables import column_key, read_table
 _log = logging.getLogger(__name__)
 
 LABEL = "label"
-_IDS = ("sample_id", "path")
-_NOT_TARGETS = (*_IDS, "split", "dataset")
 
 
 @dataclass(frozen=True)
@@ -128,11 +127,12 @@ class CachedRows:
         if self._given is None:
             return {}
         if isinstance(self._given, Path):
-            return self._joined(read_cells(self._given, _NOT_TARGETS), str(self._given))
-        if not isinstance(self._given, Mapping) and not hasattr(self._given, "ndim"):
-            return self._joined(as_text(read_table(self._given, optional=_NOT_TARGETS)), "the table")
-        arrays = self._given if isinstance(self._given, Mapping) else {"target": self._given}
-        if key := next((name for name in _IDS if name in arrays), None):
+            return self._joined(read_cells(self._given, KEY_COLUMNS), str(self._given))
+        given = without_pandas(self._given, self.splits, are_numbered=self.are_numbered)
+        if not isinstance(given, Mapping) and not hasattr(given, "ndim"):
+            return self._joined(as_text(read_table(given, optional=KEY_COLUMNS)), "the table")
+        arrays = given if isinstance(given, Mapping) else {"target": given}
+        if key := next((name for name in ID_COLUMNS if name in arrays), None):
             return self._joined(array_columns(arrays, len(arrays[key]), "targets"), "targets")
         self._refuse_peers("targets are arrays in the order of one dataset's rows")
         if arrays.keys() != self.splits.keys():
@@ -143,7 +143,7 @@ class CachedRows:
             named = {n: one if isinstance(one, Mapping) else {"target": one} for n, one in arrays.items()}
             parts = [array_columns(named[n], len(span), f"targets, {n}") for n, span in self.spans.items()]
             table = pl.concat(parts, how="diagonal")
-            if set(_IDS) & set(table.columns):
+            if set(ID_COLUMNS) & set(table.columns):
                 return self._joined(
                     table.with_columns(split=pl.Series(map(self.split_of, range(self.n_rows)))), "targets"
                 )
@@ -169,7 +169,7 @@ class CachedRows:
         return [columns[name] for name in dict.fromkeys(found)]
 
     def _joined(self, table: pl.DataFrame, where: str) -> dict[str, Column]:
-        key = next((name for name in _IDS if name in table.columns), None)
+        key = next((name for name in ID_COLUMNS if name in table.columns), None)
         if key is None:
             raise InputError(
                 f'{where} has no column "sample_id" or "path". Add one that names the rows of '
@@ -191,8 +191,9 @@ class CachedRows:
         )
         if unused := table.height - len(places):
             _log.info(f"{where}: {unused:,} of its rows are not in {self.dataset.path}, and are not used.")
-        wanted = [cells for cells in table if cells.name not in _IDS]
-        return {cells.name: Column(cells.gather(places), where, self, places) for cells in wanted}
+        wanted = [cells for cells in table if cells.name not in ID_COLUMNS]
+        taken = pl.Series(places, dtype=pl.UInt32)
+        return {cells.name: Column(cells.gather(taken), where, self, places) for cells in wanted}
 
     def _refuse_peers(self, problem: str) -> None:
         if self._peers:
@@ -203,11 +204,12 @@ class CachedRows:
 
     def default_targets(self, taken: Sequence[object]) -> list[Column]:
         """Where none is named: the label, or the only given column that is not `taken` for a split."""
-        others = {column_key(str(name)) for name in (*_NOT_TARGETS, *taken) if name}
+        others = {column_key(str(name)) for name in (*KEY_COLUMNS, *taken) if name}
         offered = [name for name in self.given if column_key(name) not in others]
         columns, alone = (self.given, len(offered) == 1) if offered else (self.own, False)
         offered = [name for name in columns if column_key(name) not in others]
         usual = [name for name in offered if re.fullmatch(r"(label|target)(_\d+)?", column_key(name))]
+        usual = usual or [name for name in offered if column_key(name) == "labels"]
         if chosen := usual or (offered if alone else []):
             return [columns[name] for name in chosen]
         where = f"{self.dataset.path} has no labels" if columns is self.own else "No column is called label"

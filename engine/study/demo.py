@@ -1,13 +1,11 @@
 """`demo`: a real tunnel in seconds, from the same functions as `train`, `extract`, `fit` and `report`."""
 
-from pathlib import Path
-
 import polars as pl
 
 from tunnelprobe.analysis.tunnel import metrics
 from tunnelprobe.errors import InputError
 from tunnelprobe.extraction.run import extract
-from tunnelprobe.files import PathLike
+from tunnelprobe.files import PathLike, local_path
 from tunnelprobe.probes.run import fit
 from tunnelprobe.progress import Progress
 from tunnelprobe.report.page import write_report
@@ -22,7 +20,7 @@ def run_demo(out: PathLike = "demo-output", *, progress: Progress | None = None)
 
     `out` gets backbone/, cache.zarr, probes.csv, metrics.csv and report.html. Nothing is downloaded.
     """
-    folder = Path(out).expanduser()
+    folder = local_path(out)
     if folder.is_file():
         raise InputError(f"--out {folder} is a file. Name a folder.")
     backbone, cache, probes = folder / "backbone", folder / "cache.zarr", folder / "probes.csv"

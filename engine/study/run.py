@@ -4,14 +4,13 @@ import logging
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import polars as pl
 
 from tunnelprobe.cluster import Cluster, Job, Outcome, SkippedJobError, open_cluster
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import CacheError, InputError, TunnelprobeError, warn
-from tunnelprobe.files import PathLike, fingerprint
+from tunnelprobe.files import PathLike, fingerprint, local_path
 from tunnelprobe.locks import only_writer
 from tunnelprobe.options import ClusterOptions
 from tunnelprobe.progress import Progress, Tally
@@ -53,7 +52,7 @@ def run_study(
     warning, and the other jobs go on. A dry run writes nothing, and marks jobs done, missing or changed.
     """
     ClusterOptions(device=device, workers=workers, scheduler=scheduler)
-    described, folder = read_study(study), StudyFolder(Path(out).expanduser().absolute())
+    described, folder = read_study(study), StudyFolder(local_path(out).absolute())
     drop = described.drop_caches if drop_caches is None else drop_caches
     folder.check()
     if workers is None and scheduler is None and not dry_run:

@@ -146,8 +146,7 @@ def test_several_labels_in_an_array_are_columns(tmp_path, order):
 
 def test_measurements_in_a_dataset_are_a_column():
     items = [(picture(0), row / 7) for row in range(10)]
-    with pytest.warns(TunnelprobeWarning, match="--target label --task regression"):
-        dataset = open_dataset(items)
+    dataset = open_dataset(items)
     split = dataset.splits["test"]
     assert dataset.classes == ()
     assert list(map(float, split.columns["label"])) == [row / 7 for row in split.indices]

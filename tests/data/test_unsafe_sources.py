@@ -125,7 +125,7 @@ def test_a_file_cut_short_is_named_and_never_a_smaller_dataset(tmp_path, build, 
 def test_samples_with_no_label_are_named(tmp_path):
     with pytest.raises(InputError, match="sample 1 has no label"):
         open_dataset(write_tar(tmp_path / "a.tar", {"0.png": png(0), "0.cls": b"1", "1.png": png(1)}))
-    with pytest.raises(InputError, match="row 1 has no label"):
+    with pytest.raises(InputError, match=r"row 1 of .* has no label"):
         open_dataset(write_parquet(tmp_path / "a.parquet", range(3), [0, -1, 1]))
 
 

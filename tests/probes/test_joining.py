@@ -3,6 +3,7 @@
 import logging
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from PIL import Image
@@ -11,6 +12,9 @@ from target_problems import kept, make_rows, write_rows
 
 import tunnelprobe
 from tunnelprobe.cache.reading import open_cache
+from tunnelprobe.probes.options import ProbeOptions
+from tunnelprobe.probes.rows import CachedRows
+from tunnelprobe.probes.targets import read_targets
 
 NAMES = [f"scans/é{number:02}.png" for number in range(60)]
 LIGHT = np.random.default_rng(0).uniform(20, 230, 60).round(2)
@@ -185,3 +189,45 @@ def test_codes_in_a_file_stay_as_they_were_typed(two_datasets, tmp_path):
         two_datasets, datasets="A", targets=tmp_path / "t.csv", task="classes", solver="knn"
     )
     assert found["n_classes"][0] == 3
+
+
+def read_values(cache, name, targets):
+    options = ProbeOptions(targets=targets)
+    rows = CachedRows(open_cache(cache).dataset(name), options.targets)
+    return rows.ids, read_targets(rows, options)[0].values[0]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda frame: frame,
+        lambda frame: frame.rename(columns={"path": "Sample ID"}),
+        lambda frame: frame.set_index("path"),
+        lambda frame: frame.set_index("path").rename_axis("file"),
+        lambda frame: frame.set_index("path").rename_axis(None)["light"],
+        lambda frame: {"light": frame.set_index("path")["light"].astype("Float64")},
+    ],
+)
+def test_pandas_is_joined_by_its_ids(folder, form):
+    frame = pd.DataFrame({"path": NAMES, "light": LIGHT}).sample(frac=1, random_state=0)
+    ids, values = read_values(folder / "c.zarr", "scans", form(frame))
+    assert values.tolist() == [LIGHT[NAMES.index(one)] for one in ids]
+
+
+def test_an_index_that_may_be_no_ids_is_refused_and_a_plain_one_is_the_order(two_datasets):
+    ages = pd.Series(AGES)
+    shuffled = ages.sample(frac=1, random_state=0)
+    with pytest.raises(tunnelprobe.InputError, match=r"rename_axis.*reset_index"):
+        read_values(two_datasets, "A", shuffled)
+    assert read_values(two_datasets, "A", ages)[1].tolist() == AGES.tolist()
+    by_split = {"train": shuffled.iloc[:400], "test": shuffled.iloc[400:]}
+    assert read_values(two_datasets, "A", by_split)[1].tolist() == shuffled.tolist()
+
+
+@pytest.mark.parametrize("separator", [";", ","])
+def test_a_spreadsheets_decimal_commas_and_ids_with_a_point(two_datasets, tmp_path, separator):
+    table = numbered(y=AGES / 10).with_columns(pl.col("sample_id").cast(pl.Float64).cast(pl.String)).reverse()
+    table.write_csv(
+        tmp_path / "t.csv", separator=separator, decimal_comma=separator == ";", float_precision=3
+    )
+    np.testing.assert_allclose(read_values(two_datasets, "A", tmp_path / "t.csv")[1], AGES / 10, atol=5e-4)

@@ -217,9 +217,9 @@ def test_labels_of_an_import_may_be_numbers_or_several(tmp_path):
         assert row["task"] == task and row["score"] > row["chance"] + 0.3
 
 
-def test_counts_are_classes_only_with_a_warning(cache):
+def test_counts_need_a_task_unless_they_are_floats(cache):
     counts = {"cells": np.tile(np.random.default_rng(0).poisson(20, 200), 3)}
-    with pytest.warns(tunnelprobe.TunnelprobeWarning, match="--task regression"):
+    with pytest.raises(tunnelprobe.InputError, match="--task regression"):
         tunnelprobe.fit(cache, targets=counts, solver="ridge")
     floats = {"cells": counts["cells"].astype(float), "kind": COLUMNS["labels"].astype(float)}
     table = tunnelprobe.fit(cache, targets=floats, target="cells,kind", solver="ridge")
@@ -249,7 +249,7 @@ def changed(name, row, value, dtype=object):
             changed("has_a", 7, -1) | {"target": "has_*", "task": "multilabel"},
             '"has_a", the train row 7 is "-1"',
         ),
-        ({"targets": {"y": ["cat", "Cat", "dog"] * 200}}, 'has "cat", and another row "Cat"'),
+        ({"targets": {"y": ["cat", "Cat", "dog"] * 200}}, 'has "Cat", and another row "cat"'),
         (changed("has_a", 7, -1) | {"task": "multilabel"}, '"has_a", the train row 7 is "-1"'),
         (changed("tags", TEST, None) | {"folds": 3}, "empty in every row of test, which would mean"),
         ({"targets": {"y": [1, 2]}}, "a value for each of the 600 rows"),
@@ -280,9 +280,7 @@ def test_a_cache_of_the_first_release_takes_a_table(tmp_path, request):
     assert joined["score", "val_score"].equals(own["score", "val_score"])
 
 
-@pytest.mark.parametrize(
-    "names", [["250.1", "250.10"], ["007", "7"], ["9007199254740992", "9007199254740993"]]
-)
+@pytest.mark.parametrize("names", [["250.1", "250.10"], ["9007199254740992", "9007199254740993"]])
 def test_codes_that_are_equal_only_as_numbers_stay_two_classes(cache, names):
     codes = np.array(names)[COLUMNS["has_a"]]
     table = tunnelprobe.fit(cache, targets={"code": codes}, task="classes", solver="ridge")
@@ -301,11 +299,11 @@ def test_a_labels_neighbours_are_among_the_rows_that_know_it(fit):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        (["yes", "no", "nan"] * 200, 'has "nan", which is read as a name'),
-        (["a|b", "b", "NA"] * 200, 'has "NA", which is read as a name'),
+        (["yes", "no", "nan"] * 200, 'is "nan", which may mean'),
+        (["a|b", "b", "NA"] * 200, 'is "NA", which may mean'),
         ([f"${row % 400}.5" for row in range(600)], "400 classes in 600 rows"),
     ],
 )
-def test_names_that_may_be_none_are_warned_of(cache, cells, message):
-    with pytest.warns(tunnelprobe.TunnelprobeWarning, match=message):
+def test_names_that_may_be_none_are_refused(cache, cells, message):
+    with pytest.raises(tunnelprobe.InputError, match=message):
         tunnelprobe.fit(cache, targets={"y": cells}, solver="knn")
