@@ -185,7 +185,7 @@ def test_an_exported_probe_gives_the_kept_outputs(fit, tmp_path, target, solver)
 def test_kept_scores_stay_small_with_a_thousand_classes(tmp_path):
     random, labels = np.random.default_rng(0), np.arange(2000) % 1000
     split = {"labels": labels, "x": random.normal(size=(2000, 8)).astype(np.float32)}
-    tunnelprobe.import_features(tmp_path / "c.zarr", "data", train=split, test=split)
+    tunnelprobe.import_features(tmp_path / "c.zarr", "data", train=split, test=split | {"x": split["x"] + 1})
     table = tunnelprobe.fit(tmp_path / "c.zarr", l2=1, inner_folds=1, out=tmp_path / "p.csv")
     (file,) = (tmp_path / "p.csv.store/results").iterdir()
     assert file.stat().st_size < 2000 * 64
