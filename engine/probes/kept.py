@@ -11,7 +11,7 @@ from tunnelprobe.scores import SCORES, Array, Predictions
 
 _ALWAYS_WHOLE = 10  # classes; of more, each row's five best are kept
 _WHOLE_IF_RANKED = 200  # classes, where the score needs them all
-_FLOAT32_UP_TO = 200  # labels
+_FLOAT32_UP_TO = 200  # labels; the losses of more are float16. Rounded scores would tie, and rank otherwise
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Kept:
     groups: Array | None = None
     folds: Array | None = None
     fold_val_scores: list[float | None] | None = None  # each found without that fold's rows
+    fold_val_losses: list[float | None] | None = None
+    folds_on_one_scale: bool = True  # if not, a row's rank depends on its fold's penalty
 
 
 def keeps_every_score(n_classes: int, score: str) -> bool:
@@ -37,8 +39,8 @@ def to_arrays(
     if task == "multilabel":
         for name in ("labels", "predicted"):
             arrays[name] = arrays[name].astype(np.int8)
-        for name in arrays.keys() & {"scores", "losses"} if len(arrays["labels"]) > _FLOAT32_UP_TO else ():
-            arrays[name] = arrays[name].clip(-6e4, 6e4).astype(np.float16)
+        if "losses" in arrays and len(arrays["labels"]) > _FLOAT32_UP_TO:
+            arrays["losses"] = arrays["losses"].astype(np.float16)
     else:
         for name in arrays.keys() & {"labels", "predicted", "losses", "in_top5"}:
             arrays[name] = arrays[name][0]
@@ -59,7 +61,14 @@ def _from_arrays(arrays: Arrays, record: Record) -> Kept:
     if "numbering" in arrays:
         place = arrays["numbering"].searchsorted
         found = replace(found, labels=place(found.labels), predicted=place(found.predicted))
-    return Kept(found, arrays.get("groups"), arrays.get("folds"), record.get("fold_val_scores"))
+    return Kept(
+        found,
+        groups=arrays.get("groups"),
+        folds=arrays.get("folds"),
+        fold_val_scores=record.get("fold_val_scores"),
+        fold_val_losses=record.get("fold_val_losses"),
+        folds_on_one_scale=record.get("folds_on_one_scale", "folds" not in arrays),
+    )
 
 
 def read_kept(folder: PathLike, probe_key: str) -> Kept | None:

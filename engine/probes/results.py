@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isnan
 from statistics import fmean, median_high
 from typing import Any
@@ -14,8 +14,9 @@ from torch import Tensor
 from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.errors import InputError
 from tunnelprobe.kernels.dispatch import passes_for
-from tunnelprobe.kernels.scoring import CLASS_MEASURES, VALUE_MEASURES, score_values
+from tunnelprobe.kernels.scoring import CLASS_MEASURES, VALUE_MEASURES, Scored, score_values
 from tunnelprobe.probes.kept import keeps_every_score
+from tunnelprobe.probes.pooling import answers_for_all_rows, even_class_shares, join_folds, join_on_one_scale
 from tunnelprobe.probes.problems import Problem
 from tunnelprobe.probes.scoring import Solution
 from tunnelprobe.probes.store import Arrays, Record
@@ -24,7 +25,7 @@ from tunnelprobe.scores import SCORES, Array
 
 # How the values of a probe's outer folds become one. A column that is not here is null under folds.
 _OVER_FOLDS: dict[str, Callable[[list[Any]], Any]] = {
-    **dict.fromkeys(["val_score", "val_accuracy", "objective"], fmean),
+    **dict.fromkeys(["val_score", "val_accuracy", "val_loss", "objective"], fmean),
     **dict.fromkeys(["gap", "iterations"], max),
     **dict.fromkeys(["passes", "seconds"], sum),
     "l2": median_high,
@@ -34,6 +35,7 @@ _OVER_FOLDS: dict[str, Callable[[list[Any]], Any]] = {
 # Outputs that are scored at once: a CPU's stay in its cache, and a GPU's sort takes 40 bytes for each.
 _SCORED_VALUES = {"cpu": 2**18, "cuda": 2**26}
 _BUDGET_A_VALUE = 100
+_RANKING_MEASURES = slice(CLASS_MEASURES.index("auroc"), CLASS_MEASURES.index("average_precision") + 1)
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,8 @@ class Assembly:
         for task in tasks:
             aim = task.fits[0].problem.aim
             n_values = len(task.names) * task.trial.fold.size * (2 if aim.task == "multilabel" else 1)
-            alike[n_values, len(task.names), aim.task, aim.score, task.options.name].append(task)
+            kind = (len(task.names), aim.task, aim.score, task.options.name, _is_rescaled(task))
+            alike[n_values, *kind].append(task)
         for (n_values, *_), group in alike.items():
             solution = self._solved[group[0].fits[0]].solution
             device_type = solution.tests[group[0].trial.part].device.type
@@ -125,21 +128,25 @@ class Assembly:
     def _score(self, tasks: Sequence[Task]) -> dict[str, Tensor]:
         """Return the measures and the predictions to keep, with a row for each label of each task."""
         aim = tasks[0].fits[0].problem.aim
-        outputs = self._outputs(tasks)
+        outputs = self._outputs(tasks, self._joined)
         tested = np.concatenate([task.trial.tested.labels for task in tasks])
         labels = to_device(np.ascontiguousarray(tested), outputs.device)
         if aim.task == "regression":
             scored = score_values(outputs[:, 0], labels.double())
         else:
             probabilistic = self._solved[tasks[0].fits[0]].solution.probabilistic
-            scored = passes_for(outputs.device).score_classes(outputs, labels.long(), probabilistic)
+            score_classes = passes_for(outputs.device).score_classes
+            scored = score_classes(outputs, labels.long(), probabilistic)
+            if _is_rescaled(tasks[0]):
+                rescaled = self._outputs(tasks, self._joined_on_one_scale)
+                scored = _with_ranking(scored, score_classes(rescaled, labels.long(), probabilistic))
         whole = keeps_every_score(outputs.shape[1], aim.score)
         dropped = ("top_classes", "top_scores") if whole else ("scores",)
         return {
             name: value for name, value in vars(scored).items() if value is not None and name not in dropped
         }
 
-    def _outputs(self, tasks: Sequence[Task]) -> Tensor:
+    def _outputs(self, tasks: Sequence[Task], join: Callable[[Sequence[Task], int], Tensor]) -> Tensor:
         """Return (tasks × labels, classes, tested rows), in the target's own units and classes."""
         first = tasks[0]
         aim = first.fits[0].problem.aim
@@ -151,29 +158,30 @@ class Assembly:
             if task.fits[1:] or aim.task == "regression" or outputs[task].shape[1:] != shape:
                 to_assemble[task.trial].append(task)
         for layers in to_assemble.values():
-            outputs.update(zip(layers, self._assembled(layers, shape).split(aim.n_labels), strict=True))
+            outputs.update(zip(layers, join(layers, shape[0]).split(aim.n_labels), strict=True))
         return torch.cat(list(outputs.values())) if tasks[1:] else outputs[first]
 
-    def _assembled(self, tasks: Sequence[Task], shape: tuple[int, int]) -> Tensor:
-        """Join the folds of one trial, on several layers at once. A fold never says a class that it lacks."""
+    def _by_fold(self, tasks: Sequence[Task]) -> list[Tensor]:
+        """Return each fold's outputs for one trial, on several layers at once."""
         trial = tasks[0].trial
-        aim = trial.problems[0].aim
-        dtype = torch.float64 if aim.task == "regression" else torch.float32
-        outputs = None
-        for fold, problem in enumerate(trial.problems):
-            said = torch.cat(
-                [self._solved[task.fits[fold]].outputs(trial.part, aim.n_labels) for task in tasks]
-            )
-            if outputs is None:
-                outputs = said.new_full((len(said), *shape), -torch.inf, dtype=dtype)
-            rows = np.flatnonzero(trial.fold == fold)
-            places = problem.parts[trial.part].rows.searchsorted(trial.tested.rows[rows])
-            said = said.index_select(2, to_device(places, said.device)).to(dtype)
-            cells = to_device((problem.classes[:, None] * shape[1] + rows).ravel(), said.device)
-            mean, deviation = problem.unit
-            outputs.flatten(1).index_copy_(1, cells, said.flatten(1).mul_(deviation).add_(mean))
-        assert outputs is not None
-        return outputs
+        n_labels = trial.problems[0].aim.n_labels
+        return [
+            torch.cat([self._solved[task.fits[fold]].outputs(trial.part, n_labels) for task in tasks])
+            for fold in range(len(trial.problems))
+        ]
+
+    def _joined(self, tasks: Sequence[Task], n_classes: int) -> Tensor:
+        first = tasks[0]
+        joined = join_folds(first.trial, self._by_fold(tasks), n_classes)
+        is_regression = first.fits[0].problem.aim.task == "regression"
+        # Balanced weights have already given every fold the same shares.
+        if len(first.fits) == 1 or is_regression or getattr(first.options, "class_weight", None):
+            return joined
+        probabilistic = self._solved[first.fits[0]].solution.probabilistic
+        return even_class_shares(first.trial, joined, probabilistic=probabilistic)
+
+    def _joined_on_one_scale(self, tasks: Sequence[Task], n_classes: int) -> Tensor:
+        return join_on_one_scale(tasks[0].trial, self._by_fold(tasks), n_classes)
 
     def _finish(self, tasks: Sequence[Task], arrays: Arrays) -> Iterator[Finished]:
         aim = tasks[0].fits[0].problem.aim
@@ -192,6 +200,21 @@ class Assembly:
             if task.exported:
                 exported = _export(task.exported.problem, *self._solved[task.exported].affine)
             yield Finished(task, record, {name: array[place] for name, array in by_task.items()}, exported)
+
+
+def _is_rescaled(task: Task) -> bool:
+    """Return whether its folds are put on one scale before rows are ranked. Those with a penalty are."""
+    return (
+        len(task.fits) > 1
+        and task.fits[0].problem.aim.task != "regression"
+        and answers_for_all_rows(task.trial)
+    )
+
+
+def _with_ranking(scored: Scored, ranked: Scored) -> Scored:
+    """Return the first, with the second's AUROC and average precision and the outputs that give them."""
+    scored.measures[:, _RANKING_MEASURES] = ranked.measures[:, _RANKING_MEASURES]
+    return replace(scored, scores=ranked.scores)
 
 
 def _on_host(tensors: Sequence[Tensor]) -> list[Array]:
@@ -223,7 +246,11 @@ def _in_own_units(record: Record, problem: Problem) -> Record:
 def _merged(records: Sequence[Record]) -> Record:
     if len(records) == 1:
         return dict(records[0])
-    merged: Record = {"fold_val_scores": [record.get("val_score") for record in records]}
+    merged: Record = {
+        "fold_val_scores": [record.get("val_score") for record in records],
+        "fold_val_losses": [record.get("val_loss") for record in records],
+        "folds_on_one_scale": True,  # which those of earlier releases were not
+    }
     for name, merge in _OVER_FOLDS.items():
         values = [record[name] for record in records if record.get(name) is not None]
         merged[name] = merge(values) if values else None

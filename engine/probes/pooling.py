@@ -1,0 +1,115 @@
+"""Joining the outputs of outer folds, so that they can be scored as if one probe had given them all.
+
+Each fold has a probe of its own, and two things about it say nothing of the features:
+
+- Its class shares. What a fold has more of, its probe has seen less of, so the probe leans the wrong way.
+- Its scale. A stronger penalty gives smaller outputs, which would rank below those of other folds.
+
+Outputs are (probes × labels, classes, rows). A class that a fold never trained on gets minus infinity.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunnelprobe.devices import to_device
+from tunnelprobe.probes.problems import Trial
+from tunnelprobe.scores import Array
+
+# The share of the classes' variance that folds may explain. Under it, a probe leans by less than noise does.
+_EVEN_UP_TO = 0.02
+
+
+def join_folds(trial: Trial, by_fold: Sequence[Tensor], n_classes: int) -> Tensor:
+    """Return each tested row's outputs from its own fold, in the target's own units and classes.
+
+    `by_fold` has each fold's outputs for all the rows that it was asked about.
+    """
+    dtype = torch.float64 if trial.problems[0].aim.task == "regression" else torch.float32
+    n_rows = len(trial.fold)
+    joined = by_fold[0].new_full((len(by_fold[0]), n_classes, n_rows), -torch.inf, dtype=dtype)
+    for fold, (problem, outputs) in enumerate(zip(trial.problems, by_fold, strict=True)):
+        rows = np.flatnonzero(trial.fold == fold)
+        places = problem.parts[trial.part].rows.searchsorted(trial.tested.rows[rows])
+        tested = outputs.index_select(2, to_device(places, outputs.device)).to(dtype)
+        cells = to_device((problem.classes[:, None] * n_rows + rows).ravel(), outputs.device)
+        mean, deviation = problem.unit
+        joined.flatten(1).index_copy_(1, cells, tested.flatten(1).mul_(deviation).add_(mean))
+    return joined
+
+
+def even_class_shares(trial: Trial, joined: Tensor, *, probabilistic: bool) -> Tensor:
+    """Return the joined outputs as if every fold had trained on the same class shares, the folds' mean.
+
+    Logits move by Bayes' rule, and ridge's estimates of a class's share by the difference in shares.
+    """
+    n_classes = joined.shape[1]
+    uneven = _variance_between_folds(trial, n_classes) > _EVEN_UP_TO
+    if not uneven.any():
+        return joined
+    shares = np.zeros((len(trial.problems), len(uneven), n_classes))
+    for fold, problem in enumerate(trial.problems):
+        counts = _count_classes(problem.parts["train"].labels, len(problem.classes))
+        shares[fold][:, problem.classes] = counts / counts.sum(1, keepdims=True).clip(1)
+    if probabilistic:
+        shifts = np.log(np.divide(shares.mean(0), shares, out=np.ones_like(shares), where=shares > 0))
+    else:
+        shifts = shares.mean(0) - shares
+    shifts[:, ~uneven] = 0
+    by_fold = to_device(np.ascontiguousarray(shifts.transpose(1, 2, 0), np.float32), joined.device)
+    by_row = by_fold.index_select(2, to_device(trial.fold, joined.device))
+    return (joined.unflatten(0, (-1, len(uneven))) + by_row).flatten(0, 1)
+
+
+def answers_for_all_rows(trial: Trial) -> bool:
+    """Return whether each fold's probe was also asked about the other folds' rows."""
+    return all(len(problem.parts[trial.part].rows) >= len(trial.fold) for problem in trial.problems)
+
+
+def join_on_one_scale(trial: Trial, by_fold: Sequence[Tensor], n_classes: int) -> Tensor:
+    """Return the joined outputs, after giving every fold's probe the same mean and spread over all rows.
+
+    That uses no label, and needs no fold to hold more than one class. The common mean and spread are the
+    average of the folds', since the probabilities of three or more classes are ranked, and depend on them.
+    """
+    device = by_fold[0].device
+    summed_means = by_fold[0].new_zeros((len(by_fold[0]), n_classes, 1))
+    n_folds_with_class = np.zeros((n_classes, 1), np.float32)
+    standardized = []
+    spreads = []
+    for problem, outputs in zip(trial.problems, by_fold, strict=True):
+        centred = outputs - outputs.mean(1, keepdim=True)  # only the differences between classes count
+        mean = centred.mean(2, keepdim=True)
+        centred -= mean
+        spread = centred.square().mean((1, 2), keepdim=True).sqrt()
+        standardized.append(centred.div_(spread.clamp_min(1e-20)))
+        spreads.append(spread)
+        summed_means.index_add_(1, to_device(problem.classes, device), mean)
+        n_folds_with_class[problem.classes] += 1
+    common_mean = summed_means / to_device(n_folds_with_class.clip(1), device)
+    common_spread = torch.stack(spreads).mean(0).clamp_min(1e-20)
+    return join_folds(trial, standardized, n_classes).mul_(common_spread).add_(common_mean)
+
+
+def _count_classes(labels: Array, n_classes: int) -> Array:
+    """Return how many known rows each class has, as (labels, classes)."""
+    cells = np.arange(len(labels))[:, None] * n_classes + labels
+    return np.bincount(cells[labels >= 0], minlength=len(labels) * n_classes).reshape(-1, n_classes)
+
+
+def _variance_between_folds(trial: Trial, n_classes: int) -> Array:
+    """Return the share of each label's variance that the folds explain: 1 if each fold has one class."""
+    labels = trial.tested.labels
+    n_folds = len(trial.problems)
+    fold_and_class = np.where(labels >= 0, trial.fold * n_classes + labels, -1)
+    counts = _count_classes(fold_and_class, n_folds * n_classes).reshape(-1, n_folds, n_classes)
+
+    def sum_of_squares(counts: Array) -> Array:
+        n_rows = counts.sum(-1)
+        return np.asarray(n_rows - (counts**2).sum(-1) / n_rows.clip(1))
+
+    total = sum_of_squares(counts.sum(1))
+    within = sum_of_squares(counts).sum(1)
+    return np.asarray((total - within) / total.clip(1e-12))
