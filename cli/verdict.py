@@ -55,7 +55,9 @@ def metrics(
     out: Out = None,
 ) -> None:
     """Find the best layer and the tunnel of each backbone on each OOD set."""
+    from tunnelprobe.analysis.caveats import all_caveats, recorded_caveats
     from tunnelprobe.analysis.following import Asked
+    from tunnelprobe.analysis.recipes import CASE
     from tunnelprobe.analysis.tunnel import layer_table, measure, metrics_table, read_curves
     from tunnelprobe.analysis.verdict import verdict
     from tunnelprobe.tables import check_output, write_table
@@ -64,7 +66,8 @@ def metrics(
     results = read_curves(probes, id, Asked.of(**measured(score, accuracy)))
     if per == "layer":
         shown = written = layer_table(results, pool_seeds=pool_seeds)
-        lines = []
+        curves = results.probes.group_by(CASE, maintain_order=True).agg(all_caveats())
+        lines = [f"Caveat: {text}" for text in recorded_caveats(curves)]
     else:
         with progress_bars() as progress:
             measures = measure(results, bootstrap=bootstrap, progress=progress)

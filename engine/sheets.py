@@ -4,7 +4,7 @@ import math
 
 import polars as pl
 
-from tunnelprobe.columns import MAIN_COLUMNS, RECIPE_COLUMNS, writer_of
+from tunnelprobe.columns import CAVEAT_SEPARATOR, MAIN_COLUMNS, RECIPE_COLUMNS, writer_of
 from tunnelprobe.scores import ACCURACIES, SCORES
 from tunnelprobe.typesetting import Sheet
 
@@ -55,6 +55,9 @@ def as_sheet(table: pl.DataFrame) -> Sheet:
         intervals |= f"{name}_low" in table.columns and table[f"{name}_low"].count() > 0
     notes = ["Brackets hold 95% intervals."] * intervals
     notes += ["In every row: " + ", ".join(f"{n} {table[n][0]}" for n in shared) + "."] * bool(shared)
+    if command and table.schema.get("caveats") == pl.String:
+        doubts = table["caveats"].str.split(CAVEAT_SEPARATOR).explode().drop_nulls()
+        notes += [f"Caveat: {doubt}" for doubt in doubts.unique(maintain_order=True)]
     numeric = [table.schema[name].is_numeric() for name in names]
     return Sheet(headings, list(zip(*columns, strict=True)), numeric, " ".join(notes))
 

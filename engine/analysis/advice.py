@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunnelprobe.analysis.scales import ACCURACIES, gain_text, score_text
+from tunnelprobe.analysis.scales import ACCURACIES, capital, gain_text, score_text
 from tunnelprobe.scores import SCORES
 
 Row = Mapping[str, Any]
@@ -55,6 +55,9 @@ def advise(row: Row) -> tuple[str, str]:
     picked = "each fold's own choice of layer" if own_folds else layer
     if row["control"] is not None:
         return "control", f"a control, so no layer is advised. The score is {score}.{_chance(row)}"
+    if row["below_chance"]:
+        text = "the probes are wrong more often than guesses would be, so no layer is advised."
+        return "below chance", f"{text} {capital(picked)} scores {score}.{_chance(row)}"
     if row["above_chance"] is False:
         text = f"no layer is clearly above chance, so none is advised. The best is {_best(row)}."
         return "at chance", text + _chance(row)
@@ -66,6 +69,8 @@ def advise(row: Row) -> tuple[str, str]:
     # Without an interval, the test of the tunnel is that of the best layer's gain.
     is_best = row["gain_low"] is None and row["best_layer"] == row["chosen_layer"] and not own_folds
     if row["gain_significant"] or (is_best and row["tunnel_significant"]):
+        if row["shots"] is not None and row["n_seeds"] == 1:
+            return "one draw", f"for this one draw of the shots, {picked} scores {score}, {_gain(row)}."
         subject = picked.capitalize() if own_folds else "It"
         return SURE, f"use {layer}. {subject} scores {score}, {_gain(row)}."
     reading, text = _without_gain(row, picked)

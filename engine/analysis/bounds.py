@@ -24,6 +24,20 @@ def loosest_sign_test(a: Array, b: Array, n_rows: Array, seed_variance: Array) -
     return np.where(a > b, betainc(wins, losses + 1, 0.5), 1.0)
 
 
+def _worse_than_guessing(probes: pl.DataFrame) -> pl.Series:
+    """Return one-sided p-values that a probe under chance is right less often than a fair die is."""
+    score = pl.col("score")
+    is_under = SIGN * score < SIGN * pl.col("chance")
+    columns = probes.select(
+        right=pl.coalesce(pl.when(pl.col("score_name") == "accuracy").then(score), "share_right"),
+        guessing=1 / pl.col("n_classes"),
+        n_rows=pl.when(is_under, pl.col("n_groups").is_null()).then("n_test"),
+    )
+    right, guessing, n_rows = columns.cast(pl.Float64).to_numpy().T
+    p_values = binomial_p(1 - right, 1 - guessing, n_rows)
+    return pl.Series(np.where(np.isnan(right + guessing + n_rows), np.nan, p_values)).fill_nan(None)
+
+
 def bound_tests(probes: pl.DataFrame) -> pl.DataFrame:
     """For each case, as `noise.py` gives them: one-sided p-values before any correction, or null."""
     score, index, variance = pl.col("score"), pl.col("layer_index"), pl.col("seed_variance")
@@ -53,12 +67,16 @@ def bound_tests(probes: pl.DataFrame) -> pl.DataFrame:
         .then("rise"),
     )
 
+    rows = rows.with_columns(fall=_worse_than_guessing(rows))
+
     def least(p_values: pl.Expr) -> pl.Expr:
         return pl.when(p_values.null_count() == 0).then(p_values.min())
 
     return rows.group_by(CASE).agg(
         tunnel_p=least(pl.col("drop").filter(before)),
         chance_p=least(pl.col("rise")),
+        chosen_below_p=pl.col("fall").filter(index == pl.col("chosen_layer")).first(),
+        any_below_p=pl.col("fall").min(),
         chance_score=pl.col("chance").first(),
         n_earlier=before.sum(),
     )

@@ -7,9 +7,24 @@ import polars as pl
 from tunnelprobe.analysis.recipes import dataset_text
 from tunnelprobe.analysis.sameness import mixed_rows
 from tunnelprobe.analysis.scales import ACCURACIES, ERRORS, IS_ACCURACY, score_words
+from tunnelprobe.columns import CAVEAT_SEPARATOR
 from tunnelprobe.errors import some_of
 
 _FEW_ROWS = 200
+
+
+def all_caveats() -> pl.Expr:
+    """Return an aggregation of the column `caveats` that has each doubt once, or null if there is none."""
+    doubts = pl.col("caveats").drop_nulls().unique(maintain_order=True).str.join(CAVEAT_SEPARATOR)
+    distinct = doubts.str.split(CAVEAT_SEPARATOR).list.unique(maintain_order=True)
+    return distinct.list.join(CAVEAT_SEPARATOR).replace("", None)
+
+
+def recorded_caveats(table: pl.DataFrame) -> Iterator[str]:
+    """Yield each doubt of the column `caveats` once, after the datasets that it is about."""
+    doubts = table.drop_nulls("caveats").with_columns(pl.col("caveats").str.split(CAVEAT_SEPARATOR))
+    for rows in doubts.explode("caveats").partition_by("caveats"):
+        yield f"{_where(table, rows)}: {rows['caveats'][0]}"
 
 
 def _where(cases: pl.DataFrame, rows: pl.DataFrame) -> str:
@@ -20,6 +35,7 @@ def _where(cases: pl.DataFrame, rows: pl.DataFrame) -> str:
 
 
 def caveats(cases: pl.DataFrame) -> Iterator[str]:
+    yield from recorded_caveats(cases)
     yield from mixed_rows(cases)
     if (few := cases.filter(pl.col("n_test").is_between(1, _FEW_ROWS - 1))).height:
         n_rows, most = int(few["n_test"].to_numpy().min()), few["n_test"].to_numpy().max()
@@ -38,8 +54,8 @@ def caveats(cases: pl.DataFrame) -> Iterator[str]:
         ),
         (
             shots.is_not_null() & (pl.col("n_seeds") == 1),
-            "there is one draw of the shots, and another could give another answer. No interval or test "
-            "covers that: fit with --seeds 5.",
+            "there is one draw of the shots, and another could give another answer. No interval covers "
+            "that, so no tunnel or winner is claimed: fit with --seeds 5.",
         ),
         (
             from_scores & ~untested,
@@ -52,7 +68,11 @@ def caveats(cases: pl.DataFrame) -> Iterator[str]:
             "fit --out keeps, of five or more groups if there are any, or else accuracies with n_test and "
             "n_classes.",
         ),
-        (pl.col("n_unconverged") > 0, "some probes did not converge, so their scores may be too low."),
+        (
+            (pl.col("n_unconverged") > 0)
+            & ~pl.col("caveats").str.contains("did not converge").fill_null(False),
+            "some probes did not converge, so their scores may be too low.",
+        ),
     ):
         if (rows := cases.filter(holds)).height:
             yield f"{_where(cases, rows)}: {text}"

@@ -8,10 +8,16 @@ from tunnelprobe.analysis.recipes import CASE
 
 TUNNEL, NO_DROP, NOISE, AT_CHANCE = "tunnel", "no drop", "within noise", "at chance"
 CONTROL, ID_FALLS, ONE_DRAW, UNTESTED = "control", "ID falls too", "one draw", "untested"
+BELOW_CHANCE = "below chance"
+# Under these verdicts a curve has no tunnel to speak of, however far it drops.
+WITHOUT_STRENGTH = (CONTROL, AT_CHANCE, BELOW_CHANCE)
+
+# With few shots, their draw moves a score more than that of the test rows does.
+ONE_DRAW_OF_SHOTS = pl.col("shots").is_not_null() & (pl.col("n_seeds") == 1)
 
 CLAIM_COLUMNS = (
     *("verdict", "tunnel_significant", "tunnel_p", "above_chance", "chance_p", "chance_score"),
-    *("tested_from", "n_seeds"),
+    *("below_chance", "tested_from", "n_seeds"),
 )
 
 _VERDICT, _SIGNIFICANT, _ABOVE = map(pl.col, ("verdict", "tunnel_significant", "above_chance"))
@@ -28,8 +34,9 @@ def _first_that_holds(*cases: tuple[pl.Expr, str]) -> pl.Expr:
 def add_claims(cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
     """`cases` has the one-sided p-values that kept predictions gave, and `probes` their scores by layer."""
     # Groups that only the kept predictions tell of also rule out a test over rows.
-    probes = probes.drop("n_groups").join(cases[[*CASE, "n_groups"]], on=CASE, nulls_equal=True)
-    bounds, tests = bound_tests(probes), ("tunnel_p", "chance_p", "chance_score")
+    known = cases[[*CASE, "n_groups", "chosen_layer"]]
+    bounds = bound_tests(probes.drop("n_groups").join(known, on=CASE, nulls_equal=True))
+    tests = ("tunnel_p", "chance_p", "chance_score", "chosen_below_p", "any_below_p")
     cases = cases.join(bounds, on=CASE, how="left", nulls_equal=True, maintain_order="left", suffix="_bound")
     cases = cases.with_columns(
         *(pl.coalesce(name, f"{name}_bound") for name in tests),
@@ -39,23 +46,26 @@ def add_claims(cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
     ).with_columns(
         # Two-sided, like the intervals, and for every layer tried, by Bonferroni's rule.
         _corrected("tunnel_p", 2 * pl.col("n_earlier")),
-        _corrected("chance_p", 2 * pl.col("n_layers")),
+        *(_corrected(name, 2 * pl.col("n_layers")) for name in ("chance_p", "chosen_below_p", "any_below_p")),
     )
     cases = cases.with_columns(
         tunnel_significant=pl.col("tunnel_p") < ALPHA, above_chance=pl.col("chance_p") < ALPHA
     )
+    # An early layer that happens to be right does not redeem the layer that would be used.
+    below_p = pl.when(~_ABOVE).then("any_below_p").otherwise("chosen_below_p")
+    cases = cases.with_columns(below_chance=below_p < ALPHA)
     lost = 100 - pl.col("retained")
     falling = cases.filter("is_id", _SIGNIFICANT).select("id_run", id_lost=lost)
     return cases.join(falling, on="id_run", how="left", maintain_order="left").with_columns(
         verdict=_first_that_holds(
             (pl.col("control").is_not_null(), CONTROL),
+            (pl.col("below_chance"), BELOW_CHANCE),
             (~_ABOVE, AT_CHANCE),
             (pl.col("tunnel_share") == 0, NO_DROP),
             (~_SIGNIFICANT, NOISE),
             # An untrained network can lose under half the share on ten classes that it loses on a hundred.
             (_SIGNIFICANT & (pl.col("id_lost") >= lost / 4), ID_FALLS),
-            # With few shots, their draw moves a score more than that of the test rows does.
-            (_SIGNIFICANT & pl.col("shots").is_not_null() & (pl.col("n_seeds") == 1), ONE_DRAW),
+            (_SIGNIFICANT & ONE_DRAW_OF_SHOTS, ONE_DRAW),
             (_SIGNIFICANT & _ABOVE, TUNNEL),
         )
     )
@@ -76,9 +86,10 @@ def claims_over_datasets(table: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
     return table.group_by(keys).agg(
         verdict=_first_that_holds(
             ((_VERDICT == CONTROL).any(), CONTROL),
+            (_VERDICT.eq(BELOW_CHANCE).all(), BELOW_CHANCE),
             (~above, AT_CHANCE),
             (shown.any() & above, TUNNEL),
-            *(((survives & _VERDICT.eq(name)).any(), name) for name in (ID_FALLS, ONE_DRAW)),
+            *(((survives & _VERDICT.eq(name)).any(), name) for name in (ID_FALLS, ONE_DRAW, BELOW_CHANCE)),
             (_VERDICT.eq(UNTESTED).any() | shown.any(), UNTESTED),
             (significant, AT_CHANCE),
             (_VERDICT.eq(NO_DROP).all(), NO_DROP),

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from tunnelprobe.analysis.caveats import all_caveats
 from tunnelprobe.analysis.recipes import CASE, CURVE, RUN, in_order
 from tunnelprobe.analysis.scales import SIGN, share_of_best
 from tunnelprobe.analysis.summary import mean_intervals
@@ -16,8 +17,12 @@ def mean_of_seeds(probes: pl.DataFrame) -> pl.DataFrame:
     keys, validation = [*CASE, "layer_index"], pl.col("val_score")
     probes = probes.filter(pl.len().over(keys) == n_seeds).with_columns(
         no_seed,
-        pl.col("score", "chance").mean().over(keys).round(12),  # so that equal counts still tie
+        pl.col("score", "chance", "val_loss", "share_right")
+        .mean()
+        .over(keys)
+        .round(12),  # so that equal counts still tie
         pl.col("n_test").min().over(keys),
+        all_caveats().over(keys),
         pl.col("^converged$").cast(pl.String).min().over(keys),
         val_score=pl.when(validation.count() == pl.len()).then(validation.mean()).over(keys).round(12),
         seed_variance=pl.col("score").var().over(keys).fill_null(0) / n_seeds,

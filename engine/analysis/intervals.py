@@ -23,6 +23,9 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 30, 200
 _WORK = 5_000_000  # a probe's values times the blocks, as far as those bounds allow
 _CELLS = 2_000_000  # of the weights that are held at once
 COUNTED = ("accuracy", "top5")
+# These weigh each class or label alike, so the rare ones decide how steady they are.
+_MEANS_OVER_CLASSES = ("balanced_accuracy", "auroc", "average_precision", "macro_f1")
+_FEW_OF_A_CLASS = 50  # rows
 
 
 def paired_interval(right_a: NDArray[np.bool_], right_b: NDArray[np.bool_], tail: float) -> Interval:
@@ -57,6 +60,8 @@ class Measured:
     right: Array | None  # each row's right answers, if the score rests on those alone
     counted: bool  # whether it is their mean
     n_rows: int
+    n_telling: float  # the rows that the score in effect rests on, which are few if a class is rare
+    widening: float = 1.0  # of every variance over rows or groups, for outer folds
 
     @property
     def value(self) -> float:
@@ -74,6 +79,7 @@ def over_seeds(seeds: Sequence[Measured]) -> Measured:
         seeds=np.concatenate([one.seeds for one in seeds]),
         left_out=[np.mean(own, axis=0) for own in zip(*(one.left_out for one in seeds), strict=True)],
         right=np.mean(rights, axis=0) if rights else None,
+        widening=max(one.widening for one in seeds),
     )
 
 
@@ -102,6 +108,20 @@ def _jackknife(left_out: Array, degrees: float) -> Spread:
     return (len(left_out) - 1) * float(np.var(left_out)), degrees
 
 
+def own_spreads(probe: Measured) -> list[Spread]:
+    """Return the variance of a score under each way of blocking its rows."""
+    spreads = [_jackknife(*own) for own in zip(probe.left_out, probe.degrees, strict=True)]
+    return [(probe.widening * variance, degrees) for variance, degrees in spreads]
+
+
+def student_p(lead: float, spreads: Iterable[Spread]) -> float:
+    """Return the largest one-sided p-value of a positive lead, under any of the variances."""
+    from scipy.special import stdtr
+
+    tests = [float(stdtr(degrees, -lead / variance**0.5)) for variance, degrees in spreads if variance > 0]
+    return max(tests, default=0.0)
+
+
 def _ends(value: float, spreads: Iterable[Spread], tail: float) -> list[float]:
     from scipy.special import stdtrit
 
@@ -124,8 +144,10 @@ class Pair:
     def _spreads(self) -> list[Spread]:
         a, b, seeds = self.a, self.b, (0.0, 1.0)
         spreads = [_jackknife(x - y, n) for x, y, n in zip(a.left_out, b.left_out, a.degrees, strict=True)]
-        if a.counted and not self._exact and a.right is not None and b.right is not None:
+        widening = max(a.widening, b.widening)
+        if a.counted and (widening > 1 or not self._exact) and a.right is not None and b.right is not None:
             spreads.append((float(np.var(1.0 * a.right - b.right)) / (n := max(a.n_rows - 1, 1)), n))
+        spreads = [(widening * variance, degrees) for variance, degrees in spreads]
         if self.seeds:
             seeds = max(self.seeds[0], _own_seed_noise(a.seeds - b.seeds)[0]), self.seeds[1]
         elif len(a.seeds) != len(b.seeds):
@@ -155,30 +177,68 @@ class Pair:
 
     def p_value(self) -> float:
         """One-sided, for a being better."""
-        from scipy.special import stdtr
-
         if (lead := self.a.value - self.b.value) <= 0:
             return 1.0
-        tests = [
-            float(stdtr(degrees, -lead / variance**0.5)) for variance, degrees in self._spreads() if variance
-        ]
-        return max([self._least_p(), *tests])
+        return max(self._least_p(), student_p(lead, self._spreads()))
+
+    def drop_p(self) -> float:
+        """Return half the p-value of a tunnel from a to b, before the correction for other layers.
+
+        The test is two-sided. A tunnel has one direction, so the widening for outer folds, which is for the
+        worst case, need only hold on one side.
+        """
+        if self.a.widening == self.b.widening == 1:
+            return self.p_value()
+        plain = Pair(replace(self.a, widening=1.0), replace(self.b, widening=1.0), self.seeds)
+        return max(plain.p_value(), self.p_value() / 2)
+
+
+def _clopper_pearson(share: float, n_rows: float) -> Interval:
+    from scipy.special import betaincinv
+
+    right = share * n_rows
+    wrong = n_rows - right
+    low = betaincinv(right, wrong + 1, ALPHA / 2) if right > 0 else 0.0
+    high = betaincinv(right + 1, wrong, 1 - ALPHA / 2) if wrong > 0 else 1.0
+    return float(low), float(high)
 
 
 def score_interval(probe: Measured, score: str) -> Interval:
-    """The 95% interval of the score itself. That of a count is never narrower than Clopper and Pearson's."""
-    from scipy.special import betaincinv
+    """Return the 95% interval of the score itself.
 
-    value, tail, ends = probe.value, ALPHA / 2, []
-    spreads = [_jackknife(*own) for own in zip(probe.left_out, probe.degrees, strict=True)]
+    It is never narrower than Clopper and Pearson's where the score is a share of rows, or rests on a few rows
+    of a class: those may all be easy or all hard by luck, and the jackknife then sees no doubt.
+    """
+    value = probe.value
+    spreads = own_spreads(probe)
+    ends: list[float] = []
     if probe.counted and probe.right is not None:
-        right, wrong = value * (n := probe.n_rows), (1 - value) * n
-        ends.append(betaincinv(right, wrong + 1, tail) if right else 0.0)
-        ends.append(betaincinv(right + 1, wrong, 1 - tail) if wrong else 1.0)
-        spreads += [(float(np.var(probe.right)) / n, n)] * (len(probe.seeds) > 1)
-    ends += _ends(value, (_added(spread, _own_seed_noise(probe.seeds)) for spread in spreads), tail)
+        ends += _clopper_pearson(value, probe.n_rows)
+        if len(probe.seeds) > 1 or probe.widening > 1:
+            spreads.append((probe.widening * float(np.var(probe.right)) / probe.n_rows, probe.n_rows))
+    elif score == "average_precision" or (score in _MEANS_OVER_CLASSES and probe.n_telling < _FEW_OF_A_CLASS):
+        ends += _clopper_pearson(value, probe.n_telling)
+    spreads = [_added(spread, _own_seed_noise(probe.seeds)) for spread in spreads]
+    ends += _ends(value, spreads, ALPHA / 2)
+    if score == "average_precision":  # few positives flatter it, and a mean over labels keeps that bias
+        left_out = probe.left_out[-1]
+        bias = (len(left_out) - 1) * (float(left_out.mean()) - value)
+        ends += _ends(value - bias, spreads, ALPHA / 2)
     scores = np.clip(SCORES[score].sign * np.array(ends), *score_range(score))
     return float(scores.min()), float(scores.max())
+
+
+def _telling_rows(found: Predictions, score: str) -> float:
+    """Return how many rows of equal weight would give a mean as steady as this score is."""
+    if score not in _MEANS_OVER_CLASSES:
+        return found.labels.shape[1]
+    by_label = [np.bincount(labels[labels >= 0], minlength=2) for labels in found.labels]
+    if len(by_label[0]) > 2 or (found.task == "classes" and SCORES[score].needs == "predicted"):
+        counts = by_label[0]
+    else:  # a line of scores, or a label's own F1
+        counts = np.array([own.min() if score == "auroc" else own[1] for own in by_label])
+    counts = counts[counts > 0]
+    return float(len(counts) ** 2 / (1 / counts).sum()) if len(counts) else 0.0
 
 
 def effective_count(units: Array) -> float:
@@ -188,19 +248,29 @@ def effective_count(units: Array) -> float:
 
 
 class Resampler:
-    """Every probe of a curve loses the same blocks. A block is a unit, or a seeded share of many."""
+    """Every probe of a curve loses the same blocks. A block is a unit, or a seeded share of many.
 
-    def __init__(self, score: str, like: Predictions, groups: Array | None) -> None:
-        self._score, self._n_rows = score, like.labels.shape[1]
+    If `folds` are given, each of them is left out in turn too.
+    """
+
+    def __init__(
+        self, score: str, like: Predictions, groups: Array | None, folds: Array | None = None
+    ) -> None:
+        self._score = score
+        self._n_rows = like.labels.shape[1]
+        self._n_telling = _telling_rows(like, score)
         size = getattr(like, SCORES[score].needs).size
         most = int(np.clip(_WORK // size, _FEWEST_BLOCKS, _MOST_BLOCKS))
         units = [] if groups is None else [np.unique(groups, return_inverse=True)[1]]
         if score not in COUNTED and (groups is None or effective_count(units[0]) < _FEW_GROUPS):
             units.append(np.arange(self._n_rows))
+        if folds is not None:
+            units.insert(0, folds)
         self._blocks = [np.random.default_rng(0).permutation(one.max() + 1)[one] % most for one in units]
-        self._degrees = [effective_count(blocks) - 1 for blocks in self._blocks]
+        most_degrees = max(self._n_telling - 1, 1)
+        self._degrees = [min(effective_count(blocks) - 1, most_degrees) for blocks in self._blocks]
 
-    def measure(self, found: Predictions) -> Measured:
+    def measure(self, found: Predictions, widening: float = 1.0) -> Measured:
         kind, right = SCORES[self._score], None
         if self._score in COUNTED:
             right = (found.labels == found.predicted if kind.needs == "predicted" else found.in_top5)[0]  # type: ignore[index]
@@ -208,12 +278,17 @@ class Resampler:
             right = (found.labels == found.predicted).sum(0, dtype=np.int32)
         value = kind.sign * found.resampled(self._score, None)
         left_out = [kind.sign * self._left_out(found, blocks) for blocks in self._blocks]
-        return Measured(value, left_out, self._degrees, right, self._score in COUNTED, self._n_rows)
+        counted = self._score in COUNTED
+        return Measured(
+            value, left_out, self._degrees, right, counted, self._n_rows, self._n_telling, widening
+        )
 
     def fixed(self, value: float) -> Measured:
         """A score that no resample changes."""
         left_out = [np.full(blocks.max() + 1, value) for blocks in self._blocks]
-        return Measured(np.array([value]), left_out, self._degrees, None, False, self._n_rows)
+        return Measured(
+            np.array([value]), left_out, self._degrees, None, False, self._n_rows, self._n_telling
+        )
 
     def _left_out(self, found: Predictions, blocks: Array) -> Array:
         count = int(blocks.max()) + 1

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 import polars as pl
 
-from tunnelprobe.analysis.chance import chance_p, measure_chance
+from tunnelprobe.analysis.chance import below_chance_p, chance_p, measure_chance
+from tunnelprobe.analysis.folds import FoldChoice, widening
 from tunnelprobe.analysis.intervals import (
     ALPHA,
     FEWEST_GROUPS,
@@ -32,11 +34,15 @@ Row = dict[str, Any]
 
 _SCHEMA = {
     **dict.fromkeys(["gain_low", "gain_high", "chosen_low", "chosen_high", "pooled_score"], pl.Float64),
-    **dict.fromkeys(["tunnel_p", "chance_p", "chance_score"], pl.Float64),
+    **dict.fromkeys(["tunnel_p", "chance_p", "chance_score", "chosen_below_p", "any_below_p"], pl.Float64),
     **dict.fromkeys(["as_good_from", "as_good_to", "kept_groups", "kept_labels"], pl.Int64),
-    **dict.fromkeys(["fold_layers", "noise_note"], pl.String),
+    **dict.fromkeys(["fold_layers", "noise_note", "kept_caveat"], pl.String),
 }
 _LISTED = ("layer_index", "score", "probe_key", "beside", "store")
+_UNSCALED_FOLDS = (
+    "An earlier release ranked the rows of different folds against one another, which can lower a layer's "
+    "score by luck. The tests allow for that, and so can miss a tunnel. Run fit again."
+)
 
 
 class _UnusableError(Exception):
@@ -62,7 +68,7 @@ def judge_layers(
     rivals, seeds = max(len(layers) - 1, 1), seed_noise(layers)
     tail = ALPHA / 2 / (rivals if on_test else 1)
     gain = None if last is None else Pair(chosen, layers[last], seeds).interval(tail)
-    drop_p = min(Pair(layer, layers[last], seeds).p_value() for layer in layers[:last]) if last else None
+    drop_p = min(Pair(layer, layers[last], seeds).drop_p() for layer in layers[:last]) if last else None
     best = first = final = int(np.argmax([layer.value for layer in layers]))
 
     def as_good(row: int) -> bool:
@@ -77,21 +83,6 @@ def judge_layers(
     return LayerNoise(gain, (first, final), drop_p)
 
 
-class _FoldChoice:
-    """Each outer fold's best layer so far, by validation without its rows. A tie goes to the deeper."""
-
-    def __init__(self, first: Kept, sign: int) -> None:
-        count = len(first.fold_val_scores or ())
-        self.layers, self.pooled = np.zeros(count, int), first.predictions
-        self._best, self._sign = np.full(count, -np.inf), sign
-
-    def offer(self, index: int, kept: Kept) -> None:
-        merit = np.nan_to_num(self._sign * np.array(kept.fold_val_scores, float), nan=-np.inf)
-        better = merit >= self._best
-        self._best[better], self.layers[better] = merit[better], index
-        self.pooled = kept.predictions.where(better[kept.folds], self.pooled)
-
-
 @dataclass(frozen=True)
 class _Reading:
     """A curve's predictions, measured. `row` is what needs no test. Without `chance`, none can be made."""
@@ -100,6 +91,7 @@ class _Reading:
     layers: dict[int, Measured]
     by_folds: Measured | None = None
     chance: Measured | None = None
+    below_p: dict[int, float] = field(default_factory=dict)  # of the layers that score under chance
 
 
 @dataclass(frozen=True)
@@ -130,7 +122,12 @@ def add_noise(
     listed = (
         curves.select(*CURVE, *choice)
         .with_row_index("curve")
-        .join(probes.group_by(CURVE).agg(_LISTED), on=CURVE, nulls_equal=True, maintain_order="left")
+        .join(
+            probes.group_by(CURVE).agg(*_LISTED, "n_features"),
+            on=CURVE,
+            nulls_equal=True,
+            maintain_order="left",
+        )
         .join(
             cases[CASE].with_row_index("case"), on=CASE, how="left", nulls_equal=True, maintain_order="left"
         )
@@ -172,12 +169,17 @@ def _read_curve(curve: Row, intervals: bool) -> _Reading:
         if intervals and (count < FEWEST_GROUPS or effective_count(first.groups) < FEWEST_GROUPS / 2):
             intervals, few = False, "few" if count < FEWEST_GROUPS else "unequal"
             row["noise_note"] = f"the test rows' groups ({count}) are too {few} for an interval"
-    resampler, best = Resampler(score, first.predictions, first.groups), first
-    choice = _FoldChoice(first, SCORES[score].sign) if first.fold_val_scores and not on_test else None
+    unscaled = SCORES[score].needs == "scores" and not first.folds_on_one_scale
+    if unscaled:
+        row["kept_caveat"] = _UNSCALED_FOLDS
+    resampler = Resampler(score, first.predictions, first.groups, first.folds if unscaled else None)
+    best = first
+    choice = FoldChoice(first, score) if first.fold_val_scores and not on_test else None
     for place, index in enumerate(indices):
         kept = _read(curve, place, first) if place else first
         if intervals:
-            layers[index] = resampler.measure(kept.predictions)
+            factor = 1.0 if kept.folds is None else widening(kept.predictions, curve["n_features"][place])
+            layers[index] = resampler.measure(kept.predictions, factor)
             best = kept if layers[index].value == max(one.value for one in layers.values()) else best
         if choice:
             choice.offer(index, kept)
@@ -189,8 +191,16 @@ def _read_curve(curve: Row, intervals: bool) -> _Reading:
         return _Reading(row, {})
     if any(np.isnan(values).any() for one in layers.values() for values in one.left_out):
         return _Reading(row | {"noise_note": "the score rests on a single row or group, so no interval"}, {})
-    by_folds = resampler.measure(choice.pooled) if choice else None
-    return _Reading(row, layers, by_folds, measure_chance(resampler, best.predictions, score))
+    by_folds = None
+    if choice:
+        by_folds = resampler.measure(choice.pooled, max(layers[index].widening for index in choice.layers))
+    chance = measure_chance(resampler, best.predictions, score)
+    below_p = {
+        index: below_chance_p(_read(curve, place, first), score, layers[index].widening)
+        for place, index in enumerate(indices)
+        if layers[index].value < chance.value
+    }
+    return _Reading(row, layers, by_folds, chance, below_p)
 
 
 def _together(seeds: list[_Reading]) -> _Reading:
@@ -208,7 +218,9 @@ def _together(seeds: list[_Reading]) -> _Reading:
     shared = [index for index in seeds[0].layers if all(index in seed.layers for seed in seeds)]
     layers = {index: over_seeds([seed.layers[index] for seed in seeds]) for index in shared}
     by_folds = [seed.by_folds for seed in seeds if seed.by_folds]
-    return _Reading(row, layers, over_seeds(by_folds) if row["fold_layers"] else None, over_seeds(chances))
+    chosen = over_seeds(by_folds) if row["fold_layers"] else None
+    below_p = {index: median(seed.below_p.get(index, 1.0) for seed in seeds) for index in shared}
+    return _Reading(row, layers, chosen, over_seeds(chances), below_p)
 
 
 def _judge(reading: _Reading, curve: Row) -> tuple[Row, Measured | None]:
@@ -225,6 +237,8 @@ def _judge(reading: _Reading, curve: Row) -> tuple[Row, Measured | None]:
         "as_good_to": indices[noise.as_good[1]],
         "tunnel_p": noise.drop_p,
         "chance_p": chance_p(max(layers, key=lambda layer: layer.value), reading.chance),
+        "chosen_below_p": reading.below_p.get(curve["chosen_layer"], 1.0),
+        "any_below_p": min(reading.below_p.values(), default=1.0),
         "chance_score": sign * reading.chance.value + 0.0,
     }, chosen
 

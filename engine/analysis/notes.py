@@ -76,7 +76,7 @@ def note() -> pl.Expr:
                 no_alignment & (IS_ERROR | pl.col("id_score_name").is_in(ERRORS)),
                 "an error has no fixed scale, so no alignment",
             ),
-            say(no_alignment & pl.col("below_chance"), "a last layer is below chance, so no alignment"),
+            say(no_alignment & pl.col("negative_margin"), "a last layer is below chance, so no alignment"),
             say(no_alignment & by_classes, "no n_classes, so no alignment"),
             say(no_alignment, "the score at chance is not known, so no alignment"),
         ),

@@ -28,7 +28,9 @@ def onsets(measures: Measures) -> Iterator[str]:
         names, with_id = varying(runs), set(by_step(measures.cases.filter("is_id"), measures)["backbone"])
         for rows in runs.partition_by("backbone", *RECIPE):
             first = rows.row(0, named=True)
-            run = first["backbone"] + (f" ({recipe})" if (recipe := recipe_text(first, names)) else "")
+            run = first["backbone"] + (
+                f" ({recipe})" if (recipe := recipe_text(first, names, after=first["backbone"])) else ""
+            )
             yield " ".join(_sentences(run, rows, first["backbone"] in with_id))
     for lost in steps.join(measures.cases, on="backbone", how="anti").sort("run", "step").partition_by("run"):
         yield f"{lost['run'][0]} has no scores at {_listed(lost['step'], lost['step'].is_null())}."

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from tunnelprobe.analysis.bounds import COUNTED_ROWS, loosest_sign_test
+from tunnelprobe.analysis.claims import ONE_DRAW_OF_SHOTS
 from tunnelprobe.analysis.following import Asked
 from tunnelprobe.analysis.intervals import ALPHA, Measured, Pair, seed_noise
 from tunnelprobe.analysis.paired import holm
@@ -24,7 +25,7 @@ RANK_COLUMNS = (
     *("dataset", "backbone", "rank", "chosen_layer", "chosen_layer_name", "score", "score_low", "score_high"),
     *("difference", "difference_low", "difference_high", "p_value", "p_holm", "mean_rank", "n_datasets"),
     *("above_chance", "chosen_on", "val_score", "n_test", "n_seeds", "solver", "shots", "settings", *AIM),
-    *("contest", "note"),
+    *("contest", "caveats", "note"),
 )
 
 _PROBLEM = ["dataset", "target", "test_on"]
@@ -135,6 +136,8 @@ def _against_leader(rivals: pl.DataFrame, chosen: list[Measured | None]) -> pl.D
     else:
         p_values = _bounds(rivals, better, worse)
     p_values = (2 * tries[better] * p_values).clip(max=1)
+    if rivals.select(ONE_DRAW_OF_SHOTS.any()).item():
+        p_values = np.full_like(p_values, np.nan)
     others = rivals.height - 1
     tests = np.full((rivals.height, 4), np.nan)
     tests[1:, 2:] = np.stack([p_values[:others], holm(p_values)[:others]], axis=1)
@@ -166,10 +169,17 @@ def _note(rivals: pl.DataFrame, paired: bool) -> pl.Expr:
             paired and rivals["kept_labels"].n_unique() > 1,
             "the test rows are in another order, which widens the interval",
         ),
+        say(
+            rivals.select(ONE_DRAW_OF_SHOTS.any()).item() and not alone,
+            "one draw of the shots cannot show a winner, so no test (fit with --seeds 5)",
+        ),
         say(bool(other_train_rows(rivals)), "the probes were trained on different rows"),
         say(rivals["settings"].n_unique() > 1, "the probes' settings differ"),
         say(pl.col("chosen_on") == "test", "the layer is chosen on test, which flatters the score"),
-        say(pl.col("above_chance").not_(), "not above chance"),
+        pl.coalesce(
+            say(pl.col("below_chance"), "below chance"),
+            say(pl.col("above_chance").not_(), "not above chance"),
+        ),
         separator="; ",
         ignore_nulls=True,
     )

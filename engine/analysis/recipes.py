@@ -76,8 +76,12 @@ def dataset_text(row: Mapping[str, Any]) -> str:
     return f"{row['dataset']}" + (f", tested on {row['test_on']}" if row["test_on"] else "")
 
 
-def recipe_text(row: Mapping[str, Any], names: list[str]) -> str:
-    """Such as "age, ridge, 5 shots, seed 1", from those of the recipe's columns that are in `names`."""
+def recipe_text(row: Mapping[str, Any], names: list[str], after: str = "") -> str:
+    """Return words such as "age, ridge, 5 shots, seed 1", for the recipe's columns that are in `names`.
+
+    They come `after` a name, which may already say what control it is, as "resnet-untrained" does.
+    """
+    controls = (row.get("control") or "").split(", ")
     parts = {
         "target": row.get("target"),
         "task": row.get("task"),
@@ -88,6 +92,6 @@ def recipe_text(row: Mapping[str, Any], names: list[str]) -> str:
         "folds": row.get("folds") and f"{row['folds']} folds",
         "settings": row.get("settings"),
         "test_on": row.get("test_on") and f"tested on {row['test_on']}",
-        "control": row.get("control"),
+        "control": ", ".join(control for control in controls if control not in after),
     }
     return ", ".join(text for name, text in parts.items() if name in names and text)

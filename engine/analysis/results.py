@@ -24,10 +24,15 @@ Tables = TableSource | Sequence[TableSource]
 
 _NAMES = ["backbone", "dataset", "layer", "id_dataset", "last_layer"]
 _TEXT = [*_NAMES, "solver", "settings", "backbone_id", "probe_key", "store"]
-_LATER_TEXT = [*(name for name in AIM if name != "folds"), "solver_settings", "train_rows", "test_rows"]
+_LATER_TEXT = [
+    *(name for name in AIM if name != "folds"),
+    *("solver_settings", "train_rows", "test_rows", "caveats"),
+]
 _LATER_INTEGERS = ["folds", "n_groups"]
-_INTEGERS = ["layer_index", "n_classes", "n_train", "n_test", "n_layers", "shots", "seed"]
-_SCORES = ["accuracy", "val_accuracy", "score", "val_score", "chance"]
+_INTEGERS = ["layer_index", "n_features", "n_classes", "n_train", "n_test", "n_layers", "shots", "seed"]
+_SCORES = ["accuracy", "val_accuracy", "score", "val_score", "val_loss", "chance"]
+_NEWEST = ["caveats", "val_loss"]  # `fit` began to write these together
+_ADDED = ["beside", "plain", "share_right"]
 _LATER = [name for name in PROBE_COLUMNS if name in LATER_COLUMNS]
 _FIRST = [name for name in PROBE_COLUMNS if name not in LATER_COLUMNS]
 
@@ -39,7 +44,8 @@ class Results:
     """`probes` has a row per curve and layer, in order; `variables` has a row per backbone.
 
     Added to `probes`: `is_id`; `last_index`, the backbone's last layer (null if it was not probed);
-    `place`, a layer's depth from 1; `depth`, the number of places; and `beside`, the table's own store.
+    `place`, a layer's depth from 1; `depth`, the number of places; `beside`, the table's own store; and
+    `share_right`, a probe's plain accuracy whatever its score.
     `joined` has the probes of layers side by side, which lie on no curve. Each step of a training is a
     backbone here, and `steps` leads from its name to its `run` and `step`.
     """
@@ -83,7 +89,7 @@ def read_results(sources: Tables, id: str | None, asked: Asked) -> Results:
     elif (clash := _varying(probes, ["backbone"], "id_dataset")) is not None:
         raise InputError(f'the backbone "{clash["backbone"]}" has two ID datasets. Name one with --id.')
 
-    extra = [c for c in probes.columns if c not in (*PROBE_COLUMNS, *_TEXT, *_INTEGERS, "beside", "plain")]
+    extra = [c for c in probes.columns if c not in (*PROBE_COLUMNS, *_TEXT, *_INTEGERS, *_ADDED)]
     extra = [name for name in extra if not ("step" in probes and name in MONITORED)]
     flat = [c.name for c in probes[extra] if not c.dtype.is_nested() and c.count()]
     by_backbone = composed(probes[["backbone", *flat]]).group_by("backbone")
@@ -119,7 +125,7 @@ def _read_one(source: TableSource, asked: Asked, renamed: dict[str, str]) -> pl.
         raise InputError(f'{where} has no column "{measured}". {suggest(measured, table.columns)}')
     if "layer" not in table.columns and "layer_index" not in table.columns:
         raise InputError(f'{where} has no column "layer" or "layer_index". Add one, in depth order.')
-    moved = {name: variable_column(name, table.columns) for name in _LATER if name in table and not ours}
+    moved = {name: variable_column(name, table.columns) for name in _variables_named_as_columns(table)}
     table, given = table.rename(moved), [moved.get(name, name) for name in table.columns]
     renamed |= {new: old for old, new in moved.items()}
     if "backbone" not in given:
@@ -147,13 +153,16 @@ def _read_one(source: TableSource, asked: Asked, renamed: dict[str, str]) -> pl.
     if "layer_index" not in given:
         table = _number_layers(table, where)
     if ours:
-        table = follow_own(table, asked, where)
+        table = table.with_columns(numbers(table, "val_loss", where))
+        accuracy = pl.col("accuracy").cast(pl.Float64, strict=False)
+        table = follow_own(table, asked, where).with_columns(share_right=accuracy)
     else:
         column, replaces = moved.get(measured, measured), measured != "accuracy" and "accuracy" in given
         table = follow_plain(
             table.with_columns(table[column].alias(measured)), asked, measured, where, replaces
         )
         table = table if replaces else table.drop(column)
+        table = table.with_columns(share_right=pl.lit(None, pl.Float64))
     if not table["score"].count():
         raise InputError(f'{where}: the column "{measured}" is empty. Fill it in, or name another.')
     if (empty := table.filter(pl.col("score").is_null())).height:
@@ -164,6 +173,15 @@ def _read_one(source: TableSource, asked: Asked, renamed: dict[str, str]) -> pl.
             f"{first['dataset']} ({first['backbone']}{step}). Rows left out for that: {empty.height}."
         )
     return table.drop("accuracy", "val_accuracy", strict=False)
+
+
+def _variables_named_as_columns(table: pl.DataFrame) -> list[str]:
+    """Return the columns that are a backbone's variables, though `fit` has since taken their names."""
+    if not has_aim(table):
+        return [name for name in _LATER if name in table]
+    newest = [name for name in _NEWEST if name in table]
+    written_by_fit = "test_rows" in table
+    return newest if written_by_fit and newest != _NEWEST else []
 
 
 def _check_cells(table: pl.DataFrame, layer: str, where: str, *, ours: bool) -> None:
@@ -242,7 +260,9 @@ def _drop_repeats(probes: pl.DataFrame) -> pl.DataFrame:
     if repeats.is_empty():
         return probes
     first = repeats.join(repeats.head(1), on=keys, how="semi", nulls_equal=True)
-    differing = [c.name for c in first if c.name not in (*PROBE_COLUMNS, "beside") and c.n_unique() > 1]
+    differing = [
+        c.name for c in first if c.name not in (*PROBE_COLUMNS, "beside", "share_right") and c.n_unique() > 1
+    ]
     noun = "accuracies" if first["score_name"][0] == "accuracy" else "scores"
     hint = f" They differ in {', '.join(differing)}." if differing else ""
     raise InputError(

@@ -1,12 +1,14 @@
 """Tunnel metrics for each backbone and OOD set: the paper's, and beside them what survives noise."""
 
 import logging
+import math
 from dataclasses import dataclass
 from itertools import compress
 from typing import Literal
 
 import polars as pl
 
+from tunnelprobe.analysis.caveats import all_caveats
 from tunnelprobe.analysis.claims import CLAIM_COLUMNS, add_claims, claims_over_datasets
 from tunnelprobe.analysis.curves import mean_curves, mean_of_seeds, tunnel_columns
 from tunnelprobe.analysis.following import Asked
@@ -19,6 +21,7 @@ from tunnelprobe.analysis.results import Results, Tables, as_list, read_results
 from tunnelprobe.analysis.sameness import mixed_rows
 from tunnelprobe.analysis.scales import CHANCE, GAIN_UNIT, IS_ACCURACY, SIGN, share_of_best
 from tunnelprobe.analysis.summary import mean_intervals, strength
+from tunnelprobe.columns import CAVEAT_SEPARATOR
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import choice
@@ -35,7 +38,7 @@ METRIC_COLUMNS = (
     *("best_layer_name", "best_accuracy", "last_layer_index", "last_accuracy"),
     *("chosen_layer", "chosen_layer_name", "chosen_on", "chosen_accuracy", "chosen_val_accuracy"),
     *("gain", "gain_low", "gain_high", "gain_significant", "as_good_from", "as_good_to"),
-    *("n_layers", "n_test", "id_dataset", "settings", *AIM, *LATER_METRICS, "note"),
+    *("n_layers", "n_test", "id_dataset", "settings", *AIM, *LATER_METRICS, "caveats", "note"),
 )
 
 _logger = logging.getLogger(__name__)
@@ -114,7 +117,9 @@ def metrics(
 
 def layer_table(results: Results, *, pool_seeds: bool) -> pl.DataFrame:
     probes = mean_of_seeds(results.probes) if pool_seeds else results.probes
-    return with_variables(mean_curves(probes).drop("place", "last_index"), results)
+    caveats = probes.group_by(RUN).agg(all_caveats())
+    table = mean_curves(probes).join(caveats, on=RUN, how="left", nulls_equal=True, maintain_order="left")
+    return with_variables(table.drop("place", "last_index"), results)
 
 
 def metrics_table(measures: Measures, *, by_backbone: bool, pool_seeds: bool) -> pl.DataFrame:
@@ -179,12 +184,12 @@ def _derive(table: pl.DataFrame, results: Results) -> pl.DataFrame:
     last, chosen = pl.col("last_score"), pl.coalesce("pooled_score", "chosen_score")
     margin, id_margin = last - pl.col("chance"), pl.col("id_margin")
     # Two scores below chance would multiply to a good one. Only the paper's accuracy is left to do so.
-    below_chance = ((margin < 0) | (id_margin < 0)) & ~(IS_ACCURACY & pl.col("id_is_accuracy"))
+    negative_margin = ((margin < 0) | (id_margin < 0)) & ~(IS_ACCURACY & pl.col("id_is_accuracy"))
     return table.with_columns(
         retained=pl.when(pl.col("n_layers") > 1, last >= 0).then(100 * share_of_best(last, pl.col("peak"))),
         pearson=pl.when(pl.col("n_shared") > 2, ~pl.col("flat"), ~pl.col("id_flat")).then("pearson"),
-        alignment=pl.when(~below_chance).then(id_margin * margin),
-        below_chance=below_chance,
+        alignment=pl.when(~negative_margin).then(id_margin * margin),
+        negative_margin=negative_margin,
         chosen_score=chosen,
         gain=GAIN_UNIT * (SIGN * chosen - SIGN * last),
         gain_low=GAIN_UNIT * pl.col("gain_low"),
@@ -192,6 +197,9 @@ def _derive(table: pl.DataFrame, results: Results) -> pl.DataFrame:
         gain_significant=pl.col("gain_low") > 0,
         last_layer_index="last_index",
         n_groups=pl.coalesce("kept_groups", "n_groups"),
+        caveats=pl.concat_str(
+            "caveats", "kept_caveat", separator=CAVEAT_SEPARATOR, ignore_nulls=True
+        ).replace("", None),
     ).with_columns(
         *(
             pl.when(IS_ACCURACY).then(f"{which}_score").alias(f"{which}_accuracy")
@@ -214,6 +222,9 @@ def _per_curve(probes: pl.DataFrame) -> pl.DataFrame:
         validated=validated,
         choice=SIGN * pl.when(validated).then("val_score").otherwise(score),
     )
+    # A tie goes to the lower held-out loss, and then to the deepest: no tunnel without cause.
+    tied = pl.col("choice") == pl.col("choice").max().over(CURVE)
+    probes = probes.with_columns(tie_loss=pl.when(tied).then(pl.col("val_loss").fill_null(math.inf)))
     id_rows = probes.filter("is_id")
     id_curves = id_rows.group_by("id_run").agg(
         id_last=score.filter(at_last).first(),
@@ -224,12 +235,13 @@ def _per_curve(probes: pl.DataFrame) -> pl.DataFrame:
     id_layers = id_rows.select("id_run", index, id_merit=merit)
     probes = probes.join(id_layers, on=["id_run", "layer_index"], how="left", maintain_order="left")
     best = merit == merit.max()
-    chosen = pl.col("choice") == pl.col("choice").max()  # a tie goes to the deepest: no tunnel without cause
+    chosen = pl.col("tie_loss") == pl.col("tie_loss").min()
     table = probes.group_by(CURVE, maintain_order=True).agg(
         pl.col("is_id", "id_dataset", "id_run", "id_note", "last_index", "depth", "validated").first(),
         pl.col("n_test", "n_train", "n_groups", "train_rows", "test_rows").max(),
         pl.col("^(n_seeds|seed_variance)$").filter(chosen).last(),
         pl.col("chance").min(),
+        all_caveats(),
         indices=index,
         n_layers=pl.len().cast(pl.Int64),
         n_unconverged=(pl.col("converged").cast(pl.String) == "false").sum()
@@ -263,6 +275,7 @@ def per_backbone(table: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
     tested = pl.col("gain_significant").count() > 0
     counts = table.group_by(RUN).agg(
         pl.col("id_dataset").first(),
+        all_caveats(),
         n_significant=pl.when(tested).then(pl.col("gain_significant").sum().cast(pl.Int64)),
         note=pl.format("{}: {}", "dataset", "note").drop_nulls().str.join(". ").replace("", None),
     )
@@ -271,5 +284,5 @@ def per_backbone(table: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
         means = means.join(other, on=RUN, how="left", nulls_equal=True, maintain_order="left")
     means = means.with_columns(strength=strength(pl.col("retained")))
     first = ["backbone", *SOLVING[:3], "n_datasets", "strength", "tunnel_start", "tunnel_share"]
-    last = ["settings", *AIM, "note"]
+    last = ["settings", *AIM, "caveats", "note"]
     return means.select(*first, pl.exclude(*first, *last), *last)

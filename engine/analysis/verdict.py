@@ -81,8 +81,7 @@ def verdict(measures: Measures) -> Verdict:
 
 
 def _run_text(row: Row, names: list[str]) -> str:
-    named_so = row["control"] is not None and row["control"] in row["backbone"]
-    recipe = recipe_text(row, [name for name in names if not (name == "control" and named_so)])
+    recipe = recipe_text(row, names, after=row["backbone"])
     return f"{row['backbone']} ({recipe})" if recipe else str(row["backbone"])
 
 
@@ -110,6 +109,8 @@ def _tunnel_text(row: Row, run: str) -> str:
             return f"{run} has no tunnel: no earlier layer scores better than its last."
         case claims.CONTROL:
             why = "it is a control."
+        case claims.BELOW_CHANCE:
+            why = "its probes are below chance: their answers run against the labels."
         case claims.AT_CHANCE if row["above_chance"]:
             why = "where an earlier layer beats the last, the probes are not clearly above chance."
         case claims.AT_CHANCE:
@@ -146,7 +147,7 @@ def _counts(backbones: pl.DataFrame) -> Iterator[str]:
         text = f"Backbones with a tunnel{f' ({recipe})' if recipe else ''}: {claimed} of {part.height}."
         if counts:
             text += f" The others: {', '.join(f'{count} {name}' for name, count in counts.items())}."
-        if (measured := part.filter(~pl.col("verdict").is_in([claims.CONTROL, claims.AT_CHANCE]))).height:
+        if (measured := part.filter(~pl.col("verdict").is_in(claims.WITHOUT_STRENGTH))).height:
             text += f" By the paper's rule: {strength_counts(measured)}."
         yield text
 

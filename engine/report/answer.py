@@ -63,7 +63,8 @@ def _as_good(row: Row) -> str:
 
 
 def _card(row: Row, apart: list[str]) -> Html:
-    run = ", ".join(filter(None, [row["backbone"] if "backbone" in apart else "", recipe_text(row, apart)]))
+    backbone = row["backbone"] if "backbone" in apart else ""
+    run = ", ".join(filter(None, [backbone, recipe_text(row, apart, after=backbone)]))
     name = row["score_name"]
     facts, gain = {f"Test {SCORES[name].words}": score_text(name, row["chosen_score"])}, None
     if row["gain"] is not None and not stays_at_last(row):

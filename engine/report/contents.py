@@ -74,7 +74,7 @@ def _curves(findings: Findings) -> Iterator[Chart]:
     probes, seeds = findings.mean_probes, comparing.over_seeds(findings.mean_probes)
     apart = varying(probes)
     runs = [
-        (rows["backbone"][0], recipe_text(rows.row(0, named=True), apart), rows)
+        (rows["backbone"][0], recipe_text(rows.row(0, named=True), apart, after=rows["backbone"][0]), rows)
         for rows in probes.sort(in_order(*RUN), nulls_last=True, maintain_order=True).partition_by(RUN)
     ]
     if len(runs) <= _MOST_IN_FULL:

@@ -93,9 +93,8 @@ def listed(facts: Mapping[str, object]) -> Html:
 
 
 def with_recipe(name: str, row: Row, names: list[str]) -> str:
-    recipe = recipe_text(row, names)
-    said = names == ["control"] and name.endswith(recipe)  # as "resnet-untrained" does
-    return f"{name} ({recipe})" if recipe and not said else name
+    recipe = recipe_text(row, names, after=name)
+    return f"{name} ({recipe})" if recipe else name
 
 
 def headed(names: Sequence[str]) -> Columns:

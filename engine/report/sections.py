@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from tunnelprobe.analysis.claims import TUNNEL
+from tunnelprobe.analysis.claims import TUNNEL, WITHOUT_STRENGTH
 from tunnelprobe.analysis.recipes import CURVE, varying
 from tunnelprobe.analysis.scales import ACCURACIES, ERRORS, capital, score_words
 from tunnelprobe.report.answer import score_cell
@@ -27,7 +27,9 @@ _MOST_SHOWN = 3  # figures of a training; the others are folded away
 
 
 def _badge(row: Row) -> Html:
-    """Coloured only where a tunnel is claimed."""
+    """Coloured only where a tunnel is claimed, and left out where a drop could not be one."""
+    if row["verdict"] in WITHOUT_STRENGTH:
+        return Html("–")
     return tag("span", row["strength"], class_=f"badge {row['strength'] if row['verdict'] == TUNNEL else ''}")
 
 

@@ -47,7 +47,7 @@ def _probes(findings: Findings) -> Html:
     aims = _aims(probes)
     recipes = probes.with_columns(failed=failed.cast(pl.Int64)).group_by(*aims, "solver", "shots", "settings")
     rows = recipes.agg(
-        seeds=pl.col("seed").drop_nulls().unique().sort().cast(pl.String).str.join(", ").replace("", None),
+        seeds=pl.col("seed").drop_nulls().n_unique().replace(0, None),
         n_probes=pl.len(),
         failed=pl.when(pl.col("failed").count() > 0).then(pl.col("failed").sum()),
     )
