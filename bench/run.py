@@ -13,6 +13,7 @@ _MODULES = {
     "extract": "extraction",
     "cache": "storage",
     "metrics": "metrics",
+    "claims": "claims",
     "kernels": "kernels",
     "monitor": "monitor",
 }

@@ -191,6 +191,24 @@ def metrics(
 
 
 @bench.command()
+def claims(
+    draws: Annotated[
+        int, typer.Option(metavar="N", help="Made-up datasets for each score and design.")
+    ] = 200,
+    scores: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="Of accuracy, auroc, average_precision and r2.")
+    ] = None,
+    designs: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="Of split, folds, groups and shots.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Seed of the datasets.")] = 0,
+    json: Json = False,
+) -> None:
+    """How often metrics and rank claim a false tunnel or winner, and how often their intervals hold."""
+    _run("claims", json, draws=draws, scores=scores, designs=designs, seed=seed)
+
+
+@bench.command()
 def kernels(device: Device = "auto", json: Json = False) -> None:
     """Each kernel beside its torch twin."""
     _run("kernels", json, device=device)
