@@ -113,9 +113,11 @@ def _select_and_fit(optimizer: Optimizer, options: LogisticOptions) -> tuple[Ten
     batch, aim, labels = optimizer.batch, optimizer.batch.aim, optimizer.batch.labels("train")
     weights = batch.row_weights(labels, np.ones(labels.shape, bool), bool(options.class_weight))
     all_rows, columns = RowWeights(batch, "train", labels, weights), {}
+    label_l2 = None
     if batch.n_folds or batch.n_rows("val"):
         choice, passes = _select(optimizer, options, all_rows)
         l2, start = choice.l2, choice.points
+        label_l2 = choice.label_l2
         columns["val_score"] = -np.log(choice.accuracy) if aim.score == "log_loss" else choice.accuracy
         columns["val_loss"] = choice.loss
         columns["l2_at_edge"] = np.vectorize(at_edge, excluded=[1])(l2, options.grid)
@@ -125,7 +127,9 @@ def _select_and_fit(optimizer: Optimizer, options: LogisticOptions) -> tuple[Ten
         optimizer.pose(all_rows)
         l2, passes = np.full(batch.folds.shape[:2], unselected_penalty(options.grid)), 0 * optimizer.passes
         start = Path(optimizer, options.max_iterations).start_for(float(l2[0, 0]), passes == 0)
-    final = optimizer.finish(l2.repeat(aim.n_labels, 1), start, Goal(TOLERANCE, options.max_iterations))
+    if label_l2 is None:
+        label_l2 = l2.repeat(aim.n_labels, 1)
+    final = optimizer.finish(label_l2, start, Goal(TOLERANCE, options.max_iterations))
     gap, iterations, loss, passes = np.reshape(
         [final.gap, final.iterations, final.loss, passes + optimizer.passes], (4, -1, aim.n_labels)
     )

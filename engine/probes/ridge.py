@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.probes.batch import Batch, Scaling
+from tunnelprobe.probes.label_penalties import LEAST_GAIN, typical_penalty
 from tunnelprobe.probes.memory import Needs, Shape
 from tunnelprobe.probes.sampling import Indices
 from tunnelprobe.probes.scoring import Affine, Columns, Solution, condensed, judge, linear_solution
@@ -147,16 +148,38 @@ class _Validation:
                 self._errors[number].index_add_(1, places, errors.where(mask, 0).sum((2, 3)))
 
     def choose(self) -> tuple[Indices, Columns]:
-        """Each probe's best penalty, by its place in the grid. A tie goes to the lower squared error."""
-        aim, (outputs, errors) = self._batch.aim, to_host(self._outputs, self._errors)
+        """Return each label's penalty, as (probes, labels) places in the grid, and the probes' scores.
+
+        A probe's labels share the penalty of its best score, where a tie goes to the lower squared error.
+        They get their own as label_penalties.py describes.
+        """
+        aim = self._batch.aim
+        outputs, errors = to_host(self._outputs, self._errors)
+        errors = np.nan_to_num(errors, nan=np.inf).reshape(len(errors), -1, aim.n_labels)
         judged = [judge(aim, one, self._labels, probabilistic=False) for one in outputs]
-        merits = SCORES[aim.score].sign * np.array([one["val_score"] for one in judged], float)
-        merits, errors = np.nan_to_num(merits, nan=-np.inf), errors.reshape(*merits.shape, -1).sum(2)
-        best = np.where(merits == merits.max(0), np.nan_to_num(errors, nan=np.inf), np.inf).argmin(0)
+        merits = np.array([self._merits(one) for one in judged])
+        best = np.where(merits == merits.max(0), errors.sum(2), np.inf).argmin(0)
         columns = {name: [judged[at][name][probe] for probe, at in enumerate(best)] for name in judged[0]}
+        places = best[:, None].repeat(aim.n_labels, axis=1)
+
+        if aim.n_labels > 1:
+            can_choose = (self._labels == 0).any(2) & (self._labels == 1).any(2)
+            own = np.where(can_choose.reshape(places.shape), errors.argmin(0), places)
+            mixed = np.take_along_axis(outputs, own.reshape(1, *outputs.shape[1:3], 1, 1), 0)[0]
+            parted = judge(aim, mixed, self._labels, probabilistic=False)
+            for probe in np.flatnonzero(self._merits(parted) > merits.max(0) + LEAST_GAIN):
+                places[probe] = own[probe]
+                for name, values in parted.items():
+                    columns[name][probe] = values[probe]
+
         n_cells = is_known(self._labels).reshape(len(best), -1).sum(1)
-        mean_errors = errors[best, np.arange(len(best))] / np.maximum(n_cells, 1)
-        return best, columns | {"val_loss": mean_errors.tolist()}
+        total_errors = np.take_along_axis(errors, places[None], 0)[0].sum(1)
+        return places, columns | {"val_loss": (total_errors / np.maximum(n_cells, 1)).tolist()}
+
+    def _merits(self, judged: Columns) -> Array:
+        """Return each probe's score, turned so that higher is better. One that is undefined is the worst."""
+        merits = SCORES[self._batch.aim.score].sign * np.array(judged["val_score"], float)
+        return np.asarray(np.nan_to_num(merits, nan=-np.inf))
 
 
 def needs(shape: Shape, options: RidgeOptions, device: torch.device) -> Needs:
@@ -175,14 +198,16 @@ def solve(batch: Batch, options: RidgeOptions) -> Solution:
         "converged": [True] * len(batch),
         "l2": [unselected_penalty(options.grid)] * len(batch),
     }
+    l2 = np.full((len(batch), batch.aim.n_labels), unselected_penalty(options.grid))
     if batch.n_folds or batch.n_rows("val"):
         validation = _Validation(batch, scaling, grid)
         for own, fold in ((own, fold) for own in sets for fold in validation.folds):
             validation.add(factors_for(own, fold), own, fold)
-        best, scores = validation.choose()
-        columns |= scores | {"l2": [grid[place] for place in best]}
-        columns["l2_at_edge"] = [at_edge(l2, options.grid) for l2 in columns["l2"]]
-    l2 = np.repeat(columns["l2"], batch.aim.n_labels).reshape(len(batch.matrices), -1)
+        places, scores = validation.choose()
+        l2 = np.array(grid, float)[places]
+        columns |= scores | {"l2": typical_penalty(l2).tolist()}
+        columns["l2_at_edge"] = [at_edge(typical, options.grid) for typical in columns["l2"]]
+    l2 = l2.reshape(len(batch.matrices), -1)
     parts = [factors_for(own, None).affine(l2[:, own].repeat(batch.n_classes, 1)) for own in sets[::-1]]
     lines = np.concatenate(sets[::-1]).argsort()[:, None] * batch.n_classes + np.arange(batch.n_classes)
     order = to_device(lines.ravel(), batch.device)

@@ -9,6 +9,7 @@ Arrays are (matrices, probes). A probe's labels, and each label's folds, are nei
 scored together. "Accuracy" here is whichever score was asked for, from 0 to 1: `exp(−loss)` for a loss.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from tunnelprobe.devices import to_device, to_host
 from tunnelprobe.probes.features import Features, RowWeights
+from tunnelprobe.probes.label_penalties import LEAST_GAIN, LabelPenalties, typical_penalty
 from tunnelprobe.probes.lbfgs import Mask, Minimum, Referee, Values
 from tunnelprobe.probes.objective import measure, split
 from tunnelprobe.probes.optimizer import WEAK, Goal, Optimizer
@@ -82,6 +84,7 @@ class Choice:
     loss: Values  # the mean over held-out labels
     error: Values  # the share of held-out labels that it misses
     points: Tensor  # of every fold
+    label_l2: Values | None = None  # (matrices, probes × labels), where labels may have their own
 
 
 class _Search:
@@ -100,6 +103,7 @@ class _Search:
         self.seen: dict[float, Values] = {}
         self._scouted: Values | None = None  # the strongest penalty's accuracy, if it was solved only roughly
         self._scout: list[tuple[float, Tensor]] = []  # that penalty, and its points
+        self._labels = LabelPenalties(optimizer, held) if self._aim.n_labels > 1 else None
 
     def _pooled(self, values: Values | Mask) -> Values:
         return np.asarray(values.reshape(*self._shape, -1).sum(2, dtype=np.float64))
@@ -173,6 +177,7 @@ class _Search:
         referee = None if self._full else self._referee(l2)
         minimum = path.advance(l2, self._columns(walking), _CLOSE, referee)
         ((accuracy, loss, error),) = self._score(features, [minimum.points], walking)
+        self._offer_to_labels(l2, minimum.points, walking)
         better = walking & self._beats(accuracy, loss)
         if better.any():
             taken = to_device(self._columns(better), best.points.device)[..., None, None]
@@ -181,6 +186,40 @@ class _Search:
             best.points = minimum.points.where(taken, best.points)
         self.seen[l2], self._highest = accuracy, np.maximum(self._highest, accuracy * walking)
         return minimum, error
+
+    def _offer_to_labels(self, l2: float, points: Tensor, probes: Mask) -> None:
+        if self._labels is not None:
+            self._labels.offer(l2, points, probes.repeat(self._aim.n_labels, axis=1))
+
+    def _walk_labels(self, path: Path, last: float, weaker: tuple[float, ...], probes: Mask) -> None:
+        """Go on down with those labels of the `probes` whose loss was still falling at the `last` penalty."""
+        if self._labels is None:
+            return
+        path = copy.copy(path)  # other probes go on from where it stands
+        for l2 in weaker:
+            falling = probes.repeat(self._aim.n_labels, axis=1) & (self._labels.l2 == last)
+            if not falling.any():
+                return
+            self._labels.offer(l2, path.advance(l2, self._labels.columns(falling), _CLOSE).points, falling)
+            last = l2
+
+    def part_labels(self) -> None:
+        """Give a probe's labels their own penalties, if that gains on the held-out rows."""
+        if self._labels is None or len(self.seen) + len(self._scout) < 2:
+            return
+        best = self.best
+        shared_l2 = best.l2.repeat(self._aim.n_labels, axis=1)
+        own_l2, points = self._labels.chosen(shared_l2, best.points)
+        features = self._optimizer.features_for(own_l2.min())
+        ((accuracy, loss, error),) = self._score(features, [points], np.ones(self._shape, bool))
+        gains = accuracy > best.accuracy + LEAST_GAIN
+        best.accuracy[gains] = accuracy[gains]
+        best.loss[gains] = loss[gains]
+        best.error[gains] = error[gains]
+        parted = gains.repeat(self._aim.n_labels, axis=1)
+        best.points = self._labels.points_or(best.points, points, parted)
+        best.label_l2 = np.where(parted, own_l2, shared_l2)
+        best.l2 = typical_penalty(best.label_l2.reshape(*self._shape, -1))
 
     def _promising(self, points: Tensor, accuracy: Values, weaker: tuple[float, ...], probes: Mask) -> Mask:
         optimizer = self._optimizer
@@ -203,6 +242,7 @@ class _Search:
             top, penalties = penalties[0], penalties[1:]
             points = path.advance(top, self._columns(walking), _ROUGH).points
             self._scout = [(top, points)]
+            self._offer_to_labels(top, points, walking)
             self._scouted = self._score(self._optimizer.features_for(top), [points], walking)[0][0]
         by_heart = np.full(self._shape, -1.0)  # the last penalty's accuracy, if it had learnt its rows
         for number, l2 in enumerate(penalties, start=1):
@@ -212,10 +252,13 @@ class _Search:
                 continue
             accuracy = self.seen[l2]
             learnt = self._pooled(minimum.unsure) / self._each <= np.maximum(error, 0.01) / 10
+            was_walking = walking.copy()
             walking &= accuracy > by_heart + _GAIN
             by_heart = np.where(learnt, accuracy, -1)
             if (stalled := walking & ~learnt & (accuracy <= before + _GAIN)).any():
                 walking &= ~stalled | self._promising(minimum.points, accuracy, weaker, stalled)
+            if (ended := was_walking & ~walking).any():
+                self._walk_labels(path, l2, weaker, ended)
             if not walking.any():
                 return
 
@@ -234,4 +277,5 @@ def choose_penalty(optimizer: Optimizer, held: RowWeights, options: LogisticOpti
     down, up = (options.grid, ()) if options.grid else (WIDEST_GRID[top:], WIDEST_GRID[:top])
     search.walk_down(down)
     search.walk_up(down[0], up)
+    search.part_labels()
     return search.best

@@ -24,7 +24,7 @@ class PenaltyOptions(Options):
 
     l2: Annotated[
         float | str | Sequence[float] | None,
-        Option(PENALTIES, "Penalties to choose from. Default: 1 to 1e-4, extended as needed."),
+        Option(PENALTIES, "Penalties to choose from. Default: 1 to 1e-7, and up to 1000 if needed."),
     ] = None
 
 
