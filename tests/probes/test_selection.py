@@ -198,7 +198,9 @@ def test_imported_copies_are_found_across_chunks_and_need_every_layer_alike(
             writing, "write_rows", lambda *given: {} if given[3] == "digests" else write(*given)
         )
     train = {name: rows[order] for name, rows in layers.items()}
-    import_features(tmp_path / "c.zarr", "data", train=train, test=layers, store=store)
+    import_features(
+        tmp_path / "c.zarr", "data", train=train, test=layers | {"fine": data.train + 1}, store=store
+    )
     assert (tmp_path / "c.zarr/data/train/digests").exists() == digests
     assert np.array_equal(
         sample_of(tmp_path / "c.zarr").original, np.unique(order, return_index=True)[1][order]
@@ -227,7 +229,7 @@ def test_two_shots_converge_under_the_weakest_penalties(tmp_path, l2):
 
 def test_a_descent_that_rounding_ends_does_not_ask_for_more_iterations(tmp_path, monkeypatch):
     monkeypatch.setattr(logistic, "TOLERANCE", 1e-30)
-    with pytest.warns(TunnelprobeWarning, match="rounding ended their descent") as caught:
+    with pytest.warns(TunnelprobeWarning, match="Rounding in float32 ended the descent") as caught:
         row = row_of(make_data().write(tmp_path / "c.zarr"), l2=0.01, max_iterations=20_000)
     assert row["iterations"] < 1000
     assert not any("Raise --max-iterations" in str(warning.message) for warning in caught)
