@@ -39,7 +39,7 @@ def decode_exactly(data: bytes, source: object) -> str:
     candidates = _ENCODINGS + _OTHER_CODE_PAGES
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=candidates, compat_names=False)
     problem = f"{source} is not text in UTF-8 or UTF-16, nor clearly in Windows-1252. Save it as UTF-8."
-    if found["encoding"] in _OTHER_CODE_PAGES:
+    if found["encoding"] in _OTHER_CODE_PAGES and not data.isascii():  # ASCII is the same in them all
         raise InputError(problem)
     try:
         text = data.decode(found["encoding"] or "utf-8")

@@ -16,6 +16,7 @@ OTHER = [
     "path;label\n犬の写真;0.25\nÉÉ;ÉÉ\n犬の写真;犬の写真\nx;x",
     "path\nقطة\nقطة\npets\nlayer1.0",
 ]
+COLOURED = "path,label\np0.png,\x1b[32mbeagle\x1b[0m\np1.png,pug\np2.png,toy poodle\n"
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
@@ -32,7 +33,7 @@ def test_an_accent_at_the_very_end_of_a_long_file_counts(encoding):
     assert decode_text(text.encode(encoding), "t.csv") == text
 
 
-@pytest.mark.parametrize("text", ["", "a,b\n1,2\x1a", "a \x1b[31mred\x1b[0m word", "x~{ab~}+AGE-"])
+@pytest.mark.parametrize("text", ["", "a,b\n1,2\x1a", "a \x1b[31mred\x1b[0m word", "x~{ab~}+AGE-", COLOURED])
 def test_plain_text_stays_as_it_is_and_gets_no_note(text, caplog):
     with caplog.at_level("INFO", "tunnelprobe"):
         assert decode_text(text.encode(), "t.csv") == text

@@ -1,9 +1,11 @@
 """A table's columns as text, which is how they are kept, and which of them an option names."""
 
-import io
+import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -35,17 +37,52 @@ def read_cells(
 def _read_json(path: Path) -> pl.DataFrame:
     """Read a list of objects, or one object a line. Either form is published under either suffix."""
     check_table_file(path)
-    text = decode_text(path.read_bytes(), path).strip()
-    read = pl.read_json if text.startswith("[") else pl.read_ndjson
+    text = decode_text(path.read_bytes(), path)
     remedy = "Write one JSON object a line, or one list of them."
-    try:
-        table = read(io.BytesIO(text.encode()), infer_schema_length=None)
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{path} cannot be read ({cause}). {remedy}") from error
+    is_one_list = text.lstrip().startswith("[")
+    rows = []
+    for number, part in enumerate([text] if is_one_list else text.split("\n")):
+        try:
+            if is_one_list:
+                rows = json.loads(part)
+            elif part.strip():
+                rows.append(json.loads(part))
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {number + error.lineno}: {error.msg}. {remedy}") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} cannot be read ({error}). {remedy}") from error
+    if not any(rows) or not all(isinstance(row, dict) for row in rows):
+        raise InputError(f"{path} holds no table. {remedy}")
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = (_json_column(name, [row.get(name) for row in rows]) for name in names)
+    table = pl.DataFrame([column for column in columns if column is not None])
     if table.is_empty():
-        raise InputError(f"{path} has no rows. {remedy}")
+        raise InputError(f"{path} holds only nested objects. {remedy}")
     return table
+
+
+def _json_column(name: str, values: list[Any]) -> pl.Series | None:
+    """Return a column of one type, or None for objects and nested lists, which are never kept."""
+    values = [None if isinstance(value, float) and math.isnan(value) else value for value in values]
+    kinds = set(map(type, values))
+    if list in kinds:  # among lists, a lone label is a list of one
+        values = [value if value is None or isinstance(value, list) else [value] for value in values]
+        kinds = {type(item) for value in values for item in value or ()}
+        if kinds <= {int, type(None)} or kinds <= {bool, type(None)}:
+            return pl.Series(name, values, pl.List(pl.Int64), strict=False)
+        if kinds <= {int, str, type(None)}:
+            lists = [value and [str(item) for item in value if item is not None] for value in values]
+            return pl.Series(name, lists, pl.List(pl.String))
+        return None
+    if dict in kinds:
+        return None
+    if float in kinds and kinds <= {float, int, type(None)}:
+        return pl.Series(name, values, pl.Float64, strict=False)
+    cells = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
+    try:
+        return pl.Series(name, cells, pl.String)
+    except UnicodeEncodeError:  # half of an emoji, as texts that were cut short have
+        return pl.Series(name, [cell and cell.encode(errors="replace").decode() for cell in cells], pl.String)
 
 
 def header_advice(table: pl.DataFrame, path: Path) -> tuple[object, ...]:

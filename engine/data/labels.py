@@ -300,7 +300,8 @@ class LabelColumn:
             elif len(texts) > 1 and isinstance(meaning, str) and not named:
                 raise InputError(
                     f'{self.at(cell_of[texts[1]])} has "{texts[1]}", and another row "{texts[0]}", which '
-                    "differ only in case or typeface. Spell them alike, or name all the classes with ",
+                    "differ only in case, typeface or a full stop. Spell them alike, or name all the "
+                    "classes with ",
                     *(
                         Flag("classes"),
                         ": one of these spellings there merges them, and both keep them apart.",

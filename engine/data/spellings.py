@@ -20,6 +20,7 @@ _DOUBTFUL_WORDS = {
     *("unknown", "unk", "<unk>", "uncertain", "unsure"),
 }
 _DOUBTFUL_SIGNS = re.compile(r"\?+|[-\u2013\u2014]+|#[a-z/0]+[!?]")  # the last is a spreadsheet's error
+_FINAL_STOP = re.compile(r"(?<=[^\W\d]{2})\.$")
 _NEGATIVE_CODES = (-1, -9, -99, -100, -999, -9999)
 _LARGE_CODES = (99, 255, 999, 9999)
 _STRAY_SHARE = 0.2  # of the rows; past it, words among numbers look intended
@@ -29,7 +30,7 @@ Meaning = int | str
 
 def tidy(cell: str) -> str:
     """Return a cell with one spelling of its accents and spaces."""
-    return " ".join(unicodedata.normalize("NFC", cell).split())
+    return " ".join(unicodedata.normalize("NFC", cell).strip("\0").split())
 
 
 def plain(text: str) -> str:
@@ -83,7 +84,7 @@ def meanings(texts: Collection[str]) -> dict[str, Meaning]:
 
     found_meanings: dict[str, Meaning] = {}
     for text, spelled in plain_texts.items():
-        name = spelled if len(text) > 1 else text  # "a" is not "A"
+        name = _FINAL_STOP.sub("", spelled) if len(text) > 1 else text  # "a" is not "A"
         found_meanings[text] = integers.get(text, truth_values.get(spelled, name))
     return found_meanings
 

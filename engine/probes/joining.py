@@ -43,7 +43,8 @@ def table_rows(
         if as_integers:
             found = sorted({*found, *as_integers.get(_stem(one), ())})
         if len(found) > 1 and splits is not None:
-            found = [at for at in found if SPLIT_WORDS.get(str(splits[at]).lower()) == split_of(row)] or found
+            words = {at: str(splits[at]).strip().lower() for at in found}
+            found = [at for at in found if SPLIT_WORDS.get(words[at]) == split_of(row)] or found
         if not found:
             raise InputError(
                 f"{where}: no row is {shown(row)}; the table's first is {next(filter(None, given), None)}. "

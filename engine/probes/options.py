@@ -32,7 +32,6 @@ from tunnelprobe.probes.settings import (
     SolverOptions,
     VoteOptions,
     WeightOptions,
-    describe,
 )
 from tunnelprobe.probes.solvers import SOLVERS, TASKS
 
@@ -169,12 +168,6 @@ class ProbeOptions(
         if "l2" in given:
             given["grid"] = tuple(sorted(PENALTIES.read(given.pop("l2")), reverse=True))
         return solver.with_defaults(given, self.conventions, family)
-
-    def describe(self, solver: SolverOptions, group: str | None = None) -> str:
-        """Return the table's `settings`: the solver's own, and the columns of groups and folds."""
-        splits = {"group": group, "folds": self.folds if isinstance(self.folds, str) else None}
-        words = [describe(solver), *(f"{name}={column}" for name, column in splits.items() if column)]
-        return " ".join(filter(None, words))
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,8 @@ def test_names_that_differ_in_case_are_merged_or_kept_apart_as_the_user_says(cac
         target_of(cache, targets=targets)
     assert names_by_row(target_of(cache, targets=targets, classes="Co,Fe")) == repeated(["Co", "Co", "Fe"])
     assert names_by_row(target_of(cache, targets=targets, classes="Co,CO,Fe")) == targets["y"]
+    with pytest.raises(InputError, match="a full stop"):
+        target_of(cache, targets={"y": repeated(["pug", "pug.", "beagle"])})
     with pytest.raises(InputError, match='no class "Cu"'):
         target_of(cache, targets=targets, classes="Co,Cu")
 

@@ -100,6 +100,24 @@ def test_json_holds_lines_or_a_list(tmp_path, encoding):
     assert [len(split) for split in open_dataset(tmp_path, modality=TEXT).splits.values()] == [6, 6]
 
 
+def test_json_as_python_writes_it_with_mixed_types_and_nan(tmp_path):
+    columns = {
+        "text": ["a", "b", "c", "cut \ud83d"],
+        "label": [True, "0", 1, 0],
+        "dose": [1, 2.5, float("nan"), None],
+        "tags": ["x", ["x", "y"], [], None],
+        "split": ["train", "train", "test", "test"],
+    }
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    path = put(tmp_path / "t.jsonl", "\n".join(map(json.dumps, rows)))
+    splits = open_dataset(path, modality=TEXT).splits.values()
+    assert [split.labels.tolist() for split in splits] == [[1, 0], [1, 0]]
+    kept = pl.concat(split.columns for split in splits)
+    assert kept["dose", "tags"].rows() == [("1.0", "x"), ("2.5", "x|y"), (None, None), (None, None)]
+    with pytest.raises(InputError, match="line 3: Expecting"):
+        open_dataset(put(path, '{"text": "a"}\n\n{"text": "b",}'), modality=TEXT)
+
+
 def clips_in(root, folder_of):
     names = [f"{row}.wav" for row in range(12)]
     for row, name in enumerate(names):
