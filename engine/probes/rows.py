@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -57,6 +57,14 @@ class Column:
                 Flag(option), f": {self.at(cells.is_null().arg_true()[0])} is empty. Fill it in."
             )
         return cells.str.replace(r"^(-?\d+)[.,]0$", "$1").rank("dense").to_numpy().astype(np.int64) - 1
+
+
+class _Cells(NamedTuple):
+    """The columns of one table, with a cell for each cached row."""
+
+    columns: list[pl.Series]
+    table: str
+    table_rows: Indices | None = None
 
 
 class CachedRows:
@@ -111,21 +119,33 @@ class CachedRows:
     def describe(self, row: int) -> str:
         return f"the {self.split_of(row)} row {self.ids[row]}"
 
-    @cached_property
+    @property
     def own(self) -> dict[str, Column]:
         """The dataset's own columns. `label` is its class, whatever that column was called."""
+        return self._as_columns(self._own_cells)
+
+    @property
+    def given(self) -> dict[str, Column]:
+        return self._as_columns(self._given_cells)
+
+    def _as_columns(self, cells: _Cells) -> dict[str, Column]:
+        """Columns point back at these rows. Were they kept here, that cycle would keep features in memory."""
+        return {one.name: Column(one, cells.table, self, cells.table_rows) for one in cells.columns}
+
+    @cached_property
+    def _own_cells(self) -> _Cells:
         stored = pl.concat(
             [_frame(one.columns(), one.n_rows) for one in self.splits.values()], how="diagonal"
         )
         columns = {cells.name: cells for cells in stored if cells.name}
         if self.dataset.classes:
             columns.setdefault(LABEL, pl.Series(LABEL, self.dataset.classes, pl.String).gather(self.labels))
-        return {name: Column(cells, str(self.dataset.path), self) for name, cells in columns.items()}
+        return _Cells(list(columns.values()), str(self.dataset.path))
 
     @cached_property
-    def given(self) -> dict[str, Column]:
+    def _given_cells(self) -> _Cells:
         if self._given is None:
-            return {}
+            return _Cells([], "targets")
         if isinstance(self._given, Path):
             return self._joined(read_cells(self._given, KEY_COLUMNS), str(self._given))
         given = without_pandas(self._given, self.splits, are_numbered=self.are_numbered)
@@ -147,7 +167,7 @@ class CachedRows:
                 return self._joined(
                     table.with_columns(split=pl.Series(map(self.split_of, range(self.n_rows)))), "targets"
                 )
-        return {cells.name: Column(cells, "targets", self) for cells in table}
+        return _Cells(table.get_columns(), "targets")
 
     def find(self, patterns: Sequence[str], option: str) -> list[Column]:
         """The columns that have these names, whatever their case, or that match them as globs."""
@@ -168,7 +188,7 @@ class CachedRows:
         ]
         return [columns[name] for name in dict.fromkeys(found)]
 
-    def _joined(self, table: pl.DataFrame, where: str) -> dict[str, Column]:
+    def _joined(self, table: pl.DataFrame, where: str) -> _Cells:
         key = next((name for name in ID_COLUMNS if name in table.columns), None)
         if key is None:
             raise InputError(
@@ -193,7 +213,7 @@ class CachedRows:
             _log.info(f"{where}: {unused:,} of its rows are not in {self.dataset.path}, and are not used.")
         wanted = [cells for cells in table if cells.name not in ID_COLUMNS]
         taken = pl.Series(places, dtype=pl.UInt32)
-        return {cells.name: Column(cells.gather(taken), where, self, places) for cells in wanted}
+        return _Cells([cells.gather(taken) for cells in wanted], where, places)
 
     def _refuse_peers(self, problem: str) -> None:
         if self._peers:
@@ -206,13 +226,15 @@ class CachedRows:
         """Where none is named: the label, or the only given column that is not `taken` for a split."""
         others = {column_key(str(name)) for name in (*KEY_COLUMNS, *taken) if name}
         offered = [name for name in self.given if column_key(name) not in others]
-        columns, alone = (self.given, len(offered) == 1) if offered else (self.own, False)
+        is_given = bool(offered)
+        alone = len(offered) == 1
+        columns = self.given if is_given else self.own
         offered = [name for name in columns if column_key(name) not in others]
         usual = [name for name in offered if re.fullmatch(r"(label|target)(_\d+)?", column_key(name))]
         usual = usual or [name for name in offered if column_key(name) == "labels"]
         if chosen := usual or (offered if alone else []):
             return [columns[name] for name in chosen]
-        where = f"{self.dataset.path} has no labels" if columns is self.own else "No column is called label"
+        where = "No column is called label" if is_given else f"{self.dataset.path} has no labels"
         raise InputError(f"{where}. Name what to predict with ", Flag("target"), f". {suggest('', offered)}")
 
 
