@@ -31,6 +31,11 @@ from tunnelprobe.serving.options import ChoiceOptions
 _log = logging.getLogger(__name__)
 
 _SAME_SCORE = 0.005  # or one test row: a probe that is solved beside others stops at a slightly other point
+# `train_rows` and `test_rows` are fingerprints of the rows' ids and targets.
+_SAME_PROBE = (
+    *("layer", "target", "task", "solver", "solver_settings", "shots", "seed", "folds", "control"),
+    *("score_name", "test_on", "n_train", "n_test", "train_rows", "test_rows"),
+)
 _KEEP = "Run fit again with --out and --export."
 
 
@@ -144,11 +149,11 @@ class ListedProbe:
                 raise InputError(f"{lacking}. {problem} {_KEEP}")
         for store in self._stores[:1]:
             with suppress(OSError):  # it may be read-only
-                store.write("probes", task.key, *entry)
+                store.write("probes", row["probe_key"], *entry)
         return entry
 
     def _task(self) -> Task:
-        """Its key covers the features, targets, settings and solver, so an equal key is the same probe."""
+        """Return the row's probe as a task, from the options of a call that asked for it."""
         row, cache = self.row, self.cache
         own = {
             "layers": [row["layer"]],
@@ -156,33 +161,42 @@ class ListedProbe:
             "test_on": row["test_on"],
             "export": True,
         }
-        failure = InputError(
-            f"{cache.path}, the targets or the solver have changed, or its options are unknown."
-        )
-        for given in [options for _, options in self._origins] or [_options_in(row)]:
+        failure = InputError(f"{cache.path} or the targets have changed, or its options are unknown.")
+        for given in [options for _, options in self._origins] or _options_in(row):
             try:
                 with without_notes(), warnings.catch_warnings(action="ignore", category=TunnelprobeWarning):
                     tasks = list_tasks([cache], FitOptions(cache.path, **given | own))
             except InputError as error:
                 failure = error
                 continue
-            for task in (task for task in tasks if task.key == row["probe_key"]):
-                return task
+            for task in tasks:
+                if _is_probe_of(row, task):
+                    return task
         raise failure
 
 
-def _options_in(row: Row) -> dict[str, Any]:
-    """Those that a row's columns tell, where no call is recorded."""
-    return {
+def _is_probe_of(row: Row, task: Task) -> bool:
+    """A key changes with its solver's revision, so after an upgrade the rows and settings must tell."""
+    if task.key == row["probe_key"]:
+        return True
+    if row.get("train_rows") is None:
+        return False
+    return all(task.row[name] == row.get(name) for name in _SAME_PROBE)
+
+
+def _options_in(row: Row) -> list[dict[str, Any]]:
+    """Return the sets of options that a row's columns allow, for when no call is recorded."""
+    options = {
         "solver": row["solver"],
         "shots": row["shots"],
         "seeds": (row["seed"] or 0) + 1,
         "target": None if row["target"] == "label" else row["target"],
         "task": row["task"],
         "score": row["score_name"],
-        "folds": row["folds"],
         "shuffle_labels": SHUFFLED in (row["control"] or ""),
     }
+    # The row's folds were either asked for, or put in the place of a split by `fit` itself.
+    return [options | {"folds": folds} for folds in dict.fromkeys([row["folds"], None])]
 
 
 def _weights_in(path: Path) -> tuple[Arrays, Record] | None:

@@ -1,4 +1,6 @@
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +8,18 @@ import polars as pl
 import pytest
 from sklearn import metrics as reference
 
-from tunnelprobe import InputError, TunnelprobeWarning, extract, fit, load_probe, metrics, predict
+from tunnelprobe import (
+    InputError,
+    TunnelprobeWarning,
+    export,
+    extract,
+    fit,
+    import_features,
+    load_probe,
+    metrics,
+    predict,
+)
+from tunnelprobe.probes.solvers import SOLVERS
 from tunnelprobe.tables import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
@@ -18,9 +31,9 @@ def probes(photos, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("export", [True, False])
-def test_the_test_rows_get_the_chosen_layers_scores(photos, tmp_path, export):
-    table = fit(photos.cache, out=tmp_path / "p.csv", export=export)
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_the_test_rows_get_the_chosen_layers_scores(photos, tmp_path, is_kept):
+    table = fit(photos.cache, out=tmp_path / "p.csv", export=is_kept)
     results = {file: file.read_bytes() for file in tmp_path.glob("p.csv.store/results/*")}
     row = table.filter(layer=metrics(table)["chosen_layer_name"][0]).row(0, named=True)
     assert row["layer"] == table.sort("val_score", "layer_index")["layer"][-1] != table["layer"][-1]
@@ -28,10 +41,10 @@ def test_the_test_rows_get_the_chosen_layers_scores(photos, tmp_path, export):
     assert found["input"].to_list() == [str(photos.folder.parent / path) for path in photos.test["path"]]
     assert reference.accuracy_score(truth, found["prediction"]) == pytest.approx(row["score"])
     chances = found.select("score_007", "score_=red", "score_blue").to_numpy()
-    assert reference.log_loss(truth, chances) == pytest.approx(row["log_loss"], rel=1e-4 if export else 0.03)
+    assert reference.log_loss(truth, chances) == pytest.approx(row["log_loss"], rel=1e-4 if is_kept else 0.03)
     np.testing.assert_array_equal(found["confidence"], chances.max(1))
     assert load_probe(table).layer == row["layer"]
-    assert len(list(tmp_path.glob("p.csv.store/probes/*"))) == (3 if export else 1)
+    assert len(list(tmp_path.glob("p.csv.store/probes/*"))) == (3 if is_kept else 1)
     assert results == {file: file.read_bytes() for file in tmp_path.glob("p.csv.store/results/*")}
 
 
@@ -148,3 +161,42 @@ def test_the_command_names_or_skips_unreadable_inputs_and_spares_its_own(cli, ph
         before = taken.read_bytes()
         result = cli("predict", probes, out, "--out", taken)
         assert result.status == 2 and "reads" in result.err and taken.read_bytes() == before
+
+
+def test_a_probe_is_fitted_again_after_its_solver_was_revised(photos, tmp_path, monkeypatch):
+    kept = fit(photos.cache, out=tmp_path / "kept.csv", l2=0.1, export=True)
+    lost = fit(photos.cache, out=tmp_path / "lost.csv", l2=0.1)
+    monkeypatch.setitem(SOLVERS, "logistic", replace(SOLVERS["logistic"], revision=99))
+    assert predict(lost, photos.folder)["prediction"].equals(predict(kept, photos.folder)["prediction"])
+    assert {file.stem for file in tmp_path.glob("lost.csv.store/probes/*")} < set(lost["probe_key"])
+
+
+@pytest.mark.filterwarnings("ignore::tunnelprobe.TunnelprobeWarning")
+def test_where_folds_replace_a_split_the_probe_has_all_rows_and_its_caveat_travels(photos, tmp_path):
+    rows = pl.read_csv(photos.folder.parent / "photos.csv").sort("label")
+    rows.select("path", patient_id=pl.int_range(pl.len()) // 5).write_csv(tmp_path / "patients.csv")
+    options = {"targets": tmp_path / "patients.csv", "target": "label", "layers": "layer2.1", "l2": 0.1}
+    lost = fit(photos.cache, out=tmp_path / "lost.csv", **options)
+    kept = fit(photos.cache, out=tmp_path / "kept.csv", folds=3, export=True, **options)
+    assert lost["folds"][0] == 5
+    with pytest.warns(TunnelprobeWarning, match="has a caveat.*divides .* groups"):
+        found = predict(tmp_path / "lost.csv", photos.folder)
+    np.testing.assert_allclose(found["confidence"], predict(kept, photos.folder)["confidence"], atol=0.02)
+    export(tmp_path / "lost.csv", tmp_path / "out")
+    assert "divides" in " ".join(json.loads((tmp_path / "out/model.json").read_text())["caveats"])
+
+
+@pytest.mark.filterwarnings("ignore::tunnelprobe.TunnelprobeWarning")
+@pytest.mark.parametrize("options", [{}, {"folds": 3}, {"score": "log_loss"}, {"solver": "ridge"}])
+def test_the_default_layer_is_that_of_metrics_among_layers_that_tie(tmp_path, options):
+    labels = np.arange(120) % 2
+    noise = np.random.default_rng(0).normal(size=(4, 120, 6))
+    arrays = {f"layer{n}": noise[n] + gap * labels[:, None] for n, gap in enumerate([0, 5, 50, 4])}
+    arrays["labels"] = labels
+    train = {name: array[:80] for name, array in arrays.items()}
+    test = {name: array[80:] for name, array in arrays.items()}
+    import_features(tmp_path / "c.zarr", "d", train=train, test=test)
+    table = fit(tmp_path / "c.zarr", out=tmp_path / "p.csv", **options)
+    assert load_probe(tmp_path / "p.csv").layer == metrics(table)["chosen_layer_name"][0]
+    assert table["val_score"][2] == table["val_score"][3] or "score" in options
+    assert load_probe(table).layer == "layer2"
