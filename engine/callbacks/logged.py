@@ -35,7 +35,8 @@ class LoggedMonitor:
     ) -> None:
         self.every = None if every is None else COUNT.check("every", every)
         self._module = module
-        self._arguments = (data, out)
+        self._data = data
+        self._out = out
         self._options = options
         self._monitor: Monitor | None = None
         self._last_step = 0  # that was probed, or that the run started from
@@ -49,8 +50,8 @@ class LoggedMonitor:
             raise InputError(
                 Flag("module"), f" {self._module} is not in the model. {suggest(self._module, paths)}"
             )
-        options = {"resume": step > 0} | self._options
-        self._monitor = Monitor(paths[self._module], *self._arguments, **options)
+        options: dict[str, Any] = {"resume": step > 0} | self._options
+        self._monitor = Monitor(paths[self._module], self._data, self._out, **options)
         self._is_watched = any(f"{_PREFIX}/" in str(name) for name in watched)
         self._last_step = step
         # The step that a run resumes from was probed before, if it was due. Only a watcher needs it again.

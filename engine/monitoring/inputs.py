@@ -16,7 +16,7 @@ from tunnelprobe.cache.number_formats import stored_arrays
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.encoder import Encoder
 from tunnelprobe.data.loading import Decoded, choose_loader
-from tunnelprobe.errors import InputError, some_of, warn
+from tunnelprobe.errors import InputError, noted_warnings, some_of, warn
 from tunnelprobe.extraction.features import FeatureBatch, Forward, held_source, one_behind
 from tunnelprobe.extraction.options import ExtractOptions
 from tunnelprobe.extraction.resuming import choose_grid
@@ -84,10 +84,13 @@ class DecodedDataset:
         self._path = path
         self._understood = understood
         self._store = options.store
-        self._splits = {
-            name: _decode(understood.dataset.splits[name], understood.encoder, options, batch_size)
-            for name in understood.sizes
-        }
+        with noted_warnings() as caveats:
+            self._splits = {
+                name: _decode(understood.dataset.splits[name], understood.encoder, options, batch_size)
+                for name in understood.sizes
+            }
+        if caveats:
+            understood.attributes["provenance"].setdefault("caveats", []).extend(caveats)
         self.n_rows = sum(len(split.rows) for split in self._splits.values())
 
     def identity(self) -> dict[str, object]:

@@ -78,7 +78,11 @@ def _train(options: TrainOptions) -> pl.DataFrame:
     folder, device, dataset = Path(options.out), resolve_device(options.device), options.data
     if not isinstance(dataset, ImageDataset):
         name = Path(dataset).name if isinstance(dataset, str | Path) else ""
-        dataset = named(open_dataset(dataset, seed=options.data_seed, **options.values(SourceOptions)), name)
+        # A training that is resumed keeps the split that it began with.
+        earlier = None if options.overwrite else _earlier_training(folder)
+        recorded = None if earlier is None else earlier["dataset"]
+        dataset = open_dataset(dataset, recorded, seed=options.data_seed, **options.values(SourceOptions))
+        dataset = named(dataset, name)
     if not dataset.classes:
         raise InputError("Training needs classes. Give ", Flag("label_column"), " the column that has them.")
     subset = any(dataset.recipe.get(option) is not None for option in ("per_class", "classes"))

@@ -1,10 +1,12 @@
 """`train --monitor`: a `Monitor` on the network in training, with an epoch as its step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.trained import Variables
 from tunnelprobe.data.dataset import ImageDataset
+from tunnelprobe.data.groups import NONE
 from tunnelprobe.data.image_encoder import ImageEncoder
 from tunnelprobe.data.sources import open_datasets
 from tunnelprobe.data.splitting import thinned
@@ -20,10 +22,10 @@ def watcher(
     if not options.monitor:
         return lambda: None
     recipe, seed = trainer.recipe, options.data_seed
-    given = {"id": "id", "protocol": options.protocol, "overwrite": options.overwrite}
+    given: dict[str, Any] = {"id": "id", "protocol": options.protocol, "overwrite": options.overwrite}
     given["resume"] = bool(trainer.history)
     given |= options.monitor_options or {}
-    datasets = {given["id"]: dataset} | open_datasets(options.monitor, seed=seed, protocol=options.protocol)
+    datasets = {given["id"]: dataset} | _open_monitored(options.monitor, options)
     backbone = Backbone(
         trainer.module,
         options.model,
@@ -41,3 +43,14 @@ def watcher(
             monitor.probe(epoch)
 
     return watch
+
+
+def _open_monitored(sources: Mapping[str, Any], options: TrainOptions) -> dict[str, ImageDataset]:
+    """Of the options for `data`, those that settle a doubt and name no column hold for these too."""
+    return open_datasets(
+        sources,
+        seed=options.data_seed,
+        protocol=options.protocol,
+        missing=options.missing,
+        group=NONE if options.group == NONE else None,
+    )

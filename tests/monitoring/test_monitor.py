@@ -14,7 +14,7 @@ from trainings import DATA, OPTIONS, network, train
 
 import tunnelprobe
 from tunnelprobe import InputError, Monitor, TunnelprobeWarning
-from tunnelprobe.columns import PROBE_COLUMNS
+from tunnelprobe.columns import CAVEAT_SEPARATOR, PROBE_COLUMNS
 from tunnelprobe.monitoring.options import OF_EXTRACT, OF_FIT
 
 SAME = [name for name in PROBE_COLUMNS if name not in ("seconds", "backbone_id", "probe_key", "store")]
@@ -32,8 +32,11 @@ def assert_is_extract_and_fit(model, data, folder, **options):
     )
     tunnelprobe.extract(model, data, cache := folder / "net.zarr", **of_extract)
     probes = tunnelprobe.fit(cache, out=folder / "p.parquet", **of_fit)
-    assert_frame_equal(table(folder / "net")[SAME], probes[SAME])
-    assert_frame_equal(found.drop("step"), tunnelprobe.metrics(probes))
+    # A caveat may name the cache, so only their number is the same.
+    counted = pl.col("caveats").str.split(CAVEAT_SEPARATOR).list.len()
+    assert_frame_equal(table(folder / "net")[SAME].with_columns(counted), probes[SAME].with_columns(counted))
+    expected = tunnelprobe.metrics(probes)
+    assert_frame_equal(found.drop("step").with_columns(counted), expected.with_columns(counted))
     ranks = tunnelprobe.compression(cache, datasets=list(data))["dataset", "layer", "effective_rank", "nc1"]
     assert_frame_equal(table(folder / "net")[ranks.columns].unique(), ranks, check_row_order=False)
     assert set(found["step"]) == set(table(folder / "net")["step"]) == {7}
@@ -61,6 +64,23 @@ def test_so_it_does_for_numbers_and_labels_in_groups_with_a_damaged_image(tmp_pa
         Monitor(
             network(), {"scans": tmp_path / "m.csv"}, tmp_path / "o", **OPTIONS | aims | {"on_error": "stop"}
         )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_split", [False, True])
+def test_so_it_does_where_a_split_could_divide_patients_or_copies(is_split, tmp_path):
+    paths = sorted(make_images(tmp_path / "d", train=20).rglob("*.bmp"))
+    paths[-1].write_bytes(paths[0].read_bytes())
+    rows = np.arange(len(paths))
+    columns = {"label": np.where(rows // 4 % 2, "ill", "well"), "patient_id": rows // 4}
+    if is_split:
+        columns["split"] = np.where(rows % 4, "train", "test")
+    pl.DataFrame({"path": map(str, paths), **columns}).write_csv(tmp_path / "m.csv")
+    assert_is_extract_and_fit(network(), {"scans": tmp_path / "m.csv"}, tmp_path, **OPTIONS | {"id": None})
+    probed = table(tmp_path / "net")
+    assert probed["n_groups"].null_count() == 0
+    assert probed["folds"].to_list() == [5 if is_split else None] * 3
+    assert not is_split or "divides" in probed["caveats"][0]
 
 
 @pytest.mark.filterwarnings("ignore")

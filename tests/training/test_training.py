@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from PIL import Image
@@ -276,3 +277,18 @@ def test_images_that_train_cannot_take_get_advice_that_it_can_follow(tmp_path, i
     with pytest.raises(InputError, match="takes only 8-bit grey or RGB") as refusal:
         train("paper:vggm-11", data, tmp_path / "out", **TINY)
     assert "--" not in str(refusal.value)
+
+
+@pytest.mark.filterwarnings("ignore:.*gets a new test split")
+def test_a_training_is_resumed_on_the_split_that_it_began_with(tmp_path):
+    """By default the patients are groups, and another split would be drawn."""
+    paths = sorted(photos(tmp_path / "photos").rglob("*.bmp"))
+    columns = {"path": map(str, paths), "label": ["a", "b"] * 8, "patient_id": np.arange(16) // 4}
+    pl.DataFrame(columns).write_csv(data := tmp_path / "m.csv")
+    train("paper:vggm-11", data, tmp_path / "clean", group="none", **TINY)
+    with pytest.raises(KeyboardInterrupt):
+        train("paper:vggm-11", data, tmp_path / "cut", group="none", progress=stop_after(16), **TINY)
+    train("paper:vggm-11", data, tmp_path / "cut", **TINY)
+    assert weights(tmp_path / "cut") == weights(tmp_path / "clean")
+    train("paper:vggm-11", data, tmp_path / "cut", overwrite=True, **TINY)
+    assert weights(tmp_path / "cut") != weights(tmp_path / "clean")
