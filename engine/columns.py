@@ -46,6 +46,7 @@ PROBE_SCHEMA: dict[str, type[pl.DataType]] = {
     "n_copies": pl.Int64,
     "caveats": pl.String,
     "val_loss": pl.Float64,
+    "layer_order": pl.String,
 }
 
 PROBE_COLUMNS = tuple(PROBE_SCHEMA)
@@ -59,6 +60,7 @@ LATER_COLUMNS = (
     *("target", "task", "folds", "score_name", "score", "val_score", "chance", "auroc", "average_precision"),
     *("macro_f1", "log_loss", "r2", "mae", "correlation", "step", "test_on", "control"),
     *("n_groups", "solver_settings", "train_rows", "test_rows", "n_copies", "caveats", "val_loss"),
+    "layer_order",
 )
 REFUSED_VARIABLES = frozenset(PROBE_SCHEMA) - set(LATER_COLUMNS)
 

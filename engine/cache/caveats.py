@@ -29,7 +29,7 @@ def row_caveats(dataset: CachedDataset) -> Iterator[str]:
             sample_id, entry = min(split.skipped.items())
             yield (
                 f"{dataset.name}/{name} leaves out {len(split.skipped)} of its {nouns} as unreadable, such "
-                f"as {sample_id} ({entry['reason']}). The cache's {dataset.name}/{name}/zarr.json lists them."
+                f"as {sample_id} ({entry['reason']})."
             )
     if n_cut := sum(count_cut(split.records) for split in splits.values()):
         n_rows = sum(split.n_rows for split in splits.values())

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from tunnelprobe.cache.caveats import row_caveats
+from tunnelprobe.cache.layout import METADATA
 from tunnelprobe.cache.reading import CachedDataset
 from tunnelprobe.data.dataset import DIGEST_BYTES
 from tunnelprobe.data.modalities import stored_modality
@@ -20,6 +21,9 @@ def warn_about_rows(dataset: CachedDataset) -> None:
     }
     for caveat in row_caveats(dataset):
         warn(caveat)
+    for split in splits.values():
+        if split.skipped and (split.path / METADATA).exists():
+            logging.getLogger(__name__).info("%s lists the rows that were left out.", split.path / METADATA)
     if n_redone := sum(
         record.source.get("redone", 0) for split in splits.values() for record in split.records
     ):

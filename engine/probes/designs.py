@@ -137,9 +137,7 @@ def _check_untested(target: Target, partition: Partition, options: FitOptions) -
     untested = (train > 0) & (test == 0)
     if not untested.any() or is_drawn(rows):
         return []
-    if getattr(options, "classes", None) or "classes" in rows.dataset.attributes["settings"].get(
-        "selection", {}
-    ):
+    if options.classes or "classes" in rows.dataset.attributes["settings"].get("selection", {}):
         return []
     in_train, in_test = (Counter(dict(zip(target.names, one.tolist(), strict=True))) for one in (train, test))
     if (name := large_untested_class(in_train, in_test)) is not None:

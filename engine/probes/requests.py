@@ -12,6 +12,7 @@ import numpy as np
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.columns import CAVEAT_SEPARATOR, SHUFFLED, UNTRAINED
 from tunnelprobe.data.groups import Grouping
+from tunnelprobe.depth_order import layer_order
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.names import as_names, match_names
@@ -197,6 +198,7 @@ def _dataset_tasks(
     assignments |= {request.exported for request in requests if request.exported}
     where = str(cache.path / dataset)
     numbers = {name: number for number, name in enumerate(cache.layers, start=1)}
+    order = layer_order(cache.attributes)
     for names in layers:
         sources = {name: features_of(splits, names) for name, splits in splits_of.items()}
         layer = ProbedLayer(f'The layer "{"+".join(names)}" of {where}', sources)
@@ -211,6 +213,7 @@ def _dataset_tasks(
             "last_layer": cache.last_layer,
             "n_layers": len(cache.layers),
             "backbone_id": cache.identity,
+            "layer_order": order,
         }
         for request in requests:
             key = fingerprint([request.key, [sources[name].fingerprint for name in request.sources]])

@@ -7,6 +7,7 @@ import logging
 from functools import cached_property
 
 import numpy as np
+import polars as pl
 
 from tunnelprobe.data import groups
 from tunnelprobe.data.groups import NONE, Grouping, Sign
@@ -156,9 +157,8 @@ class Splitter:
             # `extract` may have found the column itself, and then allowed empty cells.
             numbers = column.numbered("group") if self._options.group else groups.number_groups(column.cells)
             return [Grouping(column.name, numbers)]
-        own = self._rows.own
         given = self._rows.given
-        columns = [own[name].cells for name in own if name not in given]
+        columns = [cells for cells in self._stored_columns if cells.name not in given]
         columns += [given[name].cells for name in given if groups.is_named_for_groups(name)]
         return groups.likely_groups(columns, self._rows.labels)
 
@@ -174,12 +174,16 @@ class Splitter:
     def _own_folds(self) -> Grouping | None:
         if self._group_name == NONE:
             return None
-        return groups.likely_folds(
-            columns[name].cells
-            for columns in (self._rows.given, self._rows.own)
-            for name in columns
-            if groups.is_named_for_folds(name)
-        )
+        given = self._rows.given
+        columns = [given[name].cells for name in given if groups.is_named_for_folds(name)]
+        return groups.likely_folds([*columns, *self._stored_columns])
+
+    @cached_property
+    def _stored_columns(self) -> list[pl.Series]:
+        """The columns that the cache has for every split."""
+        train, *others = (split.columns() for split in self._rows.splits.values())
+        shared = [name for name in train if all(name in other for other in others)]
+        return [pl.concat([train[name], *(other[name] for other in others)]) for name in shared]
 
     def _column(self, name: str, option: str) -> Column:
         found = self._rows.find([name], option)
