@@ -9,6 +9,7 @@ class Conventions:
     authors_taps: bool = False  # every convolution or transformer block, where the authors' code reads them
     cifar_statistics: bool = False  # a CNN gets CIFAR's own statistics for CIFAR, uncropped at 32 px
     tested_on_val: tuple[str, ...] = ()  # kinds of dataset whose validation split serves as their test
+    epoch_chosen_on_test: bool = False  # where a training has no validation split, or else the last is kept
     solver: str = "logistic"
     knn_metric: str = "cosine"
 
@@ -20,6 +21,7 @@ PROTOCOLS = {
         authors_taps=True,
         cifar_statistics=True,
         tested_on_val=("flowers102",),
+        epoch_chosen_on_test=True,
         solver="adamw",
         knn_metric="euclidean",
     ),

@@ -62,7 +62,7 @@ class RecipeOptions(CropOptions, ArchitectureOptions):
     warmup_epochs: Annotated[
         float | None, Option(NOT_NEGATIVE, "Default: 5, or a fifth of a shorter run.")
     ] = None
-    keep: Annotated[str, Option(choice("best", "last"), "The epoch to keep; best is on val, else test.")] = (
+    keep: Annotated[str, Option(choice("best", "last"), "The epoch to keep; best needs a val split.")] = (
         "best"
     )
     precision: Annotated[

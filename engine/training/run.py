@@ -76,10 +76,10 @@ def _train(options: TrainOptions) -> pl.DataFrame:
     recipe_for = partial(make_recipe, **options.values(RecipeOptions))
     recipe_for()  # a mistake shows before a large dataset is listed
     folder, device, dataset = Path(options.out), resolve_device(options.device), options.data
+    # A training that is resumed keeps the split and the choice of epoch that it began with.
+    earlier = None if options.overwrite else _earlier_training(folder)
     if not isinstance(dataset, ImageDataset):
         name = Path(dataset).name if isinstance(dataset, str | Path) else ""
-        # A training that is resumed keeps the split that it began with.
-        earlier = None if options.overwrite else _earlier_training(folder)
         recorded = None if earlier is None else earlier["dataset"]
         dataset = open_dataset(dataset, recorded, seed=options.data_seed, **options.values(SourceOptions))
         dataset = named(dataset, name)
@@ -91,6 +91,11 @@ def _train(options: TrainOptions) -> pl.DataFrame:
     family = "vit" if recipe.architecture.kind == "vit" else "cnn"
     preprocessing = dataset_preprocessing(recipe.preprocessing, dataset.kind, options.conventions, family)
     recipe = replace(recipe, preprocessing=preprocessing)
+    can_choose = "val" in dataset.splits or options.conventions.epoch_chosen_on_test
+    has_chosen = earlier is not None and earlier["options"]["keep"] == "best"
+    if recipe.keep == "best" and not can_choose and not has_chosen:
+        _log.info("There is no val split to choose an epoch by, so the last is kept.")
+        recipe = replace(recipe, keep="last")
     with only_writer(folder, "train"), reusing_memory():
         training = _resume_or_start(folder, recipe, dataset, options.overwrite)
         if not (folder / RECORD).exists():

@@ -52,7 +52,7 @@ def test_the_saved_backbone_has_the_reported_accuracy_and_the_papers_variables(t
     images = (np.stack(resized)[:, :8, :8] / 255 - preprocessing.mean) / preprocessing.std
     predicted = module(torch.tensor(images).float().permute(0, 3, 1, 2)).argmax(1).numpy()
     kept = history.filter("kept")["val_accuracy"].item()
-    assert kept == history["val_accuracy"].max() > 0.9
+    assert kept > 0.9
     assert np.mean(predicted == test.labels) == pytest.approx(kept, abs=0.01)
     gamma = sum(parameter.numel() for parameter in module.parameters()) / len(splits["train"])
     assert list(variables.values())[:8] == [0, 8, 4, gamma, 6, 3, 0.5, "CNN"]
@@ -84,11 +84,21 @@ def test_a_resumed_training_equals_an_uninterrupted_one(tmp_path, model, options
 
 def test_an_earlier_best_epoch_survives_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(training.Trainer, "accuracy", lambda self, *_: [0.9, 0.5, 0.6][len(self.history)])
-    options = TINY | {"per_class": 32}
+    options = TINY | {"per_class": 32, "protocol": "paper"}
     with pytest.raises(KeyboardInterrupt):
         train("paper:vggm-11", "digits:0-1", tmp_path, progress=stop_after(128), **options)
     assert train("paper:vggm-11", "digits:0-1", tmp_path, **options)["kept"].to_list() == [True, False, False]
     assert load_trained(tmp_path)[0].features[1].num_batches_tracked == 2  # the steps of one epoch
+
+
+@pytest.mark.parametrize(("has_val", "kept_epoch"), [(True, 1), (False, 3)])
+def test_only_a_val_split_chooses_the_epoch(tmp_path, monkeypatch, has_val, kept_epoch):
+    monkeypatch.setattr(training.Trainer, "accuracy", lambda self, *_: [0.9, 0.5, 0.6][len(self.history)])
+    data = photos(tmp_path / "data")
+    if has_val:
+        (photos(tmp_path / "more", side=lambda _: 13) / "test").rename(data / "val")
+    history = train("paper:vggm-11", data, tmp_path / "out", **TINY)
+    assert history.filter("kept")["epoch"].item() == kept_epoch
 
 
 def test_other_options_or_images_are_refused_but_a_copy_of_the_images_is_not(tmp_path):
@@ -273,7 +283,8 @@ def test_images_that_train_cannot_take_get_advice_that_it_can_follow(tmp_path, i
         data = tmp_path / "data"
         for number, label in enumerate("ab" * 10):
             (data / label).mkdir(parents=True, exist_ok=True)
-            tifffile.imwrite(data / label / f"{number}.tif", image + number, photometric="rgb")
+            layout = {"photometric": "minisblack", "planarconfig": "contig"}
+            tifffile.imwrite(data / label / f"{number}.tif", image + number, **layout)
     with pytest.raises(InputError, match="takes only 8-bit grey or RGB") as refusal:
         train("paper:vggm-11", data, tmp_path / "out", **TINY)
     assert "--" not in str(refusal.value)
