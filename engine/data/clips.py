@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,15 @@ Samples = NDArray[np.float32]
 
 _RATES = range(1000, 768_001)
 _MAX_CHANNELS = 64
-# libsndfile reads a WAV, AIFF or OGG file that ends early, and only notes that in its log.
-_SHORTFALL = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")
-_HALF_A_PAGE = re.compile("lacks an end-of-stream bit.*Junk after the last page", re.DOTALL)
+# libsndfile reads a file that ends early, and only notes that in its log: as the size that a header promises
+# and the one that is there (WAV and AIFF; AU; W64; RF64), or in words (OGG; VOC).
+_SHORTFALL = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)\)")
+_CUT_OFF = re.compile("lacks an end-of-stream bit.*Junk after the last page|a truncated file", re.DOTALL)
+_NIST_FRAMES = re.compile(rb"\nsample_count -i (\d+)")  # of which the log says nothing
 _STREAMED = 0x7FFF0000  # a size from here up stands for "unknown"
+_UNKNOWN_FRAMES = 2**63 - 1
+_ID3_HEADER_BYTES = 10
+_MP3_BYTES_A_SECOND = 40_000  # at its highest rate
 
 
 def read_clip(raw: RawImage, rate: int, seconds: int) -> tuple[Samples, bool]:
@@ -48,32 +54,85 @@ def _check(frames: int, channels: int, rate: int) -> None:
 
 
 def _from_file(raw: RawImage, seconds: int) -> tuple[Samples, int, bool]:
-    soundfile = require("sound", "A clip")
     assert isinstance(raw, bytes)
     if not raw:
         raise OSError("the file is empty")
+    with _opened(raw) as file:
+        rate = file.samplerate
+        is_estimate = file.format == "MP3" and not _has_length_header(raw)
+        is_known = not is_estimate and file.frames != _UNKNOWN_FRAMES
+        if _ends_early(file, raw):
+            raise OSError("it is cut short")
+        _check(0 if file.frames == _UNKNOWN_FRAMES else file.frames, file.channels, rate)
+        wanted = min(file.frames, seconds * rate + 1)  # one more shows whether the clip goes on
+        samples = file.read(wanted, "float32", always_2d=True)
+        if is_known and len(samples) < wanted:
+            raise OSError("it is cut short")
+        stopped_at_estimate = is_estimate and len(samples) == file.frames
+    if stopped_at_estimate:
+        with _opened(_with_longer_estimate(raw, seconds + 1)) as file:
+            samples = file.read(seconds * rate + 1, "float32", always_2d=True)
+    return samples[: seconds * rate].mean(axis=1), rate, len(samples) > seconds * rate
+
+
+@contextmanager
+def _opened(content: bytes) -> Iterator[Any]:
+    """Yield a SoundFile that is read once, from its start. Raises OSError if libsndfile fails on it."""
+    soundfile = require("sound", "A clip")
     try:
-        with soundfile.SoundFile(io.BytesIO(raw)) as file:
-            rate, frames = file.samplerate, file.frames
-            if _ends_early(file.extra_info):
-                raise OSError("it is cut short")
-            _check(frames, file.channels, rate)
-            wanted = min(frames, seconds * rate)
-            samples = file.read(wanted, "float32", always_2d=True).mean(axis=1)
-            estimated = (
-                file.format == "MP3" and b"Xing" not in raw[: 1 << 20] and b"Info" not in raw[: 1 << 20]
-            )
-            if len(samples) < wanted and not estimated:
-                raise OSError("it is cut short")
-            return samples, rate, frames > wanted == len(samples)
+        with soundfile.SoundFile(io.BytesIO(content)) as file:
+            file.seekable = lambda: (
+                False
+            )  # else it seeks after a read, which fails where the length is unknown
+            yield file
     except soundfile.LibsndfileError as error:
         cause = error.error_string.removeprefix("Error : ").rstrip(".")
         raise OSError(f"it is damaged, or is not WAV, FLAC, OGG or MP3 ({cause})") from error
 
 
-def _ends_early(log: str) -> bool:
-    sizes = _SHORTFALL.search(log)
-    return bool(_HALF_A_PAGE.search(log) or (sizes and int(sizes[2]) + 1 < int(sizes[1]) < _STREAMED))
+def _ends_early(file: Any, content: bytes) -> bool:
+    if file.format == "NIST":
+        promised = _NIST_FRAMES.search(content[:1024])
+        return promised is not None and file.frames < int(promised[1])
+    most = 2**62 if file.format in ("RF64", "W64") else _STREAMED
+    sizes = _SHORTFALL.findall(file.extra_info)
+    is_short = any(int(found) + 1 < int(promised) < most for promised, found in sizes)
+    return is_short or bool(_CUT_OFF.search(file.extra_info))
+
+
+def _mp3_frames(content: bytes) -> bytes:
+    """Return an MP3 without the ID3 tags at its start, whose sizes are written in 7 bits a byte."""
+    while content.startswith(b"ID3"):
+        size = sum(byte << 7 * place for place, byte in enumerate(reversed(content[6:_ID3_HEADER_BYTES])))
+        content = content[_ID3_HEADER_BYTES + size :]
+    return content
+
+
+def _has_length_header(content: bytes) -> bool:
+    """Whether an MP3's first frame counts the others."""
+    first_frame = _mp3_frames(content).lstrip(b"\0")[:64]
+    return b"Xing" in first_frame or b"Info" in first_frame
+
+
+def _with_longer_estimate(content: bytes, seconds: int) -> bytes:
+    """Return an MP3 behind an empty tag, which is large enough that it seems to last at least `seconds`.
+
+    With no length header, libsndfile divides the file's size by the first frame's rate, and reads no further.
+    """
+    size = min(seconds, MAX_SECONDS) * _MP3_BYTES_A_SECOND
+    header = b"ID3\3\0\0" + bytes(size >> 7 * place & 0x7F for place in (3, 2, 1, 0))
+    return header + bytes(size) + _mp3_frames(content)
+
+
+def outlasts_its_estimate(raw: RawImage, seconds: int) -> bool:
+    """Whether a clip is an MP3 whose first `seconds` go on past the length that libsndfile guesses for it."""
+    if not isinstance(raw, bytes):
+        return False
+    with _opened(raw) as file:
+        if file.format != "MP3" or _has_length_header(raw):
+            return False
+        estimate = int(file.frames)
+    return len(_from_file(raw, seconds)[0]) > estimate
 
 
 def samples_of(raw: Mapping[str, Any]) -> tuple[Samples, int]:
