@@ -1,6 +1,7 @@
 """Which axis of a tensor holds what. Sizes cannot tell when H = W = C, so the channel axis is followed.
 
-A layout spells the axes: B is the batch, C the channels, H and W a map's sides, and T tokens.
+A layout spells the axes: B is the batch, C the channels, H and W a map's sides, and T tokens. A few
+models of texts have S, several streams for each token.
 """
 
 from collections.abc import Sequence

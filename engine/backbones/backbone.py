@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tunnelprobe.backbones.sentence_models import SentenceModel
+from tunnelprobe.backbones.state import SavedState
 from tunnelprobe.data.encoder import Encoder, Inputs
 from tunnelprobe.data.image_encoder import ImageEncoder
 from tunnelprobe.data.preprocessing import Preprocessing
@@ -32,11 +34,14 @@ class Backbone:
     untrained: tuple[str, ...] = ()
     call_options: Mapping[str, Any] = field(default_factory=dict)
     weights_origin: str = ""  # a phrase for people, which is no part of any identity
+    portable_fingerprint: str = ""  # the same under any version of a library, as fingerprints.py explains
+    sentence_model: SentenceModel | None = None  # the settings of a folder of sentence-transformers
+    caveats: tuple[str, ...] = ()  # the warnings of loading it and choosing its layers
 
-    def __call__(self, inputs: Inputs) -> object:
+    def __call__(self, inputs: Inputs, **options: Any) -> object:
         first = len(inputs.arguments) - len(inputs.names)
         named = dict(zip(inputs.names, inputs.arguments[first:], strict=True))
-        return self.module(*inputs.arguments[:first], **named, **self.call_options)
+        return self.module(*inputs.arguments[:first], **named, **self.call_options, **options)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -67,25 +72,31 @@ def _stand_in(module: nn.Module, device: torch.device) -> list[tuple[dict[str, A
 
 @contextmanager
 def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = False) -> Iterator[None]:
-    """Hold a module in eval mode, in float32 and on a device; then give it back its own modes and memory."""
+    """Hold a module in eval mode, in float32 and on a device; then give it back as it came."""
     modes = [(part, part.training, part._compiled_call_impl) for part in module.modules()]
     swapped = _stand_in(module, device)
+    buffers = {id(buffer) for buffer in module.buffers()}
     originals = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    state = None
     try:
         module.eval()
         for part, _, compiled in modes:
             if compiled is not None:  # after Module.compile(), new hooks would be ignored
                 part._compiled_call_impl = None
+        state = SavedState(module)  # in eval mode, since `train` may undo what `eval` did by its flags
         for tensor, data in originals:
             tensor.data = data.to(
                 device,
                 torch.float32 if data.is_floating_point() else data.dtype,
+                copy=id(tensor) in buffers,  # a pass may write to them, as LongRoPE does
                 memory_format=torch.channels_last
                 if channels_last and data.ndim == 4
                 else torch.preserve_format,
             )
         yield
     finally:
+        if state is not None:
+            state.restore()
         for tensor, data in originals:
             tensor.data = data
         module.train(modes[0][1])  # its own method may drop what it kept for evaluation

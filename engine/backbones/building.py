@@ -26,6 +26,7 @@ class Request:
     model_arg: dict[str, Any] = field(default_factory=dict)
     adapter: Path | None = None  # a folder, whose adapter goes on top of the model's own weights
     modality: str | None = None  # None leaves it to the model
+    weights_size: Size | None = None  # the input that the `weights` were trained on, if the user said
 
     @property
     def name(self) -> str:

@@ -16,7 +16,8 @@ from tunnelprobe.backbones.lanes import Run, RunAll, side_by_side, twin_of
 from tunnelprobe.backbones.layers import Layer, LayerPlan
 from tunnelprobe.backbones.lengths import ByLength
 from tunnelprobe.backbones.linear import OnednnLinear, gains
-from tunnelprobe.backbones.pooling import pool
+from tunnelprobe.backbones.state import SavedState
+from tunnelprobe.backbones.towers import has_sparse_blocks
 from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.modalities import IMAGE, TEXT
 from tunnelprobe.devices import exact_float32, is_out_of_memory
@@ -37,7 +38,12 @@ class _Taps:
     def __init__(self, backbone: Backbone, plan: LayerPlan, weights: list[Tensor]) -> None:
         self._weights, self._nouns = weights, backbone.encoder.modality.nouns
         self._backbone = backbone
-        self._layers = {(layer.module, layer.side, layer.call): layer for layer in plan.layers}
+        self._layers = plan.layers
+        self._layers_at: dict[tuple[str, str, int], list[Layer]] = {}  # by module, side and call
+        for layer in plan.layers:
+            self._layers_at.setdefault((layer.module, layer.side, layer.call), []).append(layer)
+        self._pads_blocks = has_sparse_blocks(backbone.module)
+        self._state: SavedState | None = None
         self._counts: Counter[tuple[str, str]] = Counter()
         self._features: dict[str, Tensor] = {}
         self._n_rows = 0
@@ -48,7 +54,7 @@ class _Taps:
         self.products: dict[str, AbstractContextManager[object]] = {}
 
     def attach(self, stack: ExitStack) -> None:
-        for path, side in {(path, side) for path, side, _ in self._layers}:
+        for path, side in {(path, side) for path, side, _ in self._layers_at}:
             module = self._backbone.module.get_submodule(path)
             if side == "input":
                 stack.enter_context(
@@ -56,6 +62,8 @@ class _Taps:
                 )
             else:
                 stack.enter_context(module.register_forward_hook(partial(self._after, path)))
+        if self._backbone.encoder.modality != IMAGE:  # one batch's length must leave no mark on the next
+            self._state = SavedState(self._backbone.module)
 
     def _before(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._take(path, "input", (args, kwargs))
@@ -65,21 +73,13 @@ class _Taps:
 
     def _take(self, path: str, side: str, value: object) -> None:
         self._counts[path, side] += 1
-        layer = self._layers.get((path, side, self._counts[path, side]))
-        if layer is None:
-            return
-        tensor = self._checked(layer, main_tensor(value))
-        with torch.autocast(tensor.device.type, enabled=False):
-            if layer.norm is not None:
-                tensor = self._backbone.module.get_submodule(layer.norm).forward(tensor.float())  # no hooks
-            self._features[layer.name] = pool(
-                tensor,
-                layer.layout,
-                layer.pooling,
-                layer.added_tokens,
-                self._mask_of(layer, tensor),
-                layer.token_rows,
-            )
+        for layer in self._layers_at.get((path, side, self._counts[path, side]), ()):
+            tensor = self._checked(layer, main_tensor(value))
+            with torch.autocast(tensor.device.type, enabled=False):
+                if layer.norm is not None:
+                    norm = self._backbone.module.get_submodule(layer.norm)
+                    tensor = norm.forward(tensor.float())  # with no hooks
+                self._features[layer.name] = layer.pooled(tensor, self._mask_of(layer, tensor))
         if len(self._features) == len(self._layers):
             raise _Finished
 
@@ -87,8 +87,10 @@ class _Taps:
         expected = layer.batch_shape(self._n_rows)
         if tensor is not None and tensor.is_nested:  # as nn.TransformerEncoder passes padded rows on
             tensor = tensor.to_padded_tensor(0)
-        if layer.any_length and tensor is not None and tensor.ndim == 3:
+        if layer.any_length and tensor is not None and tensor.ndim == len(expected):
             axis = layer.layout.index("T")
+            if self._pads_blocks and self._n_tokens is not None:
+                tensor = tensor.narrow(axis, 0, min(self._n_tokens, tensor.shape[axis]))
             expected = (*expected[:axis], tensor.shape[axis], *expected[axis + 1 :])
             if self._n_tokens is not None and tensor.shape[axis] > self._n_tokens:
                 raise InputError(
@@ -147,17 +149,20 @@ class _Taps:
         half = _HALVES.get(precision)
         autocast = torch.autocast(inputs.arguments[0].device.type, half, enabled=half is not None)
         products = self.products.get(precision, nullcontext())
-        with torch.no_grad(), exact_float32(), autocast, products, suppress(_Finished):
-            self._backbone(
-                inputs.mapped(lambda one: one.contiguous(memory_format=_format(one, self._channels_last)))
-            )
-        for layer in self._layers.values():
+        arranged = inputs.mapped(lambda one: one.contiguous(memory_format=_format(one, self._channels_last)))
+        try:
+            with torch.no_grad(), exact_float32(), autocast, products, suppress(_Finished):
+                self._backbone(arranged)
+        finally:
+            if self._state is not None:
+                self._state.restore()
+        for layer in self._layers:
             if layer.name not in self._features:
                 raise InputError(
                     f"The layer {layer.name} ran in the trial pass but not for this batch. "
                     "Choose layers that run for every input."
                 )
-        return {layer.name: self._features[layer.name] for layer in self._layers.values()}
+        return {layer.name: self._features[layer.name] for layer in self._layers}
 
 
 class _Compiled:

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tunnelprobe.backbones.building import Built, Request, set_channels
 from tunnelprobe.backbones.checkpoints import Checkpoint, read_checkpoint
 from tunnelprobe.backbones.matching import MismatchError, find_match, load_weights, timm_converter
-from tunnelprobe.data.input_options import Size, sides, size_text
+from tunnelprobe.data.input_options import Size, as_size, sides, size_text
 from tunnelprobe.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 
@@ -103,14 +103,18 @@ def _load_timm(
     create: Callable[..., Any], sizing: dict[str, Any], side: int, checkpoint: Checkpoint, request: Request
 ) -> Built:
     """Weights for the size asked for; else for the native `side`; else as timm itself converts them."""
-    module, size = create(**sizing), sides(request.size or side)
-    with suppress(MismatchError):
+    module = create(**sizing)
+    size = sides(request.size or side)
+    if request.weights_size is not None:
+        return _load_trained_at(create, sides(request.weights_size), size, checkpoint, request)
+    try:
         built = load_weights(module, checkpoint, request)
+    except MismatchError as error:
+        if sizing:
+            _check_square_positions(module, error.closest.get("pos_embed"), side, checkpoint)
+    else:
         if sizing and math.prod(size) == side**2:
-            warn(
-                f"{size_text(size)} px has as many patches as the native {side} px, so the positions in "
-                f"{checkpoint.name} are not resized. That is right only if it was trained at this shape."
-            )
+            raise _unknown_shape(checkpoint, side, size)
         return built
     if sizing and hasattr(module, "set_input_size"):
         with suppress(MismatchError):
@@ -119,6 +123,55 @@ def _load_timm(
             native.set_input_size(img_size=size)
             return replace(built, weights_origin=f"{built.weights_origin}; resized from {side} px")
     return load_weights(module, checkpoint, request, timm_converter(module))
+
+
+def _load_trained_at(
+    create: Callable[..., Any],
+    trained: tuple[int, int],
+    size: tuple[int, int],
+    checkpoint: Checkpoint,
+    request: Request,
+) -> Built:
+    module = create(img_size=trained)
+    built = load_weights(module, checkpoint, request, timm_converter(module))
+    if trained == size:
+        return built
+    if not hasattr(module, "set_input_size"):
+        raise InputError(
+            f"timm cannot resize the positions of {request.spec}. Give ", Flag("size"),
+            f" {size_text(as_size(*trained))}.",
+        )  # fmt: skip
+    module.set_input_size(img_size=size)
+    origin = f"{built.weights_origin}; resized from {size_text(as_size(*trained))} px"
+    return replace(built, weights_origin=origin)
+
+
+def _grid_of(module: Any) -> tuple[int, int] | None:
+    """Return the rows and columns of patches of a ViT that learns a position for each."""
+    grid = getattr(getattr(module, "patch_embed", None), "grid_size", None)
+    positions = getattr(module, "pos_embed", None)
+    return grid if isinstance(positions, nn.Parameter) and positions.ndim == 3 else None
+
+
+def _check_square_positions(module: Any, positions: Tensor | None, side: int, checkpoint: Checkpoint) -> None:
+    """Refuse a file whose positions, which timm takes for a square, also fill a grid of the input's shape."""
+    grid = _grid_of(module)
+    if grid is None or grid[0] == grid[1] or positions is None or positions.ndim != 3:
+        return
+    count = positions.shape[1] - (module.pos_embed.shape[1] - math.prod(grid))
+    patch = module.patch_embed.patch_size[0]
+    square = math.isqrt(max(count, 0))
+    rows = math.isqrt(max(count, 0) * grid[0] // grid[1])
+    columns = rows * grid[1] // grid[0]
+    if square**2 == count == rows * columns and square != side // patch:
+        raise _unknown_shape(checkpoint, square * patch, (rows * patch, columns * patch))
+
+
+def _unknown_shape(checkpoint: Checkpoint, side: int, oblong: tuple[int, int]) -> InputError:
+    return InputError(
+        f"The positions in {checkpoint.name} fit {side} px as well as {size_text(oblong)} px. Say which it "
+        "was trained at, with ", Flag("weights_size"), f" {side} or {oblong[0]}x{oblong[1]}.",
+    )  # fmt: skip
 
 
 def build_torchvision(request: Request) -> Built:

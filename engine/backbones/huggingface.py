@@ -18,9 +18,9 @@ from tunnelprobe.backbones.building import Built, Request
 from tunnelprobe.backbones.checkpoints import Checkpoint, State, read_checkpoint
 from tunnelprobe.backbones.hubs import published, unavailable
 from tunnelprobe.backbones.matching import Convert, MismatchError, is_spare, load_weights, problems_text
-from tunnelprobe.backbones.processors import repository_preprocessing
+from tunnelprobe.backbones.processors import native_size, repository_preprocessing
 from tunnelprobe.backbones.towers import class_modality, is_transformers, path_of, tower
-from tunnelprobe.data.input_options import Size
+from tunnelprobe.data.input_options import Size, size_text
 from tunnelprobe.data.modalities import IMAGE, MODALITIES, SOUND, TEXT, Modality
 from tunnelprobe.errors import Flag, InputError, TunnelprobeError, suggest
 from tunnelprobe.extras import require
@@ -36,6 +36,7 @@ def build_huggingface(request: Request) -> Built:
         with quiet(transformers):
             name, adapter = _base_and_adapter(transformers, request)
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            _refuse_own_code(config, name)
             kind = transformers.MODEL_MAPPING[type(config)]
             kind = kind[0] if isinstance(kind, tuple) else kind
             modality = class_modality(kind, request.modality, request.spec)
@@ -65,6 +66,21 @@ def build_huggingface(request: Request) -> Built:
         if hasattr(part, "random_masking"):  # a masked autoencoder would shuffle the patches and hide most
             vars(part)["random_masking"] = _keep_every_patch
     return replace(built, preprocessing=preprocessing, doubt=doubt)
+
+
+def _refuse_own_code(config: Any, name: str) -> None:
+    """transformers would load its stock class for a known `model_type`, though the code may differ."""
+    own_classes = getattr(config, "auto_map", None) or {}
+    loaders = sorted(loader for loader in own_classes if loader.startswith("AutoModel"))
+    if loaders:
+        loader = loaders[0]
+        raise InputError(
+            f"hf:{name} comes with its own model code ({own_classes[loader]}), which tunnelprobe never runs, "
+            f"and transformers' stock {config.model_type} may compute something else. If you trust the code, "
+            f'write a function that returns transformers.{loader}.from_pretrained("{name}", '
+            "trust_remote_code=True), and give ", Flag("model"), " FILE.py:function. With "
+            "trust_remote_code=False, that function gives the stock class.",
+        )  # fmt: skip
 
 
 def _base_and_adapter(transformers: Any, request: Request) -> tuple[str, Path | None]:
@@ -220,10 +236,16 @@ def quiet(transformers: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def call_options(module: nn.Module, size: Size | None) -> dict[str, Any]:
+def call_options(module: nn.Module, size: Size | None, spec: str) -> dict[str, Any]:
     """What a transformers model must be told: that an image is not of its own size, or to keep no keys."""
     if size is None:
         return {"use_cache": False} if "use_cache" in inspect.signature(module.forward).parameters else {}
-    native = getattr(getattr(module, "config", None), "image_size", size)
-    accepted = "interpolate_pos_encoding" in inspect.signature(module.forward).parameters
-    return {"interpolate_pos_encoding": True} if accepted and native != size else {}
+    native = native_size(module) or size
+    if native == size or "interpolate_pos_encoding" not in inspect.signature(module.forward).parameters:
+        return {}
+    if not isinstance(native, int):
+        raise InputError(
+            f"{spec} is made for {size_text(native)} px, and transformers can resize only a square of "
+            "positions. Give ", Flag("size"), f" {native[0]}x{native[1]}.",
+        )  # fmt: skip
+    return {"interpolate_pos_encoding": True}

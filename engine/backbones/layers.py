@@ -3,22 +3,27 @@
 import logging
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
+
+from torch import Tensor
 
 from tunnelprobe.backbones.axes import LAYOUTS, TRIAL_IMAGES, fits
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.folding import foldable
+from tunnelprobe.backbones.hidden_states import following_hidden_states, stream_layout
 from tunnelprobe.backbones.low_rank import merge_adapters
 from tunnelprobe.backbones.options import LayerOptions
 from tunnelprobe.backbones.paper import paper_taps
-from tunnelprobe.backbones.pooling import pooled_width
+from tunnelprobe.backbones.pooling import pool, pooled_width
 from tunnelprobe.backbones.positions import out_of_order, token_rows
+from tunnelprobe.backbones.sentence_models import EMBEDDING, SentenceEmbedding
 from tunnelprobe.backbones.stacks import sequence_layers
 from tunnelprobe.backbones.structure import Structure
 from tunnelprobe.backbones.tracing import Call, Port, Trace, trace
 from tunnelprobe.data.modalities import IMAGE, TEXT
+from tunnelprobe.data.text_encoder import TextEncoder
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.names import as_names
 
@@ -43,6 +48,16 @@ class Layer:
     norm: str | None = None  # a module that the tensor passes through before pooling
     token_rows: int = 1  # of the patches, where they are pooled on a grid
     any_length: bool = False  # its T is that of a text or a clip, and `shape` has the trial's
+    embedding: SentenceEmbedding | None = None  # the model's own, which takes the place of `pooling`
+
+    def pooled(self, tensor: Tensor, mask: Tensor | None) -> Tensor:
+        """Return batch × width for the layer's tensor. `mask` is batch × tokens, and false at padding."""
+        if self.embedding is not None:
+            return self.embedding(tensor.permute([self.layout.index(axis) for axis in "BTC"]), mask)
+        if "S" in self.layout:  # a token's streams lie side by side
+            tokens = tensor.permute([self.layout.index(axis) for axis in "BTSC"]).flatten(2)
+            return pool(tokens, "BTC", self.pooling, mask=mask)
+        return pool(tensor, self.layout, self.pooling, self.added_tokens, mask, self.token_rows)
 
     def batch_shape(self, n_images: int) -> tuple[int, ...]:
         axis = self.layout.index("B")
@@ -68,8 +83,11 @@ def plan_layers(backbone: Backbone, **given: Any) -> LayerPlan:
     layouts = [part.strip().upper() for part in layout.split(",")] if layout else []
     if not set(layouts) <= set(LAYOUTS):
         raise InputError(Flag("layout"), f" {layout} is not a layout. Choose from {', '.join(LAYOUTS)}.")
+    pooling = options.pool
+    if pooling == "auto" and backbone.sentence_model is not None:
+        pooling = backbone.sentence_model.pooling
     planner = _LayerChooser(
-        backbone, trace(backbone), options.pool, layouts, paper=options.conventions.authors_taps
+        backbone, trace(backbone), pooling, layouts, paper=options.conventions.authors_taps
     )
     return planner.plan(selectors)
 
@@ -83,7 +101,8 @@ class _LayerChooser:
         self._modality = backbone.encoder.modality
         self._structure = Structure(traced)
         if self._modality != IMAGE:
-            self._structure.keep(sequence_layers(traced, self._structure.auto))
+            found = sequence_layers(traced, self._structure.auto)
+            self._structure.keep(following_hidden_states(traced, found))
         self._sides = traced.nodes[0].shape[2:] if self._modality == IMAGE else ()  # height and width
         self._paper, self._taps = paper, paper_taps(backbone.module) if paper else None
         self._calls = list(traced.root.descendants())
@@ -95,6 +114,9 @@ class _LayerChooser:
         self._family = "vit" if self._ends_in_tokens or attends else "cnn"
 
     def plan(self, selectors: list[str]) -> LayerPlan:
+        wants_embedding = EMBEDDING in selectors and self._backbone.sentence_model is not None
+        if wants_embedding:
+            selectors = [selector for selector in selectors if selector != EMBEDDING]
         chosen = {selector: self._select(selector) for selector in selectors}
         ports = sorted({port for found in chosen.values() for port in found}, key=lambda port: port.time)
         layers = {port: self._layer(port) for port in ports}
@@ -110,7 +132,20 @@ class _LayerChooser:
         self._warn_of_odd_tokens(list(layers.values()))
         last = self._last(ports, chosen)
         folds = foldable(self._trace, ports)
-        return LayerPlan(tuple(layers.values()), layers[last].name if last else None, folds, self._family)
+        planned = list(layers.values())
+        if wants_embedding:
+            planned.append(self._embedding_layer())
+        return LayerPlan(tuple(planned), layers[last].name if last else None, folds, self._family)
+
+    def _embedding_layer(self) -> Layer:
+        """Return what sentence-transformers makes of the last layer."""
+        model = self._backbone.sentence_model
+        encoder = self._backbone.encoder
+        assert model is not None and isinstance(encoder, TextEncoder)
+        embedding = model.embedding(encoder.n_prompt_tokens)
+        last = self._layer(self._select("auto")[-1])
+        width = embedding.width(last.width)
+        return replace(last, name=EMBEDDING, pooling="none", width=width, embedding=embedding)
 
     def _select(self, selector: str) -> list[Port]:
         pattern = selector.removesuffix(_INPUT)
@@ -204,6 +239,7 @@ class _LayerChooser:
                 ", or ask for ", Flag("random_init"), ".",
             )  # fmt: skip
         layout = next((layout for layout in self._layouts if fits(layout, shape)), port.layout)
+        layout = stream_layout(self._trace, port) or layout
         if layout is None:
             options = [layout for layout in LAYOUTS if fits(layout, shape)]
             remedy = ("Say which with ", Flag("layout"), f" {' or '.join(options)}.")
@@ -223,7 +259,7 @@ class _LayerChooser:
             name=name,
             shape=tuple(size for letter, size in sizes.items() if letter != "B"),
             pooling=pooling,
-            width=pooled_width(pooling, sizes["C"]),
+            width=pooled_width(pooling, sizes["C"] * sizes.get("S", 1)),
             layout=layout,
             module=port.call.path,
             call=port.call.number,

@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -13,6 +15,7 @@ from torch import Tensor
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.lanes import Run, RunAll
 from tunnelprobe.data.encoder import Extent, Inputs
+from tunnelprobe.data.sequences import SequenceEncoder
 from tunnelprobe.errors import Flag, InputError
 
 _log = logging.getLogger(__name__)
@@ -40,6 +43,8 @@ class ByLength:
         self._run, self._exact, self._backbone, self._device = run, exact, backbone, device
         self._most_rows, self._in_pairs = most_rows, in_pairs
         self._budget = _BUDGET[device.type] // (2 if in_pairs else 1)
+        self._longest_safe = 0  # padding up to this length is known to change nothing
+        self._shortest_unsafe = math.inf
 
     def __call__(self, inputs: Inputs) -> dict[str, Tensor]:
         inputs = inputs.mapped(lambda tensor: tensor.to(self._device))
@@ -68,7 +73,9 @@ class ByLength:
         order = sorted(range(len(extents)), key=lambda row: -extents[row].length)
         runs = [list(rows) for _, rows in groupby(order, lambda row: extents[row].length)]
         if len(runs) > 1 and self._takes_padding:
-            runs = list(self._joined(runs, extents))
+            n_long = self._count_too_long([extents[rows[0]] for rows in runs])
+            if len(runs) - n_long > 1:
+                runs = [*runs[:n_long], *self._joined(runs[n_long:], extents)]
         for rows in runs:
             most = min(self._most_rows or len(rows), max(1, self._budget // extents[rows[0]].positions))
             if len(rows) > 1 and most > 1 and not self._takes_batches:
@@ -88,6 +95,39 @@ class ByLength:
             else:
                 batch = batch + rows
         yield batch
+
+    def _count_too_long(self, longest_first: Sequence[Extent]) -> int:
+        """Return how many of these lengths no other row may be padded to.
+
+        A model may run in another way once its batch passes some length, as LongRoPE and BigBird do.
+        """
+        if self._can_pad_to(longest_first[0]):
+            return 0
+        return bisect_left(longest_first, True, key=self._can_pad_to)
+
+    def _can_pad_to(self, extent: Extent) -> bool:
+        if self._longest_safe < extent.length < self._shortest_unsafe:
+            if self._example_survives_padding(extent):
+                self._longest_safe = extent.length
+            else:
+                self._shortest_unsafe = extent.length
+        return extent.length <= self._longest_safe
+
+    def _example_survives_padding(self, longest: Extent) -> bool:
+        encoder = self._backbone.encoder
+        assert isinstance(encoder, SequenceEncoder)
+        if longest.length <= encoder.samples(1)[0].extent.length:
+            return True  # `_takes_padding` has tried that
+        padded = encoder.padded_example(longest).mapped(lambda tensor: tensor.to(self._device))
+        try:
+            found = self._exact(padded)
+        except (InputError, RuntimeError, ValueError, IndexError):  # also if float32 has no room for it
+            return False
+        return all(_is_close(found[name], rows) for name, rows in self._example_alone.items())
+
+    @cached_property
+    def _example_alone(self) -> dict[str, Tensor]:
+        return self._exact(self._backbone.encoder.example(1).mapped(lambda tensor: tensor.to(self._device)))
 
     @cached_property
     def _takes_padding(self) -> bool:
@@ -119,7 +159,7 @@ class ByLength:
         except (InputError, RuntimeError, ValueError, IndexError):
             return False
         return all(
-            (together[name][row] - own[0]).norm() <= _TOLERANCE * own.norm()
+            _is_close(together[name][row], own[0])
             for row, features in zip(rows, alone, strict=True)
             for name, own in features.items()
         )
@@ -135,6 +175,10 @@ class ByLength:
         gc.collect()  # the failed pass's activations may hang in its traceback's cycles
         torch.cuda.empty_cache()
         _log.info("%s ran out of memory. Going on with batches of %d positions.", self._device, self._budget)
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
 
 
 def _positions(batch: Sequence[Extent]) -> int:

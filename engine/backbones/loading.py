@@ -1,18 +1,10 @@
 """From a model spec, a trained folder or a live module to a backbone."""
 
-import ast
-import hashlib
-import inspect
-import json
 import os
-import re
-import textwrap
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from tunnelprobe.backbones import adapters
@@ -20,12 +12,15 @@ from tunnelprobe.backbones.backbone import Backbone, Model
 from tunnelprobe.backbones.building import Built, Request, seeded, set_channels
 from tunnelprobe.backbones.checkpoints import read_checkpoint
 from tunnelprobe.backbones.factories import adopt, build_from_factory
+from tunnelprobe.backbones.fingerprints import fingerprints
 from tunnelprobe.backbones.hubs import build_timm, build_torchvision
 from tunnelprobe.backbones.huggingface import build_huggingface, call_options
 from tunnelprobe.backbones.matching import MismatchError, find_match, load_weights
 from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.backbones.paper import build_paper_model, check_pools, head_classes
 from tunnelprobe.backbones.preparers import sound_encoder, text_encoder
+from tunnelprobe.backbones.sentence_models import read_sentence_model
+from tunnelprobe.backbones.towers import is_transformers
 from tunnelprobe.backbones.trained import load_trained
 from tunnelprobe.data.encoder import Encoder
 from tunnelprobe.data.image_encoder import ImageEncoder
@@ -34,8 +29,6 @@ from tunnelprobe.data.modalities import IMAGE, TEXT, Modality
 from tunnelprobe.errors import Flag, InputError, warn
 
 __all__ = ["Backbone", "Model", "load_backbone"]
-
-_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "tunnelprobe")
 
 
 def load_backbone(model: Model, **given: Any) -> Backbone:
@@ -54,7 +47,9 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
             return model
         changed = model.encoder.with_options(options)
         return replace(
-            model, encoder=changed, call_options=call_options(model.module, changed.preprocessing.size)
+            model,
+            encoder=changed,
+            call_options=call_options(model.module, changed.preprocessing.size, model.spec),
         )
     spec = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
     weights = None if options.weights is None else Path(options.weights)
@@ -70,6 +65,7 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
         dict(options.model_arg or {}),
         adapter,
         options.modality,
+        options.weights_size,
     )
     with seeded(request.seed):
         built = _build(model, request)
@@ -79,21 +75,27 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
             built = replace(built, weights_origin=f"{origin}, with the adapter {adapter}")
     _check_options(options, built.modality, spec)
     encoder: Encoder
+    sentence_model = None
     if built.modality == IMAGE:
         encoder = _image_encoder(built, options)
+    elif built.modality == TEXT:
+        if is_transformers(built.module):  # a module of the user's own around one decides for itself
+            sentence_model = read_sentence_model(built.repositories)
+        encoder = text_encoder(built.module, built.repositories, options, spec, sentence_model)
     else:
-        make = text_encoder if built.modality == TEXT else sound_encoder
-        encoder = make(built.module, built.repositories, options, spec)
+        encoder = sound_encoder(built.module, built.repositories, options, spec)
+    hashes = fingerprints(built.module, built.implied | request.model_arg)
+    size = encoder.preprocessing.size if isinstance(encoder, ImageEncoder) else None
     return Backbone(
         module=built.module,
         spec=spec,
         encoder=encoder,
-        fingerprint=_fingerprint(built.module, built.implied | request.model_arg),
+        fingerprint=hashes.exact,
+        portable_fingerprint=hashes.portable,
+        sentence_model=sentence_model,
         variables=built.variables,
         untrained=built.untrained,
-        call_options=call_options(
-            built.module, encoder.preprocessing.size if isinstance(encoder, ImageEncoder) else None
-        ),
+        call_options=call_options(built.module, size, spec),
         weights_origin=built.weights_origin or request.weights_origin,
     )
 
@@ -186,22 +188,3 @@ def _build_paper(request: Request) -> Built:
         n_classes = head_classes(request.spec, match.state)
         module = set_channels(build_paper_model(request.spec, n_classes=n_classes), request)
     return load_weights(module, checkpoint, request)
-
-
-def _fingerprint(module: nn.Module, arguments: dict[str, Any]) -> str:
-    """Covers the weights' values, the modules' settings, and the code of the user's own module classes.
-
-    It covers the arguments too, since they may set a plain attribute that a module does not print.
-    """
-    settings = repr(module) + (json.dumps(arguments, sort_keys=True, default=repr) if arguments else "")
-    digest = hashlib.sha256(re.sub(r" at 0x[0-9a-fA-F]+", "", settings).encode())
-    for kind in dict.fromkeys(type(part) for part in module.modules()):
-        if kind.__module__.partition(".")[0] not in _LIBRARIES:
-            with suppress(OSError, TypeError, SyntaxError):  # typed in at a prompt
-                code = ast.parse(textwrap.dedent(inspect.getsource(kind)))
-                digest.update(ast.unparse(code).encode())  # without comments and layout
-    for name, value in module.state_dict().items():
-        if isinstance(value, torch.Tensor):
-            digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
-            digest.update(value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from tunnelprobe.data.input_options import InputOptions, SequenceOptions
+from tunnelprobe.data.input_options import SIZE, InputOptions, SequenceOptions, Size
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import ANY, FLAG, NAMES, PATH, SEED, TEXT, Kind, pairs, require
@@ -55,6 +55,10 @@ class ModelOptions(SequenceOptions, InputOptions):
         str | None,
         Option(TEXT.named("PATH"), "Which weights, in a file that has several, such as teacher.backbone."),
     ] = None
+    weights_size: Annotated[
+        Size | None,
+        Option(SIZE, "The input size that a timm ViT's --weights were trained at, where it cannot be told."),
+    ] = None
     model_arg: Annotated[
         Mapping[str, Any] | None,
         Option(
@@ -75,6 +79,11 @@ class ModelOptions(SequenceOptions, InputOptions):
             )
         if self.weights_key is not None and self.weights is None and not self.random_init:
             raise InputError(Flag("weights_key"), " chooses within a file. Give ", Flag("weights"), " too.")
+        is_timm_file = self.weights is not None and str(self.model).startswith("timm:")
+        if self.weights_size is not None and not is_timm_file and not self.random_init:
+            raise InputError(
+                Flag("weights_size"), " is for a timm: model with ", Flag("weights"), ". Leave it out."
+            )
         for name, implied in (("tokenizer", "text"), ("feature_extractor", "sound")):
             if getattr(self, name) is not None:
                 if self.modality not in (None, implied):

@@ -11,6 +11,7 @@ from torch import nn
 
 from tunnelprobe.backbones.huggingface import quiet
 from tunnelprobe.backbones.options import ModelOptions
+from tunnelprobe.backbones.sentence_models import SentenceModel
 from tunnelprobe.data.sound_encoder import SoundEncoder
 from tunnelprobe.data.text_encoder import TextEncoder, tokenizer_hash
 from tunnelprobe.errors import Flag, InputError
@@ -19,10 +20,15 @@ from tunnelprobe.files import fingerprint
 
 _ASSUMED_TOKENS, _ASSUMED_SECONDS = 512, 30
 _NO_LIMIT = 10**9  # transformers gives 1e30 for a tokenizer that has none
+_TRAINED_PADDED = ("siglip_text_model", "siglip2_text_model")  # on all their positions, with no mask
 
 
 def text_encoder(
-    module: nn.Module, repositories: Sequence[str], options: ModelOptions, spec: str
+    module: nn.Module,
+    repositories: Sequence[str],
+    options: ModelOptions,
+    spec: str,
+    sentence_model: SentenceModel | None = None,
 ) -> TextEncoder:
     transformers = require("hf", spec)
     tokenizer, source = _load("tokenizer", transformers.AutoTokenizer, options.tokenizer, repositories, spec)
@@ -34,7 +40,7 @@ def text_encoder(
         )
         raise InputError(Flag("tokenizer"), problem)
     tables = [part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)]
-    vocabulary = getattr(getattr(module, "config", None), "vocab_size", max(tables, default=None))
+    vocabulary = getattr(_text_config(module), "vocab_size", max(tables, default=None))
     ordinary = set(tokenizer.get_vocab().values()) - set(tokenizer.added_tokens_decoder)
     if vocabulary is not None and max(ordinary, default=0) >= vocabulary:
         raise InputError(
@@ -43,9 +49,10 @@ def text_encoder(
         )  # fmt: skip
     positions = _positions(module)
     limits = [n for n in (positions, tokenizer.model_max_length) if n is not None and n < _NO_LIMIT]
-    length, origin = _max_length(
-        options, min(limits, default=None), positions, _ASSUMED_TOKENS, "tokens", spec
-    )
+    own_limit = min(limits, default=None)
+    if sentence_model is not None and sentence_model.max_length:
+        own_limit = min(sentence_model.max_length, positions or _NO_LIMIT)
+    length, origin = _max_length(options, own_limit, positions, _ASSUMED_TOKENS, "tokens", spec)
     if length <= (n_special := tokenizer.num_special_tokens_to_add()):
         raise InputError(
             Flag("max_length"), f" {length} leaves no room beside {n_special} special tokens. Raise it."
@@ -53,8 +60,16 @@ def text_encoder(
     # Types are given only where they differ from the zeros that a model assumes.
     wanted = ["attention_mask", *["token_type_ids"] * any(tokenizer("a b").get("token_type_ids", ()))]
     names = ("input_ids", *(name for name in wanted if name in inspect.signature(module.forward).parameters))
+    is_padded = getattr(_text_config(module), "model_type", None) in _TRAINED_PADDED
     return TextEncoder(
-        tokenizer, tokenizer_hash(tokenizer), length, names, {"max_length": origin, "processor": source}
+        tokenizer,
+        tokenizer_hash(tokenizer),
+        length,
+        ("input_ids",) if is_padded else names,
+        {"max_length": origin, "processor": source},
+        prompt=sentence_model.prompt if sentence_model else "",
+        lower_case=sentence_model is not None and sentence_model.lower_case and _sees_case(tokenizer),
+        padded_to=positions if is_padded else None,
     )
 
 
@@ -114,9 +129,19 @@ def _load(option: str, auto: Any, given: Any, repositories: Sequence[str], spec:
     )  # fmt: skip
 
 
+def _sees_case(tokenizer: Any) -> bool:
+    return bool(tokenizer("The Shop")["input_ids"] != tokenizer("the shop")["input_ids"])
+
+
+def _text_config(module: nn.Module) -> Any:
+    """Return a model's configuration or, if it reads more than texts as Gemma 3 does, the part for them."""
+    config = getattr(module, "config", None)
+    return getattr(config, "text_config", None) or config
+
+
 def _positions(module: nn.Module) -> int | None:
     """How many a model has. RoBERTa's begin after its padding id."""
-    count = getattr(getattr(module, "config", None), "max_position_embeddings", None)
+    count = getattr(_text_config(module), "max_position_embeddings", None)
     if not isinstance(count, int) or count < 1:
         return None
     table = getattr(getattr(module, "embeddings", None), "position_embeddings", None)

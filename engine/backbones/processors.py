@@ -1,5 +1,6 @@
 """The preprocessing that a transformers repository's image processor describes."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,18 @@ from PIL import Image
 from torch import nn
 
 from tunnelprobe.data.decoding import resize_and_crop
+from tunnelprobe.data.input_options import Size, as_size
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.extras import require
+
+
+def native_size(tower: nn.Module) -> Size | None:
+    """Return the input size that a transformers model's configuration names, if it names one."""
+    size = getattr(getattr(tower, "config", None), "image_size", None)
+    if isinstance(size, list | tuple) and len(size) == 2:
+        return as_size(*size)
+    return size if isinstance(size, int) else None
 
 
 def repository_preprocessing(name: str, tower: nn.Module) -> tuple[Preprocessing | None, str]:
@@ -19,16 +29,16 @@ def repository_preprocessing(name: str, tower: nn.Module) -> tuple[Preprocessing
     try:
         processor = require("hf", name).AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, ImportError):
-        size = getattr(config, "image_size", None)
+        size = native_size(tower)
         doubt = (
             f"{name} has no image processor that can be loaded, such as save_pretrained puts beside a "
             "model, so it gets the paper's crop and ImageNet's statistics."
         )
-        return (paper_preprocessing(size) if isinstance(size, int) else None), doubt
-    return _preprocessing(processor, name, getattr(config, "num_channels", 3)), ""
+        return (None if size is None else paper_preprocessing(size)), doubt
+    return _preprocessing(processor, name, getattr(config, "num_channels", 3), native_size(tower)), ""
 
 
-def _preprocessing(processor: Any, repository: str, channels: int) -> Preprocessing:
+def _preprocessing(processor: Any, repository: str, channels: int, native: Size | None) -> Preprocessing:
     def setting(name: str) -> Any:
         return getattr(processor, name, None)
 
@@ -57,6 +67,8 @@ def _preprocessing(processor: Any, repository: str, channels: int) -> Preprocess
         squash=squash,
         floor_crop=True,
     )
+    if isinstance(native, tuple) and native == (sizes.get("height"), sizes.get("width")):
+        preprocessing = replace(preprocessing, size=native, resize=native)
     if channels == 3 and not _agrees(processor, preprocessing):
         warn(
             f"The {type(processor).__name__} of {repository} does more than resize, crop and normalise, so "

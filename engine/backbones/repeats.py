@@ -1,6 +1,7 @@
 """Layers that repeat the one before, or that are blind to the text: a flat curve would pass for a finding."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 
@@ -27,7 +28,7 @@ _FULL_BRANCHES = {  # the arguments by which libraries start a block's branch at
 def check_first_token(backbone: Backbone, plan: LayerPlan) -> None:
     """The trial's texts begin alike, so a first token that sees nothing after it is the same in each."""
     if backbone.encoder.modality == TEXT and plan.layers[-1].pooling == "cls":
-        rows = _trial(backbone, plan, 2)[plan.layers[-1].name]
+        rows = trial_features(backbone, plan, 2)[plan.layers[-1].name]
         if (rows[0] - rows[1]).abs().max() < _ROUNDING * rows.abs().max():
             raise InputError(
                 Flag("pool"), f" cls: at {plan.layers[-1].name} of {backbone.spec}, the first token has seen "
@@ -35,17 +36,16 @@ def check_first_token(backbone: Backbone, plan: LayerPlan) -> None:
             )  # fmt: skip
 
 
-def _trial(backbone: Backbone, plan: LayerPlan, count: int) -> dict[str, torch.Tensor]:
+def trial_features(backbone: Backbone, plan: LayerPlan, count: int = 1) -> dict[str, torch.Tensor]:
+    """Return each layer's features of the encoder's examples, computed where the backbone is."""
     device = next((parameter.device for parameter in backbone.module.parameters()), torch.device("cpu"))
     with tapped(backbone, replace(plan, folds=()), device=device) as run:
         return run(backbone.encoder.example(count).mapped(lambda tensor: tensor.to(device)))
 
 
-def warn_of_repeats(backbone: Backbone, plan: LayerPlan) -> None:
+def warn_of_repeats(backbone: Backbone, plan: LayerPlan, rows: Mapping[str, torch.Tensor]) -> None:
+    """`rows` are the plan's `trial_features`."""
     pairs = [(before, layer) for before, layer in pairwise(plan.layers) if before.width == layer.width]
-    if not pairs:
-        return
-    rows = _trial(backbone, plan, 1)
     repeats = [
         f"{layer.name} repeats {before.name}"
         for before, layer in pairs

@@ -17,6 +17,11 @@ def is_transformers(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
+def has_sparse_blocks(module: nn.Module) -> bool:
+    """Whether it attends in blocks, as BigBird does. It then pads a long text on the right, to fill one."""
+    return any(getattr(part, "attention_type", None) == "block_sparse" for part in module.modules())
+
+
 def class_modality(kind: type[nn.Module], asked: str | None, spec: str) -> Modality:
     """Of a transformers model's class."""
     taken = inspect.signature(kind.forward).parameters

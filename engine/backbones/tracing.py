@@ -1,5 +1,6 @@
 """A trial forward pass, recorded twice over: as a tree of module calls and as a graph of operations."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,7 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tunnelprobe.backbones.axes import TRIAL_IMAGES, added_tokens, axis_read_by, channel_axis, layout_of
 from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor, tensors_in
+from tunnelprobe.backbones.towers import is_transformers
 from tunnelprobe.data.encoder import Inputs
+from tunnelprobe.data.modalities import IMAGE
 from tunnelprobe.errors import InputError, warn
 
 _PRODUCTS = (
@@ -102,6 +105,7 @@ class Trace:
     nodes: list[Node]
     result: Node  # the deepest tensor that the module returns
     untrained_use: tuple[int, str] | None  # time and name of the first untrained parameter to be used
+    hidden_states: tuple[Node, ...] = ()  # as a transformers model of texts or clips reports them
 
 
 class _Recorder(TorchFunctionMode):
@@ -230,7 +234,7 @@ def trace(backbone: Backbone) -> Trace:
                 stack.enter_context(part.register_forward_hook(recorder.leave, always_call=True))
         try:
             with torch.no_grad(), recorder:
-                result = backbone(inputs)
+                result = backbone(inputs, **_asking_for_hidden_states(backbone))
         except Exception as error:
             refusal = backbone.encoder.refusal(f"{type(error).__name__}: {error}")
             raise InputError(f"{backbone.spec} ", *refusal) from error
@@ -243,7 +247,29 @@ def trace(backbone: Backbone) -> Trace:
         )
     returned = [recorder.node_of[tensor] for tensor in tensors_in(result) if tensor in recorder.node_of]
     deepest = max(returned or recorder.nodes, key=lambda node: (node.depth, node.index))
-    return Trace(recorder.calls[0], recorder.nodes, deepest, recorder.untrained_use)
+    states = tuple(
+        recorder.node_of[tensor] for tensor in _hidden_states(result) if tensor in recorder.node_of
+    )
+    return Trace(recorder.calls[0], recorder.nodes, deepest, recorder.untrained_use, states)
+
+
+def _asking_for_hidden_states(backbone: Backbone) -> dict[str, bool]:
+    if backbone.encoder.modality == IMAGE or not is_transformers(backbone.module):
+        return {}
+    parameters = inspect.signature(backbone.module.forward).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: True for name in ("output_hidden_states", "return_dict") if takes_any or name in parameters}
+
+
+def _hidden_states(result: object) -> list[Tensor]:
+    """Return a model's hidden states. Its output takes the last one's place, as it does in most models."""
+    states = list(tensors_in(getattr(result, "hidden_states", None)))
+    output = getattr(result, "last_hidden_state", None)
+    if states and isinstance(output, Tensor):
+        is_shortened = states[-1].ndim == 3 and output.shape[:2] != states[-1].shape[:2]  # as by an adapter
+        if not is_shortened:
+            states[-1] = output
+    return states
 
 
 def _varies(backbone: Backbone, inputs: Inputs, device: torch.device) -> bool:

@@ -12,6 +12,8 @@ from tunnelprobe.files import write_file
 
 FORMAT = "tunnelprobe-cache"
 FORMAT_VERSION = 1
+# Of the way in which inputs are read and run. A cache keeps the one that it was begun with.
+REVISION = 1
 SPLITS = ("train", "val", "test")
 METADATA = "zarr.json"
 REPAIR = "Run the same extract or import command again; it redoes only that part."

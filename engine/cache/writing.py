@@ -37,6 +37,7 @@ class Header:
     id_dataset: str | None = None
     variables: Attributes = field(default_factory=dict)
     provenance: Attributes = field(default_factory=dict)  # of the latest run, and in no fingerprint
+    revision: int = layout.REVISION
 
 
 def check_target(cache: Path) -> None:

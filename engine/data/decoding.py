@@ -26,6 +26,7 @@ from tunnelprobe.data.tiff import samples_of
 # Pillow knows more formats, but some of them start other programs or are recognised by guesswork.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _JPEG_START = b"\xff\xd8"
+_PNG_START = b"\x89PNG"
 _END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 # Transparency, animation, and three places for an orientation, which may come after the pixels.
 _PNG_EXTRAS = (b"tRNS", b"acTL", b"eXIf", b"XML:com.adobe.xmp", b"Raw profile type exif")
@@ -142,6 +143,30 @@ def open_header(data: bytes) -> Image.Image:
                 raise UnreadableImageError("it is half-written: it ends in zeros, with no end marker")
             return header
     raise UnreadableImageError(f"it is in none of the formats {', '.join(_FORMATS)}")
+
+
+def is_animation(image: object) -> bool:
+    """Whether a file's bytes or an open Pillow image has more frames than the first, which alone is read.
+
+    The pages of a grey TIFF are bands, and the second picture of a phone's JPEG is a preview or a depth map.
+    """
+    if isinstance(image, bytes):
+        if image.startswith(_JPEG_START):
+            return False
+        if image.startswith(_PNG_START) and b"acTL" not in image[: image.find(b"IDAT")]:
+            return False
+        try:
+            image = open_header(image)
+        except OSError:  # Pillow cannot hold its bands
+            return False
+    if not isinstance(image, Image.Image) or image.format == "MPO":
+        return False
+    if image.format == "TIFF" and len(image.getbands()) == 1:
+        return False
+    try:
+        return bool(getattr(image, "is_animated", False))
+    except Exception:  # Pillow's parsers raise many types on a damaged second frame
+        return True
 
 
 def is_plain(header: Image.Image, data: bytes) -> bool:

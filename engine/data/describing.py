@@ -21,13 +21,18 @@ def describe_input(stored: Mapping[str, Any], origins: Mapping[str, str]) -> dic
 
     if (modality := stored_modality(stored)) != IMAGE:
         unit, rate = ("s", f", mono at {stored['rate']:,} Hz") if "rate" in stored else ("tokens", "")
-        return {
+        facts = {
             "input": modality.nouns + rate,
             "feature extractor" if rate else "tokenizer": said(
                 "processor", f"hash {stored['processor'][:12]}"
             ),
             "max length": said("max_length", f"{stored['max_length']:,} {unit}"),
         }
+        if "prompt" in stored:
+            facts["prompt"] = repr(stored["prompt"])
+        if "padded_to" in stored:
+            facts["padding"] = f"to {stored['padded_to']} tokens, with no mask, as in training"
+        return facts
     own = Preprocessing.from_json(
         {name: stored[name] for name in ("size", "resize", "interpolation", "mean", "std")}
     )
@@ -55,6 +60,8 @@ def describe_input(stored: Mapping[str, Any], origins: Mapping[str, str]) -> dic
 
 
 def describe_cut(n_cut: int, n_rows: int, stored: Mapping[str, Any]) -> str:
+    if stored_modality(stored) == IMAGE:
+        return f"{n_cut:,} of {n_rows:,} images have several frames, of which only the first is read."
     limit = f"{stored['max_length']:,} {'s' if 'rate' in stored else 'tokens'}"
     rows = f"{n_cut:,} of {n_rows:,} {stored_modality(stored).nouns}"
     return f"{rows} are longer than {limit}, and are cut to that ({Flag('max_length')})."

@@ -46,7 +46,7 @@ def _colour(given: Any) -> tuple[int, ...]:
 
 
 _COLOUR = Kind("a colour, like white, #808080 or 255,0,0", "COLOUR", _colour, plural=True)
-_SIZE = Kind(f"a side of 1 to {MAX_SIZE:,} pixels, or height and width like 256x128", "PX|HxW", _size)
+SIZE = Kind(f"a side of 1 to {MAX_SIZE:,} pixels, or height and width like 256x128", "PX|HxW", _size)
 _MEANS = several(number("a number", lambda _: True), distinct=False).named("M,...")
 _DEVIATIONS = several(POSITIVE, distinct=False).named("S,...")
 
@@ -68,7 +68,7 @@ class CropOptions(ProtocolOptions):
 class InputOptions(CropOptions):
     size: Annotated[
         Size | None,
-        Option(_SIZE, "The input's side, or its height and width. Default: the model's own."),
+        Option(SIZE, "The input's side, or its height and width. Default: the model's own."),
     ] = None
     channels: Annotated[
         int | None,

@@ -18,7 +18,7 @@ from tunnelprobe.data.channels import EIGHT_BIT_RGB, Decoding
 from tunnelprobe.data.conversion import UnsuitedImageError
 from tunnelprobe.data.dali import QUEUE_DEPTH, DaliDecoder, Decodes, Encoded, prepare
 from tunnelprobe.data.dataset import Content, ImageSplit, Pixels, digest
-from tunnelprobe.data.decoding import resize_and_crop
+from tunnelprobe.data.decoding import is_animation, resize_and_crop
 from tunnelprobe.data.input_options import sides
 from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.data.preprocessing import Preprocessing, paper_preprocessing
@@ -50,7 +50,7 @@ class Decoded:
     skipped: dict[int, str]  # the reason for each
     remedies: dict[int, tuple[object, ...]]  # for those of them that are sound, and want other options
     modality: Modality = IMAGE
-    cut: frozenset[int] = frozenset()  # the rows that were too long to be read whole
+    cut: frozenset[int] = frozenset()  # the rows read in part: long texts and clips, and animations
 
     def refusal(self, split: ImageSplit, row: int, otherwise: str = "") -> InputError:
         """For a skipped row that may not be left out. `otherwise` follows the remedy for a damaged one."""
@@ -175,6 +175,7 @@ class _Reading:
         self.span, self._content = span, content
         self._remedies: dict[int, tuple[object, ...]] = {}
         self.skipped: dict[int, str] = {}
+        self._animations: set[int] = set()
         self._digests = dict.fromkeys(span, digest(b""))
         self._tasks: list[Future[None]] = [
             pool.submit(self._read, split, start, start + rows_a_task, use)
@@ -190,6 +191,8 @@ class _Reading:
                 image = raw if isinstance(raw, bytes) else self._content(raw, split.locate(row))
                 self._digests[row] = digest(image)
                 use(position, image)
+                if is_animation(raw):
+                    self._animations.add(row)
             except OSError as error:
                 self.skipped[row] = error.strerror or str(error)
                 if isinstance(error, UnsuitedImageError):
@@ -207,7 +210,8 @@ class _Reading:
             pixels = pixels[kept]
         rows = np.array(self.span, np.int64)[kept]
         skipped = dict(sorted(self.skipped.items()))
-        return Decoded(rows, pixels.permute(0, 3, 1, 2), self._digests, skipped, self._remedies)
+        cut = frozenset(self._animations)
+        return Decoded(rows, pixels.permute(0, 3, 1, 2), self._digests, skipped, self._remedies, cut=cut)
 
 
 @contextmanager

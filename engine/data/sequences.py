@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -77,6 +77,20 @@ class SequenceEncoder(ABC):
 
     def example(self, count: int) -> Inputs:
         return self.collate([Examples(self.samples(count))])
+
+    def padded(self, example: Example, extent: Extent) -> Example:
+        """Return an example with padding on the right, up to that extent."""
+        arguments = {}
+        for name, values in example.arguments.items():
+            widths = [(0, extent.length - example.extent.length)] + [(0, 0)] * (values.ndim - 1)
+            arguments[name] = np.pad(values, widths, constant_values=self.padding(name))
+        return replace(example, arguments=arguments, extent=extent)
+
+    def padded_example(self, longest: Extent) -> Inputs:
+        """Return `example(1)`, padded as it would be in a batch with a row of that extent."""
+        (example,) = self.samples(1)
+        extent = longest._replace(real=example.extent.real)
+        return self.collate([Examples([self.padded(example, extent)])])
 
     def for_dataset(self, kind: str, conventions: Conventions, family: str | None) -> Self:
         return self

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import cycle, islice
 from typing import Any
 
@@ -43,7 +44,40 @@ _TOKENISING = threading.Lock()
 
 @dataclass(frozen=True)
 class TextEncoder(SequenceEncoder):
+    """`prompt` goes before each text. `padded_to` is the length of every row of a model trained so."""
+
     modality = TEXT
+
+    prompt: str = ""
+    lower_case: bool = False
+    padded_to: int | None = None
+
+    def identity(self) -> dict[str, Any]:
+        settings = {"prompt": self.prompt, "lower_case": self.lower_case, "padded_to": self.padded_to}
+        return super().identity() | {name: value for name, value in settings.items() if value}
+
+    @cached_property
+    def marks(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before each text, and those that it puts after."""
+        with _TOKENISING:
+            marked = self.processor(_SAMPLES[1])["input_ids"]
+            bare = self.processor(_SAMPLES[1], add_special_tokens=False)["input_ids"]
+        for start in range(len(marked) - len(bare) + 1):
+            if marked[start : start + len(bare)] == bare:
+                return marked[:start], marked[start + len(bare) :]
+        return [], []
+
+    @property
+    def n_prompt_tokens(self) -> int:
+        """The tokens that come before a text's own, if there is a prompt."""
+        if not self.prompt:
+            return 0
+        return len(self._tokens([self._prompted("")], self.max_length)[0]["input_ids"]) - len(self.marks[1])
+
+    def has_own_marks(self, text: str) -> bool:
+        """Whether a text spells out a start or end token that the tokenizer would add again."""
+        start, end = ("".join(self.processor.convert_ids_to_tokens(ids)) for ids in self.marks)
+        return bool(start and text.lstrip().startswith(start)) or bool(end and text.rstrip().endswith(end))
 
     def padding(self, name: str) -> float:
         """RoBERTa counts positions by its padding id. Where there is none, as in GPT-2, any id will do."""
@@ -51,7 +85,7 @@ class TextEncoder(SequenceEncoder):
 
     def encode(self, raws: Iterable[RawImage | OSError]) -> list[Example | OSError]:
         found: list[Example | OSError] = []
-        for chunk in _chunks(map(_text, raws)):
+        for chunk in _chunks(map(read_text, raws)):
             examples = iter(self._tokenised([one for one in chunk if isinstance(one, str)], self.max_length))
             found += [next(examples) if isinstance(one, str) else one for one in chunk]
         blank = OSError("the tokenizer finds nothing in it")
@@ -60,28 +94,54 @@ class TextEncoder(SequenceEncoder):
 
     def _tokenised(self, texts: list[str], limit: int) -> list[Example]:
         """A text is known to be too long if it fills one place more than the limit."""
+        texts = [self._prompted(text) for text in texts]
         examples = self._examples(texts, limit + 1)
         long = [row for row, one in enumerate(examples) if one.extent.length > limit]
         for row, one in zip(long, self._examples([texts[row] for row in long], limit), strict=True):
             examples[row] = replace(one, cut=True)
-        return examples
+        return [self._padded(example) for example in examples]
+
+    def _prompted(self, text: str) -> str:
+        text = self.prompt + text
+        return text.lower() if self.lower_case else text
 
     def _examples(self, texts: list[str], limit: int) -> list[Example]:
+        """A start or end token that a text already holds, as a rendered chat does, is not added again."""
+        start, end = self.marks
+        rows = self._tokens(texts, limit)
+        doubled = [row for row, tokens in enumerate(rows) if _starts_twice(tokens["input_ids"], start)]
+        full = [row for row in doubled if len(rows[row]["input_ids"]) == limit]
+        longer = self._tokens(
+            [texts[row] for row in full], limit + len(start)
+        )  # the spare start took a place
+        for row, tokens in zip(full, longer, strict=True):
+            rows[row] = tokens
+        examples = []
+        for tokens in rows:
+            ids = tokens["input_ids"]
+            first = len(start) if _starts_twice(ids, start) else 0
+            last = len(ids) - len(end) if ids[-2 * len(end) :] == 2 * end else len(ids)
+            arguments = {name: np.array(values[first:last], np.int64) for name, values in tokens.items()}
+            examples.append(Example(arguments, Extent(*[len(arguments["input_ids"])] * 3)))
+        return examples
+
+    def _tokens(self, texts: list[str], limit: int) -> list[dict[str, list[int]]]:
+        """Return the tokenizer's own output for each text, by the name of the model's argument."""
         if not texts:
             return []
         with _TOKENISING:
             found = self.processor(texts, truncation=True, max_length=limit, return_attention_mask=True)
-        return [
-            Example(
-                {name: np.array(values, np.int64) for name, values in zip(self.names, row, strict=True)},
-                Extent(*[len(row[0])] * 3),
-            )
-            for row in zip(*(found[name] for name in self.names), strict=True)
-        ]
+        columns = [found[name] for name in self.names]
+        return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def _padded(self, example: Example) -> Example:
+        if self.padded_to is None:
+            return example
+        return self.padded(example, Extent(self.padded_to, self.padded_to, example.extent.real))
 
     def samples(self, count: int) -> list[Example]:
         found = [
-            self._examples([text], min(length, self.max_length))[0]
+            self._padded(self._examples([text], min(length, self.max_length))[0])
             for text, length in zip(_SAMPLES, _SAMPLE_TOKENS, strict=True)
         ]
         return [found[row % len(found)] for row in range(count)]
@@ -103,7 +163,7 @@ class TextEncoder(SequenceEncoder):
 
     def inspect(self, name: str, split: ImageSplit, sample: Iterable[Decoded]) -> None:
         unknown = self.processor.unk_token_id
-        ids = [one.arguments["input_ids"] for batch in sample for one in batch.values]
+        ids = [one.arguments["input_ids"][: one.extent.real] for batch in sample for one in batch.values]
         if (
             ids
             and unknown != self.processor.eos_token_id
@@ -115,7 +175,7 @@ class TextEncoder(SequenceEncoder):
             )
 
     def picture(self, values: Example) -> Image.Image:
-        text = self.processor.decode(values.arguments["input_ids"][:100])
+        text = self.processor.decode(values.arguments["input_ids"][: min(100, values.extent.real)])
         card = Image.new("RGB", (128, 128), "white")
         ImageDraw.Draw(card).multiline_text(
             (3, 2), textwrap.fill(text, 21), "black", plain_font(10), spacing=2
@@ -128,10 +188,10 @@ class TextEncoder(SequenceEncoder):
         pad_id = int(self.padding("input_ids"))
 
         def trial(count: int) -> tuple[Examples, tuple[torch.Tensor, ...]]:
-            values = Examples(self._examples(list(islice(cycle(_TRIAL_TEXTS), count)), self.max_length))
+            values = Examples(self._tokenised(list(islice(cycle(_TRIAL_TEXTS), count)), self.max_length))
             own = dict(zip(self.names, self.collate([values]).arguments, strict=True))
-            lengths = torch.tensor([one.extent.length for one in values])
-            own["attention_mask"] = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+            lengths = torch.tensor([one.extent.real for one in values])
+            own["attention_mask"] = (torch.arange(own["input_ids"].shape[1]) < lengths[:, None]).long()
             return values, tuple(own[name] for name in names)
 
         def inputs(*arguments: torch.Tensor) -> Inputs:
@@ -141,21 +201,37 @@ class TextEncoder(SequenceEncoder):
             return Inputs(tuple(given[name] for name in self.names), mask, self.names[1:])
 
         files = {"tokenizer.json": self._rules(pad_id)} if self.processor.is_fast else {}
-        steps = [
-            f"Tokenise with the model's tokenizer ({self.origins['processor']}), adding its special tokens.",
+        steps = []
+        if self.prompt:
+            steps.append(f"Put the prompt {self.prompt!r} before each text.")
+        if self.lower_case:
+            steps.append("Turn the whole into lower case.")
+        length = "" if self.padded_to is None else f", to {self.padded_to} tokens"
+        steps += [
+            f"Tokenise with the model's tokenizer ({self.origins['processor']}), adding its special tokens "
+            "unless the text already holds them.",
             f"Cut each text to {self.max_length} tokens, on the {self.processor.truncation_side}.",
-            f"Pad on the right with the id {pad_id}. The mask is 1 at real tokens and 0 at padding.",
-            *["tokenizer.json does all of this, in the library tokenizers."] * len(files),
+            f"Pad on the right with the id {pad_id}{length}. The mask is 1 at real tokens and 0 at padding.",
         ]
+        if files:
+            steps.append("tokenizer.json tokenises, cuts and pads in this way, in the library tokenizers.")
         preparation = {"steps": steps, "max_length": self.max_length, "pad_id": pad_id}
-        arguments = dict.fromkeys(names, "int64, batch × tokens")
-        return Interface(arguments, preparation, inputs, trial, any_length=True, files=files)
+        if self.prompt:
+            preparation["prompt"] = self.prompt
+        arguments = dict.fromkeys(names, f"int64, batch × {self.padded_to or 'tokens'}")
+        any_length = self.padded_to is None
+        return Interface(arguments, preparation, inputs, trial, any_length=any_length, files=files)
 
     def _rules(self, pad_id: int) -> str:
         rules = deepcopy(self.processor.backend_tokenizer)
         rules.enable_truncation(self.max_length, direction=self.processor.truncation_side)
-        rules.enable_padding(direction="right", pad_id=pad_id, pad_token=rules.id_to_token(pad_id))
+        pad_token = rules.id_to_token(pad_id)
+        rules.enable_padding(direction="right", pad_id=pad_id, pad_token=pad_token, length=self.padded_to)
         return str(rules.to_str())
+
+
+def _starts_twice(ids: list[int], start: list[int]) -> bool:
+    return bool(start) and ids[: 2 * len(start)] == 2 * start
 
 
 def tokenizer_hash(tokenizer: Any) -> str:
@@ -173,7 +249,7 @@ def tokenizer_hash(tokenizer: Any) -> str:
     )
 
 
-def _text(raw: RawImage | OSError) -> str | OSError:
+def read_text(raw: RawImage | OSError) -> str | OSError:
     """A file loses the space around its text, as a cell of a CSV file does."""
     if isinstance(raw, OSError):
         return raw

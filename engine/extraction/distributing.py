@@ -21,6 +21,7 @@ from tunnelprobe.extraction.pipeline import open_pipeline
 from tunnelprobe.extraction.precision import Sample, Verdict, choose_precision
 from tunnelprobe.extraction.resuming import SplitState
 from tunnelprobe.extraction.shard_writer import Skipped, Stretch
+from tunnelprobe.extraction.showing import recorded_selection
 from tunnelprobe.progress import Tally, without_notes
 
 _JOBS_A_WORKER = 4
@@ -129,8 +130,9 @@ def _run_stretch(
         raise CacheError(f"A worker cannot see {stretch.folder}. Put the cache on the shared file system.")
     backbone, plan = _backbone(token, options, expected)
     ((name, source),) = options.data.items()
+    recorded = recorded_selection(stretch.folder.parent)
     opening = partial(
-        reopen_dataset, source, **options.values(DataOptions), modality=stretch.encoder.modality
+        reopen_dataset, source, recorded, **options.values(DataOptions), modality=stretch.encoder.modality
     )
     images = _keep("dataset", f"{token}/{name}", opening).splits[stretch.folder.name]
     if images.listing_fingerprint != listing:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,31 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tunnelprobe.backbones.axes import LAYOUTS
 from tunnelprobe.backbones.layers import LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import Backbone, Model, is_built_by_name, load_backbone
+from tunnelprobe.backbones.repeats import trial_features
+from tunnelprobe.backbones.signatures import agrees, signature_of
 from tunnelprobe.cache.reading import Cache, open_cache
+from tunnelprobe.cache.writing import differences
 from tunnelprobe.data.dataset import ImageSplit
 from tunnelprobe.data.describing import describe_cut
 from tunnelprobe.data.image_encoder import ImageEncoder
+from tunnelprobe.data.input_options import Size
 from tunnelprobe.data.loading import Decoded
 from tunnelprobe.data.modalities import IMAGE, TEXT, Modality, stored_modality
 from tunnelprobe.data.unlabelled import NewInputs, list_unlabelled
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.extraction.features import Download, Forward, not_finite, one_behind, open_forward
-from tunnelprobe.extraction.provenance import recorded_options
+from tunnelprobe.extraction.provenance import recorded_options, recorded_signature
+from tunnelprobe.extraction.revisions import check_new_inputs, is_old
 from tunnelprobe.extraction.storing import columns_of
 from tunnelprobe.files import PathLike
 from tunnelprobe.kinds import COUNT
 from tunnelprobe.progress import Progress, Tally, without_notes
+
+_GIVE_THE_MODEL = " To give the one that did, use ", Flag("model"), " and ", Flag("weights"), "."
 
 
 def embed(
@@ -83,6 +92,7 @@ class Embedder:
     backbone: Backbone
     plan: LayerPlan
     precision: str
+    old_cache: Path | None = None  # the cache, if a release began it that misread some inputs
 
     @classmethod
     def of(cls, cache: Cache, layer: str, *, dataset: str | None, **given: Any) -> "Embedder":
@@ -104,14 +114,16 @@ class Embedder:
             backbone = _backbone(
                 cache, {"modality": modality.name, "max_length": stored["max_length"]}, given
             )
-            if backbone.encoder.identity() != stored:
-                option = "tokenizer" if modality == TEXT else "feature_extractor"
-                problem = f"{cache.path} was made with another {option.replace('_', ' ')}. Give that one as "
-                raise InputError(problem, Flag(option), ".")
+            _check_encoder(cache, backbone)
         plans = [_plan(cache, backbone, name) for name in dict.fromkeys(names)]
         layers = tuple(one for plan in plans for one in plan.layers)
         folds = tuple(pair for pair in plans[0].folds if all(pair in plan.folds for plan in plans))
-        return cls(backbone, replace(plans[0], layers=layers, folds=folds), cache.settings["precision"])
+        plan = replace(plans[0], layers=layers, folds=folds)
+        _check_computation(cache, backbone, plan)
+        old_cache = cache.path if is_old(cache.path) else None
+        if old_cache is not None:
+            check_new_inputs(old_cache, backbone, [])
+        return cls(backbone, plan, cache.settings["precision"], old_cache)
 
     @property
     def width(self) -> int:
@@ -128,6 +140,8 @@ class Embedder:
         task: str = "embed",
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """Yield the readable rows of each batch, and their finite features on the host."""
+        if self.old_cache is not None:
+            check_new_inputs(self.old_cache, self.backbone, [split])
         encoder = self.backbone.encoder
         tally = Tally(progress, task, len(split), encoder.modality.nouns)
 
@@ -178,20 +192,49 @@ def _check_finite(
     raise not_finite(layer, split.locate(rows[position]))
 
 
+def _check_encoder(cache: Cache, backbone: Backbone) -> None:
+    """Refuse a model of texts or clips that would get other inputs than the cache's did."""
+    stored = cache.settings["preprocessing"]
+    found = backbone.encoder.identity()
+    if found["processor"] != stored["processor"]:
+        option = "tokenizer" if backbone.encoder.modality == TEXT else "feature_extractor"
+        problem = f"{cache.path} was made with another {option.replace('_', ' ')}. Give that one as "
+        raise InputError(problem, Flag(option), ".")
+    if changes := differences(stored, found):
+        raise InputError(
+            f"{cache.path} was made with other inputs than {backbone.spec} now gets: {'; '.join(changes)}. "
+            "Extract it again, and fit its probes again."
+        )
+
+
+def _check_computation(cache: Cache, backbone: Backbone, plan: LayerPlan) -> None:
+    """Refuse a backbone that has the cache's weights, and yet computes something else."""
+    is_same = backbone.fingerprint == cache.settings["weights"]
+    if not is_same:  # its modules print in another way, which may be a library's doing
+        found = signature_of(backbone, trial_features(backbone, plan))
+        is_same = agrees(recorded_signature(cache.path), found)
+    for layer in plan.layers:
+        if layer.embedding is not None and layer.embedding.fingerprint() != cache.settings.get("embedding"):
+            is_same = False
+    if not is_same:
+        raise InputError(f"{backbone.spec} is not the backbone that made {cache.path}.", *_GIVE_THE_MODEL)
+
+
 def _plan(cache: Cache, backbone: Backbone, layer: str) -> LayerPlan:
     pooling, layout = cache.settings["pooling"][layer], cache.settings["layouts"][layer]
     return plan_layers(
         backbone,
         layers=[layer],
         pool="auto" if pooling == "none" else pooling,
-        layout=None if pooling == "none" else layout,
+        layout=layout if layout in LAYOUTS else None,
         protocol=cache.protocol,
     )
 
 
 def _backbone(cache: Cache, implied: dict[str, Any], given: dict[str, Any]) -> Backbone:
     failures = []
-    for options in _ways(cache, given):
+    signature = recorded_signature(cache.path) or {}
+    for options in _ways(cache, given, implied.get("size")):
         try:
             with without_notes():
                 backbone = load_backbone(**options | implied, protocol=cache.protocol)
@@ -200,12 +243,13 @@ def _backbone(cache: Cache, implied: dict[str, Any], given: dict[str, Any]) -> B
             continue
         if backbone.fingerprint == cache.settings["weights"]:
             return backbone
+        if backbone.portable_fingerprint == signature.get("weights"):
+            return backbone  # `_check_computation` has the last word
         failures.append(InputError(f"{backbone.spec} is not the backbone that made {cache.path}."))
-    remedy = " To give the one that did, use ", Flag("model"), " and ", Flag("weights"), "."
-    raise InputError(*failures[-1].parts, *remedy) from failures[-1]
+    raise InputError(*failures[-1].parts, *_GIVE_THE_MODEL) from failures[-1]
 
 
-def _ways(cache: Cache, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _ways(cache: Cache, given: dict[str, Any], size: Size | None) -> Iterator[dict[str, Any]]:
     """Keywords that may make the cache's backbone. Those that download nothing come first."""
     recorded = recorded_options(cache.path)
     model, weights = given.get("model"), given.get("weights")
@@ -216,7 +260,10 @@ def _ways(cache: Cache, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 f"{cache.path} was made with a live {plain['model']}. Give it, or a factory of it, as ",
                 Flag("model"), ".",
             )  # fmt: skip
-        yield plain | recorded | given
+        again = plain | recorded | given
+        if isinstance(size, tuple) and "weights" in again and str(again["model"]).startswith("timm:"):
+            yield {"weights_size": size} | again  # which an earlier release took for granted
+        yield again
     elif weights is None:  # the first release drew random weights from the seed of its splits
         selections = [cache.dataset(name).attributes["settings"]["selection"] for name in cache.datasets]
         for seed in dict.fromkeys([*(one.get("seed", 0) for one in selections), 0]):

@@ -10,15 +10,17 @@ from tunnelprobe.backbones.layers import Layer, LayerPlan, plan_layers
 from tunnelprobe.backbones.loading import is_built_by_name, load_backbone
 from tunnelprobe.backbones.options import LayerOptions, ModelOptions
 from tunnelprobe.backbones.repeats import check_first_token
+from tunnelprobe.errors import noted_warnings
 from tunnelprobe.extraction.options import BackboneOptions, ListingOptions
 from tunnelprobe.options import takes
 
 
 def load_planned(options: BackboneOptions) -> tuple[Backbone, LayerPlan]:
-    backbone = load_backbone(**options.values(ModelOptions))
-    plan = plan_layers(backbone, **options.values(LayerOptions))
+    with noted_warnings() as caveats:
+        backbone = load_backbone(**options.values(ModelOptions))
+        plan = plan_layers(backbone, **options.values(LayerOptions))
     check_first_token(backbone, plan)
-    return backbone, plan
+    return replace(backbone, caveats=tuple(caveats)), plan
 
 
 @takes(ListingOptions)

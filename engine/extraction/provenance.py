@@ -1,7 +1,8 @@
-"""How a cache's backbone was made, for `info` to show and `embed` to follow. It is in no fingerprint."""
+"""How a cache's backbone was made, for `info` to show, `embed` to follow and `extract` to recognise."""
 
 import os
 from ast import literal_eval
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,12 @@ from typing import Any
 
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.options import ModelOptions
-from tunnelprobe.cache.layout import read_root
+from tunnelprobe.backbones.signatures import Signature, agrees
+from tunnelprobe.cache.layout import METADATA, read_root
+from tunnelprobe.cache.writing import Header
 from tunnelprobe.data.input_options import InputOptions
 from tunnelprobe.extraction.options import ExtractOptions
+from tunnelprobe.files import fingerprint
 from tunnelprobe.repeating import flags, versions, word
 
 
@@ -24,7 +28,8 @@ def provenance(backbone: Backbone, options: ModelOptions) -> dict[str, Any]:
                 kept[name] = repr(_absolute(value))
             elif name not in implied and literal_eval(repr(value)) == value:
                 kept[name] = repr(value)  # JSON would make a tuple a list, and so another module
-    return {"weights": backbone.weights_origin, "input": dict(backbone.encoder.origins), "options": kept}
+    made = {"weights": backbone.weights_origin, "input": dict(backbone.encoder.origins), "options": kept}
+    return made | {"caveats": list(backbone.caveats)} if backbone.caveats else made
 
 
 def dataset_provenance(name: str, options: ExtractOptions, precision: str) -> dict[str, Any]:
@@ -39,6 +44,41 @@ def dataset_provenance(name: str, options: ExtractOptions, precision: str) -> di
             "torch", "torchvision", "timm", "transformers", "pillow", "soundfile", "soxr", "numpy"
         ),
     }
+
+
+def identify(settings: Mapping[str, Any], layers: Sequence[str]) -> str:
+    """Return the `backbone_id` of a cache."""
+    return fingerprint([settings, list(layers)])
+
+
+def recognised(cache: Path, header: Header, signature: Signature, *, corrected: bool) -> Header:
+    """Return the header with its signature and, if the cache has that too, with the cache's hash of weights.
+
+    That hash covers how the modules print, which another version of a library may do in another way.
+    `corrected` sets the cache apart from one in which an earlier release misread the same inputs.
+    """
+    settings = dict(header.settings)
+    stored = recorded_signature(cache)
+    if stored is not None and agrees(stored, signature):
+        settings["weights"] = read_root(cache)["settings"]["weights"]
+        if stored["trial"].keys() == signature["trial"].keys():
+            signature = stored  # so that rounding on another machine rewrites nothing
+    if corrected:
+        settings["corrected"] = True
+    return replace(
+        header,
+        backbone_id=identify(settings, header.layers),
+        settings=settings,
+        provenance={**header.provenance, "signature": signature},
+    )
+
+
+def recorded_signature(cache: Path) -> Signature | None:
+    """None if there is no cache, or `extract` has not run on it since signatures were recorded."""
+    if not (cache / METADATA).exists():
+        return None
+    signature: Signature | None = read_root(cache).get("provenance", {}).get("signature")
+    return signature
 
 
 def recorded_options(cache: Path) -> dict[str, Any] | None:

@@ -12,7 +12,8 @@ import polars as pl
 
 from tunnelprobe.backbones.layers import LayerPlan
 from tunnelprobe.backbones.loading import Backbone, reads_only_images
-from tunnelprobe.backbones.repeats import warn_of_repeats
+from tunnelprobe.backbones.repeats import trial_features, warn_of_repeats
+from tunnelprobe.backbones.signatures import signature_of
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import describe_splits
 from tunnelprobe.cache.layout import SPLITS, check_name, read_attributes, read_root, write_group
@@ -24,17 +25,17 @@ from tunnelprobe.data.modalities import IMAGE
 from tunnelprobe.data.options import DataOptions
 from tunnelprobe.data.sources import open_datasets
 from tunnelprobe.devices import resolve_device
-from tunnelprobe.errors import CacheError, Flag, InputError
+from tunnelprobe.errors import CacheError, Flag, InputError, noted_warnings
 from tunnelprobe.extraction import showing
 from tunnelprobe.extraction.distributing import Workers
 from tunnelprobe.extraction.listing import load_planned
 from tunnelprobe.extraction.options import PRECISIONS, ExtractOptions, RunOptions
 from tunnelprobe.extraction.pipeline import open_pipeline
 from tunnelprobe.extraction.precision import choose_precision, draw_samples
-from tunnelprobe.extraction.provenance import dataset_provenance, provenance
+from tunnelprobe.extraction.provenance import dataset_provenance, identify, provenance, recognised
 from tunnelprobe.extraction.resuming import SplitState
+from tunnelprobe.extraction.revisions import as_begun, is_corrected
 from tunnelprobe.extraction.row_warnings import warn_about_rows
-from tunnelprobe.files import fingerprint
 from tunnelprobe.options import takes
 from tunnelprobe.progress import Progress, Tally
 
@@ -59,7 +60,8 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     in_process = options.workers is None and options.scheduler is None
     loader = options.loader
     automatic: str = choose_loader(loader, resolve_device(options.device)) if in_process else loader
-    open_for = partial(open_datasets, options.data, **options.values(DataOptions))
+    recorded = {} if overwrite else {name: showing.recorded_selection(path / name) for name in options.data}
+    open_for = partial(open_datasets, options.data, recorded, **options.values(DataOptions))
     # Where the modality is plain, a mistake in the data shows before any weights are downloaded.
     early = open_for() if reads_only_images(options.model) and options.modality is None else None
     backbone, plan = load_planned(options)
@@ -67,10 +69,22 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
     if loader == "dali" and modality != IMAGE:
         raise InputError(Flag("loader"), f" dali decodes images, and no {modality.nouns}. Leave it out.")
     datasets = early or open_for(modality=modality)
-    warn_of_repeats(backbone, plan)
+    options, backbone, plan = as_begun(options, backbone, plan, datasets)
+    trial = trial_features(backbone, plan)
+    with noted_warnings() as repeats:
+        warn_of_repeats(backbone, plan, trial)
+    backbone = replace(backbone, caveats=(*backbone.caveats, *repeats))
+    signature = signature_of(backbone, trial)
+    corrected = is_corrected(options, backbone, datasets)
+
+    def header_for(precision: str) -> writing.Header:
+        return recognised(
+            path, cache_header(backbone, plan, options, precision), signature, corrected=corrected
+        )
+
     widths = {layer.name: layer.width for layer in plan.layers}
     allowed = PRECISIONS if options.precision == "auto" else (options.precision,)
-    headers = {precision: cache_header(backbone, plan, options, precision) for precision in allowed}
+    headers = {precision: header_for(precision) for precision in allowed}
 
     def understand_all(header: writing.Header) -> dict[str, showing.Understood]:
         return {key: understand(key, dataset, backbone, header, options) for key, dataset in datasets.items()}
@@ -84,7 +98,7 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
         precision = _settled_precision(path, headers, overwrite=overwrite)
         if precision is None:
             precision = _tried_precision(backbone, plan, datasets, options, team)
-        header = headers.get(precision) or cache_header(backbone, plan, options, precision)
+        header = headers.get(precision) or header_for(precision)
         understood = understand_all(header)
         showing.announce(header, understood)
         if options.dry_run:
@@ -144,9 +158,12 @@ def cache_header(
         "precision": precision,
         "protocol": options.protocol,
     }
+    for layer in plan.layers:
+        if layer.embedding is not None:
+            settings["embedding"] = layer.embedding.fingerprint()
     layers = [layer.name for layer in plan.layers]
     return writing.Header(
-        backbone_id=fingerprint([settings, layers]),
+        backbone_id=identify(settings, layers),
         layers=layers,
         last_layer=plan.last_layer,
         settings=settings,

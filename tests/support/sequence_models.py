@@ -1,10 +1,13 @@
 """Tiny random models of texts and clips, inputs for them, and transformers' own features of one input."""
 
+import json
+
 import numpy as np
 import soundfile
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import save_file
 
 WORDS = [
     "the",
@@ -91,6 +94,61 @@ def text_model(kind="bert", auto=transformers.AutoModel, **settings):
     causal = kind in ("gpt2", "llama", "gpt_neox")
     own = tokenizer(marks=not causal, padding_side="left" if causal else "right")
     return _random(kind, TEXT_MODELS.get(kind, SIZES) | IDS | settings, auto), own
+
+
+def llama_with_start_token():
+    """Its tokenizer puts [CLS] before each text, and nothing after."""
+    model, _ = text_model("llama")
+    own = tokenizer(marks=False, bos_token="[CLS]")
+    own.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="[CLS] $A", special_tokens=[("[CLS]", 2)]
+    )
+    return model, own
+
+
+def long_rope_model():
+    """It encodes positions in another way once a batch has over 40."""
+    rope = {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "short_factor": [1.0] * 4,
+        "long_factor": [2.0, 8.0, 30.0, 60.0],
+        "original_max_position_embeddings": 40,
+    }
+    lengths = {"max_position_embeddings": 256, "original_max_position_embeddings": 40}
+    return text_model("phi3", rope_parameters=rope, **lengths)
+
+
+def sentence_folder(folder, pooling, reading=None, whole=None, later=()):
+    """Save the tiny BERT as sentence-transformers does, with the modules `later` after its pooling."""
+    spec = saved(text_model(), folder)
+    kinds = ["Transformer", "Pooling", *later]
+    paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(kinds) if index)]
+    files = {
+        "modules.json": [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate(zip(kinds, paths, strict=True))
+        ],
+        "1_Pooling/config.json": {"word_embedding_dimension": 16, "pooling_mode_mean_tokens": False}
+        | pooling,
+        "sentence_bert_config.json": reading or {},
+        "config_sentence_transformers.json": whole or {},
+    }
+    for path in paths[1:]:
+        (folder / path).mkdir()
+        if path.endswith("Dense"):
+            activation = "torch.nn.modules.activation.Tanh"
+            files[f"{path}/config.json"] = {
+                "in_features": 16,
+                "out_features": 5,
+                "activation_function": activation,
+            }
+            save_file(
+                torch.nn.Linear(16, 5).state_dict(prefix="linear."), folder / path / "model.safetensors"
+            )
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    return spec
 
 
 def sound_model(kind="wav2vec2"):
