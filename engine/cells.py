@@ -155,6 +155,26 @@ def numbers(table: pl.DataFrame, name: str, where: str) -> pl.Series:
     return values
 
 
+def check_one_spelling(table: pl.DataFrame, name: str, beside: str, where: str) -> None:
+    """Refuse two cells of a column that differ only as a slip of typing does, such as "pets" and "Pets.".
+
+    Two that both occur with one value of the column `beside` are two things, and not one that is divided.
+    """
+    typed = table.get_column(name).drop_nulls().unique(maintain_order=True)
+    keys = typed.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"\s+", " ").str.strip_chars(" .")
+    first_spelling: dict[str, str] = {}
+    for key, cell in zip(keys, typed, strict=True):
+        other = first_spelling.setdefault(key, cell)
+        if other == cell:
+            continue
+        values = [set(table[beside].filter(table[name] == spelling)) for spelling in (other, cell)]
+        if values[0].isdisjoint(values[1]):
+            raise InputError(
+                f'{where}: the column "{name}" has both {other!r} and {cell!r}, which differ only in case, '
+                "spacing or typeface. Spell them alike, or rename one if they are two."
+            )
+
+
 def escape_formulas(table: pl.DataFrame) -> pl.DataFrame:
     """Put an apostrophe before text that a spreadsheet would run. `unescape_formulas` takes it off."""
     text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 from tunnelprobe import InputError, TunnelprobeWarning, tables
-from tunnelprobe.cells import numbers
+from tunnelprobe.cells import check_one_spelling, numbers
 from tunnelprobe.tables import read_table, write_table
 
 CLEAN = "dataset,layer_index,accuracy\ncafé,1,0.5\ncafé,2,0.625\npets,1,0.75\n"
@@ -148,6 +148,14 @@ def test_a_cell_that_is_no_number_is_named(saved, cell):
     table = read_table(saved(f"a,b\n0.5,x\n{cell},x\n"))
     with pytest.raises(InputError, match=r'data row 2: .* column "a"'):
         numbers(table, "a", "table.csv")
+
+
+@pytest.mark.parametrize("slip", ["MY PETS", "my pets.", "my\xa0pets"])
+def test_a_name_that_a_slip_divides_is_refused_and_two_names_are_not(slip):
+    table = pl.DataFrame({"dataset": [slip, "my pets", "my pets"], "layer": [1, 2, 3]})
+    with pytest.raises(InputError, match="Spell them alike"):
+        check_one_spelling(table, "dataset", "layer", "t.csv")
+    check_one_spelling(table.with_columns(layer=pl.Series([1, 1, 2])), "dataset", "layer", "t.csv")
 
 
 def test_formulas_are_written_as_text_and_read_back(tmp_path):

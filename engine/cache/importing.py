@@ -3,9 +3,8 @@
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -173,21 +172,11 @@ def _class_names(source: _Source) -> NDArray[Any]:
     return labels.astype(str) if labels.dtype.kind == "O" else labels
 
 
-@dataclass(frozen=True)
 class _LabelsPlace:
-    """Where the labels of the splits lie, with their rows taken in turn."""
-
-    sources: Sequence[_Source]
-
-    def __str__(self) -> str:
-        return f"{self.sources[0].place}: labels"
+    """An import names no cell: what is unclear in its labels is named by `fit`."""
 
     def at(self, row: int) -> str:
-        for source in self.sources:
-            if row < len(source.labels):
-                break
-            row -= len(source.labels)
-        return f"{source.place}: row {row} of labels"
+        return f"row {row} of labels"
 
 
 def _settle_classes(sources: Mapping[str, _Source]) -> bool:
@@ -198,10 +187,13 @@ def _settle_classes(sources: Mapping[str, _Source]) -> bool:
     cells = [_class_names(source).astype(str) for source in sources.values()]
     column = LabelColumn(
         pl.Series("label", np.concatenate(cells), pl.String),
-        _LabelsPlace(list(sources.values())),
+        _LabelsPlace(),
         LabelRules(missing=()),
     )
-    names = column.by_row(column.typed_names(), NO_LABEL)
+    try:
+        names = column.by_row(column.typed_names(), NO_LABEL)
+    except InputError:  # names that may or may not be one
+        return False
     if NO_LABEL in names:
         return False
     by_split = dict(zip(sources, np.split(names, np.cumsum([len(one) for one in cells])[:-1]), strict=True))

@@ -1,5 +1,6 @@
 """Images stored as arrays: `.npz` files and MNIST-style IDX files."""
 
+import logging
 import math
 import re
 import struct
@@ -18,7 +19,9 @@ from tunnelprobe.data.containers import DAMAGE, Container, RecordImages, damaged
 from tunnelprobe.data.dataset import Images, ListedRows, Listing, column_names
 from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in
 from tunnelprobe.data.labels import NO_LABEL, label_names
-from tunnelprobe.errors import InputError, warn
+from tunnelprobe.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 IDX_IMAGES = re.compile(r"(.*)images[-.]idx3-ubyte(\.gz)?")
 
@@ -92,7 +95,7 @@ def list_npz(path: Path) -> Listing:
         )
     parts = {split: _npz_part(path, member, labels[split]) for split, member in images.items()}
     if names := column_names(parts.values()):
-        warn(
+        logger.info(
             f"{path} has {len(names)} labels an image, so it has no classes. They are kept as {names[0]} to "
             f"{names[-1]}, for `fit --target` with --task multilabel or regression. If they are one-hot, "
             "save their argmax."

@@ -98,10 +98,15 @@ def decimals_may_be_lists(texts: Collection[str]) -> bool:
     return n_all_alone > 0 and n_all_alone >= len(pairs) / 2
 
 
+def are_numbered(values: Collection[float]) -> bool:
+    """Return whether distinct whole numbers run from 0 or 1, with none left out."""
+    return min(values) in (0, 1) and max(values) - min(values) == len(values) - 1
+
+
 def may_be_counts(n_rows_of: Mapping[float, int], column: str) -> bool:
     """Return whether whole numbers, each with its number of rows, may be amounts and not classes' numbers.
 
-    Classes are numbered from 0 or 1 with no gaps, and how common one is says nothing of the next. A column
+    Classes are numbered in a row, and how common one is says nothing of the next. A column
     whose name says that it holds classes needs stronger signs than another.
     """
     values = sorted(n_rows_of)
@@ -109,15 +114,15 @@ def may_be_counts(n_rows_of: Mapping[float, int], column: str) -> bool:
         return False
     n_rows = np.array([n_rows_of[value] for value in values])
     are_many = len(values) > _FEW_VALUES
-    are_numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    numbered = are_numbered(values)
     spread = n_rows.max() / n_rows.min()
     are_smooth = spread > 4 and (_has_one_peak(n_rows) or _neighbours_agree(np.log(n_rows)))
     if _CLASS_WORDS.intersection(words_of(column)):
         # Long-tailed datasets number their classes from the commonest down.
         has_peak = are_smooth and n_rows[0] < n_rows.max() / 2
-        are_scattered = not are_numbered and (spread > 2 or np.median(n_rows) == 1)
+        are_scattered = not numbered and (spread > 2 or np.median(n_rows) == 1)
         return bool(are_many and (has_peak or are_scattered))
-    return bool(are_smooth or (are_many and (not are_numbered or spread > 4)))
+    return bool(are_smooth or (are_many and (not numbered or spread > 4)))
 
 
 def _has_one_peak(heights: NDArray[np.int64]) -> bool:

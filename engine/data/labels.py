@@ -231,7 +231,9 @@ class LabelColumn:
                 n_rows_of[value] += self.counts[text]
         if not label_tasks.may_be_counts(n_rows_of, self._cells.name):
             return "classes"
-        if all("." in text for text in texts):
+        # Floats are measurements, unless they may be classes' numbers, which a gap makes into floats too.
+        has_gaps = self.counts.total() < len(self._cells)
+        if all("." in text for text in texts) and not has_gaps and not label_tasks.are_numbered(n_rows_of):
             return "regression"
         raise UnclearTaskError(
             f"{self.place} has {len(n_rows_of):,} whole numbers, from {min(n_rows_of):.0f} to "
@@ -318,7 +320,7 @@ class LabelColumn:
     def typed_names(self) -> dict[str, str]:
         """Return the class of each distinct cell. A class that has one spelling is named as it was typed."""
         are_integers = all(map(INTEGER.fullmatch, self.counts))
-        names = {}
+        names: dict[str, str] = {}
         for texts, name in zip(self._spellings, self._names(self._spellings), strict=True):
             # A spreadsheet makes 7 into 7.0, which is no spelling to keep.
             typed = {INTEGER.sub(r"\1", text) if are_integers else text for text in texts}

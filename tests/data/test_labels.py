@@ -231,6 +231,13 @@ def test_counts_are_an_error_until_the_task_is_given(cache, name, mean):
     assert names_by_row(target_of(cache, targets={name: counts}, task="classes")) == list(map(str, counts))
 
 
+def test_so_are_whole_floats_that_may_be_classes_with_gaps(cache):
+    numbers = np.random.default_rng(0).poisson(20, N_ROWS).astype(float)
+    assert target_of(cache, targets={"y": numbers}).task == "regression"
+    with pytest.raises(InputError, match="--task classes"):
+        target_of(cache, targets={"y": np.r_[np.nan, numbers[1:]]})
+
+
 def test_so_are_the_counts_of_an_import(tmp_path):
     counts = np.random.default_rng(0).poisson(20, N_ROWS)
     for name, labels in (("seen", np.tile(counts[:N_TRAIN], 2)), ("unseen", np.r_[counts[:-1], 70])):
