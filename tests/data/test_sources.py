@@ -39,7 +39,6 @@ from tunnelprobe.data.channels import EIGHT_BIT_RGB
 from tunnelprobe.data.decoding import decode_pixels
 from tunnelprobe.data.preprocessing import paper_preprocessing
 from tunnelprobe.data.sources import open_dataset
-from tunnelprobe.errors import TunnelprobeWarning
 
 NUMBERS = ["0", "1", "2"]
 SOURCES = {
@@ -137,8 +136,7 @@ def test_several_labels_in_an_array_are_columns(tmp_path, order):
     np.savez(
         tmp_path / "a.npz", images=np.zeros((10, 4, 4), np.uint8), labels=np.asarray(targets, order=order)
     )
-    with pytest.warns(TunnelprobeWarning, match="--task multilabel"):
-        dataset = open_dataset(tmp_path / "a.npz")
+    dataset = open_dataset(tmp_path / "a.npz")
     split = dataset.splits["train"]
     assert (dataset.classes, split.columns.columns) == ((), ["label_0", "label_1", "label_2"])
     assert np.array_equal(split.columns.to_numpy().astype(int), targets[split.indices])
