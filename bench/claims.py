@@ -49,7 +49,7 @@ PROBLEMS = {
     "accuracy": Problem(1, 0.5, signal=0.8, signal_kept=0.75),
     "auroc": Problem(1, 0.2, signal=0.7, signal_kept=0.8),
     "average_precision": Problem(3, 0.2, signal=0.7, signal_kept=0.88),
-    "r2": Problem(1, None, signal=0.4, signal_kept=0.87, shots=100),
+    "r2": Problem(1, None, signal=0.4, signal_kept=0.91, shots=100),
 }
 
 # The options of `fit` for each design. That of shots takes their number from the problem.

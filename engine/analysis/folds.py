@@ -8,7 +8,10 @@ from tunnelprobe.probes.kept import Kept
 from tunnelprobe.scores import SCORES, Array, Predictions, is_known
 
 _MOST_WIDENING = 2.0
-_LEAST_WIDENING = 1.25  # each fold also chooses its penalty by the others' rows, however narrow the layer
+# Each fold also chooses its penalty by the others' rows, however narrow the layer. A decision hardly
+# depends on that choice. Values and rankings do.
+_LEAST_WIDENING = 1.25
+_ADDED_FOR_OUTPUTS = 0.5
 
 
 class FoldChoice:
@@ -59,7 +62,9 @@ def widening(found: Predictions, n_features: int | None) -> float:
     signal = found.labels.shape[1] * _squared_correlation(found)
     if not n_features or not signal:
         return _MOST_WIDENING
-    return float(np.clip(1 + 2 * n_features / signal, _LEAST_WIDENING, _MOST_WIDENING))
+    counts_decisions = found.task != "regression" and found.scores is None and found.losses is None
+    added = 0.0 if counts_decisions else _ADDED_FOR_OUTPUTS
+    return float(np.clip(1 + added + 2 * n_features / signal, _LEAST_WIDENING, _MOST_WIDENING))
 
 
 def _squared_correlation(found: Predictions) -> float:
