@@ -61,6 +61,9 @@ def advise(row: Row) -> tuple[str, str]:
     if row["above_chance"] is False:
         text = f"no layer is clearly above chance, so none is advised. The best is {_best(row)}."
         return "at chance", text + _chance(row)
+    if row["disorder"] is not None:
+        why = f"There is no last layer to compare with: {row['disorder']}."
+        return "no depth order", f"{picked} is picked. It scores {score}. {why}"
     if row["gain"] is None:
         why = "The last layer was not probed."
         return "last layer not probed", f"of the layers probed, {picked} is picked. It scores {score}. {why}"

@@ -9,8 +9,9 @@ from tunnelprobe.analysis.recipes import CASE
 TUNNEL, NO_DROP, NOISE, AT_CHANCE = "tunnel", "no drop", "within noise", "at chance"
 CONTROL, ID_FALLS, ONE_DRAW, UNTESTED = "control", "ID falls too", "one draw", "untested"
 BELOW_CHANCE = "below chance"
+NO_DEPTH_ORDER = "no depth order"
 # Under these verdicts a curve has no tunnel to speak of, however far it drops.
-WITHOUT_STRENGTH = (CONTROL, AT_CHANCE, BELOW_CHANCE)
+WITHOUT_STRENGTH = (CONTROL, AT_CHANCE, BELOW_CHANCE, NO_DEPTH_ORDER)
 
 # With few shots, their draw moves a score more than that of the test rows does.
 ONE_DRAW_OF_SHOTS = pl.col("shots").is_not_null() & (pl.col("n_seeds") == 1)
@@ -61,6 +62,7 @@ def add_claims(cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
             (pl.col("control").is_not_null(), CONTROL),
             (pl.col("below_chance"), BELOW_CHANCE),
             (~_ABOVE, AT_CHANCE),
+            (pl.col("disorder").is_not_null(), NO_DEPTH_ORDER),
             (pl.col("tunnel_share") == 0, NO_DROP),
             (~_SIGNIFICANT, NOISE),
             # An untrained network can lose under half the share on ten classes that it loses on a hundred.
@@ -89,6 +91,7 @@ def claims_over_datasets(table: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
             (_VERDICT.eq(BELOW_CHANCE).all(), BELOW_CHANCE),
             (~above, AT_CHANCE),
             (shown.any() & above, TUNNEL),
+            (_VERDICT.eq(NO_DEPTH_ORDER).any(), NO_DEPTH_ORDER),
             *(((survives & _VERDICT.eq(name)).any(), name) for name in (ID_FALLS, ONE_DRAW, BELOW_CHANCE)),
             (_VERDICT.eq(UNTESTED).any() | shown.any(), UNTESTED),
             (significant, AT_CHANCE),

@@ -13,7 +13,7 @@ def missing_layers(table: pl.DataFrame, probes: pl.DataFrame) -> pl.Series:
     )
     expected = {}
     for backbone, indices, plain, depth, last in backbones.iter_rows():
-        known = {*indices, last} if plain else {*indices, *range(1, min(depth, 10_000) + 1)}
+        known = {*indices, last} - {None} if plain else {*indices, *range(1, min(depth, 10_000) + 1)}
         span = range(min(known), max(known) + 1)
         # In another tool's table, a few holes are gaps; many mean that it counts in steps.
         expected[backbone] = set(span) if len(known) > 0.6 * len(span) else known
@@ -56,6 +56,12 @@ def note() -> pl.Expr:
     notes = pl.concat_str(
         say(pl.col("missing").is_not_null(), "missing layers: {}", "missing"),
         pl.coalesce(
+            say(
+                pl.col("disorder").is_not_null(),
+                "the layers are not in depth order ({}), so no retained, tunnel, gain or alignment; "
+                "fit --layers can choose those of one part",
+                "disorder",
+            ),
             say(
                 last.is_null(),
                 "the backbone's last layer was not probed, so no retained, tunnel, gain or alignment",

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import polars as pl
@@ -14,6 +16,7 @@ from tunnelprobe.analysis.recipes import AIM, CURVE, FIRST_AIM, has_aim, in_orde
 from tunnelprobe.analysis.steps import MONITORED, check_runs, part_steps
 from tunnelprobe.cells import numbers
 from tunnelprobe.columns import LATER_COLUMNS, PROBE_COLUMNS, UNTRAINED, variable_column
+from tunnelprobe.depth_order import GIVEN, RUN, why_no_depth_order
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.files import printable
 from tunnelprobe.probes.store import store_beside
@@ -26,7 +29,7 @@ _NAMES = ["backbone", "dataset", "layer", "id_dataset", "last_layer"]
 _TEXT = [*_NAMES, "solver", "settings", "backbone_id", "probe_key", "store"]
 _LATER_TEXT = [
     *(name for name in AIM if name != "folds"),
-    *("solver_settings", "train_rows", "test_rows", "caveats"),
+    *("solver_settings", "train_rows", "test_rows", "caveats", "layer_order"),
 ]
 _LATER_INTEGERS = ["folds", "n_groups"]
 _INTEGERS = ["layer_index", "n_features", "n_classes", "n_train", "n_test", "n_layers", "shots", "seed"]
@@ -44,6 +47,7 @@ class Results:
     """`probes` has a row per curve and layer, in order; `variables` has a row per backbone.
 
     Added to `probes`: `is_id`; `last_index`, the backbone's last layer (null if it was not probed);
+    `disorder`, why a curve's layers are not in depth order, and so have no last;
     `place`, a layer's depth from 1; `depth`, the number of places; `beside`, the table's own store; and
     `share_right`, a probe's plain accuracy whatever its score.
     `joined` has the probes of layers side by side, which lie on no curve. Each step of a training is a
@@ -151,7 +155,7 @@ def _read_one(source: TableSource, asked: Asked, renamed: dict[str, str]) -> pl.
         table = table.with_columns(pl.col("control").fill_null(pl.when(untrained).then(pl.lit(UNTRAINED))))
     _check_cells(table, "layer_index" if "layer_index" in given else "layer", where, ours=ours)
     if "layer_index" not in given:
-        table = _number_layers(table, where)
+        table = _number_layers(table, where).with_columns(pl.col("layer_order").fill_null(GIVEN))
     if ours:
         table = table.with_columns(numbers(table, "val_loss", where))
         accuracy = pl.col("accuracy").cast(pl.Float64, strict=False)
@@ -285,4 +289,19 @@ def _locate_layers(probes: pl.DataFrame) -> pl.DataFrame:
         is_id=(pl.col("dataset") == pl.col("id_dataset")).fill_null(False) & pl.col("test_on").is_null(),
         depth=pl.max_horizontal(pl.col("n_layers").max(), pl.col("place").max()).over("backbone"),
     )
-    return probes.drop_nulls("score").sort(in_order(*CURVE, "layer_index"))
+    probes = probes.drop_nulls("score").sort(in_order(*CURVE, "layer_index"))
+    curves = probes.group_by(CURVE).agg("layer", pl.col("layer_order").first())
+    reasons = [_disorder(tuple(names), order) for names, order in curves["layer", "layer_order"].iter_rows()]
+    curves = curves.select(*CURVE, disorder=pl.Series(reasons, dtype=pl.String))
+    probes = probes.join(curves, on=CURVE, nulls_equal=True, maintain_order="left")
+    return probes.with_columns(last_index=pl.when(pl.col("disorder").is_null()).then("last_index"))
+
+
+@lru_cache(256)
+def _disorder(names: tuple[str, ...], order: str | None) -> str | None:
+    """Return a clause that says why these layers are not in depth order, or None."""
+    reason = why_no_depth_order(names, order or RUN)
+    # A table that does not say how it numbers its layers may be of `convs`, whose kinds can alternate.
+    if order is None and reason and "different parts" in reason and not re.search("att(n|ention)", reason):
+        return None
+    return reason

@@ -238,6 +238,7 @@ def _per_curve(probes: pl.DataFrame) -> pl.DataFrame:
     chosen = pl.col("tie_loss") == pl.col("tie_loss").min()
     table = probes.group_by(CURVE, maintain_order=True).agg(
         pl.col("is_id", "id_dataset", "id_run", "id_note", "last_index", "depth", "validated").first(),
+        pl.col("disorder").first(),
         pl.col("n_test", "n_train", "n_groups", "train_rows", "test_rows").max(),
         pl.col("^(n_seeds|seed_variance)$").filter(chosen).last(),
         pl.col("chance").min(),

@@ -111,6 +111,8 @@ def _tunnel_text(row: Row, run: str) -> str:
             why = "it is a control."
         case claims.BELOW_CHANCE:
             why = "its probes are below chance: their answers run against the labels."
+        case claims.NO_DEPTH_ORDER:
+            why = "its layers are not in depth order. Choose those of one part with fit --layers."
         case claims.AT_CHANCE if row["above_chance"]:
             why = "where an earlier layer beats the last, the probes are not clearly above chance."
         case claims.AT_CHANCE:
@@ -156,7 +158,7 @@ def _across_solvers(backbones: pl.DataFrame) -> Iterator[str]:
     holds = pl.col("verdict") == claims.TUNNEL
     case, named = ["backbone", "shots", *AIM], [name for name in varying(backbones) if name in AIM]
     tested = backbones.drop_nulls("solver").filter(
-        ~pl.col("verdict").is_in([claims.CONTROL, claims.ONE_DRAW, claims.UNTESTED])
+        ~pl.col("verdict").is_in([claims.CONTROL, claims.ONE_DRAW, claims.UNTESTED, claims.NO_DEPTH_ORDER])
     )
     table = (
         tested.group_by(*case, "solver", maintain_order=True)

@@ -8,7 +8,7 @@ from typing import Annotated
 from tunnelprobe.analysis.results import as_list
 from tunnelprobe.analysis.scales import capital, score_words
 from tunnelprobe.errors import Flag, InputError, warn
-from tunnelprobe.files import PathLike, replacing, spare_inputs
+from tunnelprobe.files import PathLike, local_path, replacing, spare_inputs
 from tunnelprobe.kinds import ANY, choice, several
 from tunnelprobe.names import Names, as_names
 from tunnelprobe.options import Option, takes
@@ -38,7 +38,8 @@ class PageOptions(FigureOptions):
 @takes(PageOptions)
 def write_report(asked: PageOptions) -> Path:
     """Write a self-contained HTML report on one or more probes tables, and return its path."""
-    path, figures = Path(asked.out).expanduser(), asked.figures
+    path = local_path(asked.out)
+    figures = asked.figures
     suffixes = several(choice(*style.FORMATS, *_TABLES)).check(
         "formats", list(map(str.lower, as_names(asked.formats)))
     )
@@ -46,7 +47,7 @@ def write_report(asked: PageOptions) -> Path:
         raise InputError(f"--out {path} is not the name of a page. Name a file such as report.html.")
     tables = asked.probes, asked.comparisons, asked.slopes, asked.compression, asked.similarity
     spare_inputs(path, [one for given in tables for one in as_list(given)])
-    folder = Path(figures or "").expanduser()
+    folder = local_path(figures or "")
     if figures is not None and folder.is_file():
         raise InputError(f"--figures {figures} is a file. Name a folder.")
     saved = () if figures is None else suffixes
