@@ -56,7 +56,7 @@ class Copies:
 
     def of_train(self, split: str) -> Mask:
         """Return which rows of a split are copies of train's."""
-        return self.first[self._rows.spans[split]] < len(self._rows.spans["train"])
+        return np.less(self.first[self._rows.spans[split]], len(self._rows.spans["train"]))
 
     def fill(self, split: str) -> bool:
         """Return whether nearly all of a split is copies of train."""
