@@ -15,7 +15,6 @@ from torch.export import Dim, ExportedProgram
 
 from tunnelprobe.backbones.backbone import borrowed, main_tensor
 from tunnelprobe.backbones.layers import Layer
-from tunnelprobe.backbones.pooling import pool
 from tunnelprobe.data.interface import Interface
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.extraction.embedding import Embedder
@@ -46,9 +45,7 @@ class _Cut(nn.Module):
             assert tensor is not None
             if layer.norm is not None:
                 tensor = self.backbone.get_submodule(layer.norm).forward(tensor)
-            features[layer.name] = pool(
-                tensor, layer.layout, layer.pooling, layer.added_tokens, inputs.mask, layer.token_rows
-            )
+            features[layer.name] = layer.pooled(tensor, inputs.mask)
             if len(features) == len(self._layers):
                 raise _Reached
 
