@@ -31,6 +31,7 @@ from tunnelprobe.extraction import showing
 from tunnelprobe.extraction.features import open_forward
 from tunnelprobe.extraction.listing import load_planned
 from tunnelprobe.extraction.precision import Sample, Trial, choose_precision, draw_samples
+from tunnelprobe.extraction.revisions import is_corrected
 from tunnelprobe.extraction.row_warnings import warn_about_rows
 from tunnelprobe.extraction.run import cache_header, understand
 from tunnelprobe.files import PathLike, fingerprint
@@ -144,6 +145,8 @@ class Monitor:
             "data": {name: one.identity() for name, one in self._datasets.items()},
             "ID dataset": options.id,
         }
+        if is_corrected(options, self._backbone, datasets):  # an earlier release's steps must not join these
+            settings["reading of the inputs"] = "corrected"
         self._history = History(
             self._out, settings, self._rows, overwrite=options.overwrite, resume=self._resume
         )

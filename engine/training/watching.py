@@ -26,6 +26,8 @@ def watcher(
     given["resume"] = bool(trainer.history)
     given |= options.monitor_options or {}
     datasets = {given["id"]: dataset} | _open_monitored(options.monitor, options)
+    if all(one.classes for one in datasets.values()) and not given.keys() & {"target", "targets"}:
+        given.setdefault("task", "classes")  # as the network is trained, even if the labels are numbers
     backbone = Backbone(
         trainer.module,
         options.model,

@@ -1,11 +1,13 @@
 """A monitor's table holds one run: a resumed run continues it, and another sets it aside, whole."""
 
+import json
 import resource
 from contextlib import contextmanager
 
 import polars as pl
 import pytest
 import torch
+from sequence_models import sentences, text_model
 from trainings import DATA, OPTIONS, assert_equal_states, network, train
 
 import tunnelprobe
@@ -102,6 +104,19 @@ def test_other_settings_are_refused_unless_overwritten(tmp_path):
             run(tmp_path, 2, **changed)
     assert run(tmp_path, 2, pool="max", overwrite=True) == [2]
     assert [steps_of(kept) for kept in set_aside(tmp_path)] == [[0, 1]]
+
+
+def test_steps_whose_texts_an_earlier_release_misread_are_not_continued(tmp_path):
+    model, tokenizer = text_model()
+    start = tokenizer.convert_ids_to_tokens(tokenizer("a")["input_ids"])[0]
+    data = {"d": [(f"{start} {text}", label) for text, label in sentences(60)]}
+    for step in (0, 1):
+        Monitor(model, data, tmp_path, tokenizer=tokenizer, l2=[0.1]).probe(step)
+    record = json.loads((tmp_path / "monitor.json").read_text())
+    del record["settings"]["reading of the inputs"]
+    (tmp_path / "monitor.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="is now corrected"):
+        Monitor(model, data, tmp_path, tokenizer=tokenizer, l2=[0.1])
 
 
 def test_two_runs_of_one_name_are_not_read_as_one(tmp_path):
