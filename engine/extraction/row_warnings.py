@@ -40,6 +40,6 @@ def warn_about_rows(dataset: CachedDataset) -> None:
             ids = [splits[one].read("sample_ids", at, at + 1)[0] for one, at in ((name, row), (other, twin))]
             warn(
                 f"{dataset.name}: {same.sum()} of the {name} {modality.nouns} are also in {other}. For one, "
-                f"{ids[0]} is the same {modality.noun} as {ids[1]}. `fit` scores no such copies once they "
-                f"are over 1% of {name}."
+                f"{ids[0]} is the same {modality.noun} as {ids[1]}. `fit` leaves such copies out of its "
+                "scores once they are over 1% of a split."
             )

@@ -18,7 +18,8 @@ Mask = NDArray[np.bool_]
 # Of the tested rows. A published split with no more leaks than this is scored whole, as others score it.
 TOLERATED_SHARE = 0.01
 _NEARLY_ALL = 0.9  # of a split; with more copies than this, what is left of it cannot stand for it
-_COARSE = 0.1  # distinct rows, as a share of all; imported features with fewer coincide by nature
+_COARSE = 0.1  # distinct rows, as a share of all; imported whole numbers with fewer coincide by nature
+_SAMPLED_ROWS = 100
 _TELLING_SHARE = 0.1  # of a target's variance
 _TELLING_P = 0.01
 
@@ -50,17 +51,31 @@ class Copies:
     @cached_property
     def _may_be_chance(self) -> bool:
         """Whether equal rows may be of different inputs, as with imported counts or one-hot codes."""
-        is_imported = "preprocessing" not in self._rows.dataset.attributes["settings"]
+        dataset = self._rows.dataset
         n_distinct = (self.first == np.arange(len(self.first))).sum()
-        return is_imported and bool(n_distinct < _COARSE * len(self.first))
+        if "preprocessing" in dataset.attributes["settings"] or n_distinct >= _COARSE * len(self.first):
+            return False
+        if n_distinct <= len(dataset.classes):  # the features are constant, or are the class itself
+            return True
+        train = self._rows.splits["train"]
+        samples = (train.features(layer).read(0, _SAMPLED_ROWS) for layer in train.layers)
+        return all((sample == sample.round()).all() for sample in samples)
 
     def of_train(self, split: str) -> Mask:
         """Return which rows of a split are copies of train's."""
         return np.less(self.first[self._rows.spans[split]], len(self._rows.spans["train"]))
 
+    def _across(self, split: str) -> Mask:
+        """Return the rows that a split must not share: test's with train, and val's with either."""
+        copied = self.of_train(split)
+        if split == "val":  # a choice of penalty or layer on these would be a choice on test
+            spans = self._rows.spans
+            copied |= np.isin(self.first[spans["val"]], self.first[spans["test"]])
+        return copied
+
     def fill(self, split: str) -> bool:
-        """Return whether nearly all of a split is copies of train."""
-        return bool(self.of_train(split).mean() > _NEARLY_ALL) and not self._may_be_chance
+        """Return whether nearly all of a split is such copies."""
+        return bool(self._across(split).mean() > _NEARLY_ALL) and not self._may_be_chance
 
     def none(self) -> LeftOut:
         return LeftOut(np.zeros(self._rows.n_rows, bool))
@@ -70,8 +85,8 @@ class Copies:
         caveats: list[str] = []
         for split, span in self._rows.spans.items():
             if split != "train":
-                kind = f"{split} rows"
-                found = self._judge(self._rows, span, self.of_train(split), kind, is_drawn(self._rows))
+                kind = f"{split} rows are copies of {'train or test' if split == 'val' else 'training'} rows"
+                found = self._judge(self._rows, span, self._across(split), kind, is_drawn(self._rows))
                 left_out |= found.rows
                 caveats += found.caveats
         return LeftOut(left_out, tuple(caveats))
@@ -79,7 +94,7 @@ class Copies:
     def across_folds(self, folds: Grouping, *, is_our_choice: bool) -> LeftOut:
         """A row that is left out is not trained on either, so its first copy is tested fairly."""
         apart = folds.numbers != folds.numbers[self.first]
-        kind = f'rows in the folds of "{folds.name}"'
+        kind = f'rows are copies of rows in other folds of "{folds.name}"'
         return self._judge(self._rows, np.arange(self._rows.n_rows), apart, kind, is_our_choice)
 
     def across_datasets(self, trained: list[str], other: CachedRows) -> LeftOut:
@@ -87,7 +102,8 @@ class Copies:
         splits = [self._rows.splits[split] for split in trained]
         n_trained = sum(split.n_rows for split in splits)
         copied = first_copies([*splits, other.splits["test"]])[n_trained:] < n_trained
-        return self._judge(other, other.spans["test"], copied, "test rows", False)
+        kind = f"test rows are copies of {self._rows.dataset.name}'s training rows"
+        return self._judge(other, other.spans["test"], copied, kind, False)
 
     def _judge(self, rows: CachedRows, span: Indices, copied: Mask, kind: str, is_strict: bool) -> LeftOut:
         """`copied` marks rows of the `span`. They are left out if they are many, or if it `is_strict`."""
@@ -95,8 +111,8 @@ class Copies:
         if not copied.any():
             return LeftOut(left_out)
         found = (
-            f"{rows.dataset.name}: {copied.sum():,} of the {len(span):,} {kind} are copies of rows that the "
-            f"probe trains on, such as {rows.describe(int(span[copied.argmax()]))}."
+            f"{rows.dataset.name}: {copied.sum():,} of the {len(span):,} {kind}, "
+            f"such as {rows.describe(int(span[copied.argmax()]))}."
         )
         if self._may_be_chance:
             fate = "They are scored, since features with so few distinct rows may be equal by chance."

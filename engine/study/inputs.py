@@ -12,6 +12,7 @@ import torch
 from tunnelprobe.backbones.loading import reads_only_images
 from tunnelprobe.backbones.paper import Architecture
 from tunnelprobe.backbones.trained import RECORD, read_record
+from tunnelprobe.data.groups import NONE
 from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.extraction.listing import load_planned
@@ -115,9 +116,9 @@ class StudyInputs:
     def _check_columns(self, fit: Fit) -> None:
         """Now, and not once the backbones are trained. A table of `targets` may add any column."""
         wanted = [("target", name) for name in fit.options.get("target", ())]
-        wanted += [
-            (key, fit.options[key]) for key in ("group", "folds") if isinstance(fit.options.get(key), str)
-        ]
+        for key in ("group", "folds"):
+            if isinstance(column := fit.options.get(key), str) and column != NONE:
+                wanted.append((key, column))
         for dataset, (option, name) in product(() if "targets" in fit.options else fit.datasets, wanted):
             known = self.data[dataset].column_names if dataset in self.data else None
             if known is None or any(

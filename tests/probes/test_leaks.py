@@ -163,6 +163,15 @@ def test_copies_in_val_do_not_choose_the_layer(tmp_path, n_copied):
     assert fitted(tmp_path / "c.zarr")["val_score"] == pytest.approx(0.5, abs=0.12)
 
 
+def test_a_val_split_that_is_the_test_split_chooses_nothing(tmp_path):
+    train, test = noise_rows(400), noise_rows(200, seed=1)
+    tunnelprobe.import_features(tmp_path / "c.zarr", "d", train=train, val=test, test=test)
+    tunnelprobe.import_features(tmp_path / "plain.zarr", "d", train=train, test=test)
+    row, plain = fitted(tmp_path / "c.zarr"), fitted(tmp_path / "plain.zarr")
+    assert (row["val_score"], row["n_test"]) == (plain["val_score"], 200)
+    assert "200 of the 200 val rows" in row["caveats"]
+
+
 def test_a_test_split_of_nothing_but_copies_gives_way_to_folds(tmp_path):
     cache = import_rows(tmp_path / "c.zarr", taken(noise_rows(), np.r_[:400, :200]), 400)
     row = fitted(cache)
@@ -175,6 +184,11 @@ def test_imported_features_with_few_values_are_not_taken_for_copies(tmp_path):
     labels = np.arange(300) % 3
     row = fitted(import_rows(tmp_path / "c.zarr", {"x": np.eye(3, dtype="f")[labels], "labels": labels}, 200))
     assert (row["score"], row["n_test"]) == (1, 100) and "equal by chance" in row["caveats"]
+
+
+def test_many_copies_of_few_imported_rows_are_still_copies(tmp_path):
+    row = fitted(import_rows(tmp_path / "c.zarr", taken(noise_rows(40), np.arange(800) % 40), 600))
+    assert row["folds"] == 5 and row["score"] < 0.75
 
 
 def test_copies_across_a_column_of_folds_are_tested_once(tmp_path):

@@ -107,6 +107,10 @@ def test_every_task_runs_and_only_what_changed_runs_again(folder):
     assert pending(STUDY) == {("extract", "scans"), ("fit", "scans")}
 
 
+def test_none_names_no_column_of_groups_or_folds(folder):
+    assert "fit" in run(folder, BACKBONES + '[fit]\ngroup = "none"\nfolds = "none"', dry_run=True)["kind"]
+
+
 def test_a_target_that_a_dataset_lacks_is_found_before_any_work(folder):
     with pytest.raises(InputError, match=r'fit\[1\].target: the dataset near has no column "tags".*datasets'):
         run(folder, BACKBONES + '[fit]\ntarget = "tags"')
