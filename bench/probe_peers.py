@@ -22,9 +22,9 @@ from tunnelprobe.bench.workloads import Search, target_options
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.errors import InputError
 from tunnelprobe.probes.adamw import Draws
+from tunnelprobe.probes.designs import open_designs
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.problems import Design
-from tunnelprobe.probes.requests import open_designs
 from tunnelprobe.probes.settings import AdamWOptions
 
 Indices = NDArray[np.int64]

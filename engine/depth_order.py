@@ -9,38 +9,41 @@ put the tenth layer before the second. The probes table's `layer_order` says how
 """
 
 import re
-from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from tunnelprobe.names import as_names
-
 TRACED, RUN, GIVEN = "traced", "run", "given"
 
 _NUMBER = re.compile(r"\d+")
 _HEAD = re.compile(r"head[\W_]*s?[\W_]*\d|\d[\W_]*h[\W_]*\d+$", re.IGNORECASE)
+_ATTENTION = re.compile(r"att(n|ention)", re.IGNORECASE)
 _PART = re.compile(r"att(n|ention)|mlp|ffn|feed_?forward|resid", re.IGNORECASE)
 
 
-def layer_order(attributes: Mapping[str, Any]) -> str:
-    """Return how the order of a cache's layers is known, from the cache's attributes."""
+def layer_order(attributes: Mapping[str, Any]) -> str | None:
+    """Return how the order of a cache's layers is known, or None if its attributes do not say."""
     if attributes.get("settings", {}).get("origin") == "import":
         return GIVEN
-    asked = attributes.get("provenance", {}).get("options", {}).get("layers", "'auto'")
-    selectors = as_names(literal_eval(asked))
+    selectors = attributes.get("provenance", {}).get("layers")
+    if selectors is None:
+        return None
     return TRACED if len(selectors) == 1 and selectors[0].partition("@")[0] in ("auto", "convs") else RUN
 
 
-def why_no_depth_order(names: Sequence[str], order: str) -> str | None:
-    """Return a clause that says why these layers are not in depth order, or None if nothing shows that."""
+def why_no_depth_order(names: Sequence[str], order: str | None) -> str | None:
+    """Return a clause that says why these layers are not in depth order, or None if nothing shows that.
+
+    Layers whose `order` is not known may be those of `convs`, whose kinds can alternate along the main path.
+    """
     if order == TRACED:
         return None
+    may_alternate = order is None and not any(map(_ATTENTION.search, names))
     return (
         _heads(names)
         or _nested(names)
-        or _several_parts(names)
+        or (None if may_alternate else _several_parts(names))
         or (_out_of_sequence(names) if order == GIVEN else None)
     )
 

@@ -49,3 +49,8 @@ def test_layers_with_no_depth_order(names, reason):
 
 def test_a_decoder_may_count_down_if_it_is_known_to_run_so():
     assert why_no_depth_order([*each("down{}"), *each("up{}", (2, 1, 0))], RUN) is None
+
+
+def test_where_the_order_is_not_recorded_only_attention_shows_parts():
+    assert why_no_depth_order(each("blocks.{0}.conv_dw blocks.{0}.conv_pw"), None) is None
+    assert "different parts" in why_no_depth_order(each("blocks.{0}.attn blocks.{0}.mlp"), None)

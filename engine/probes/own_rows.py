@@ -165,8 +165,8 @@ class _JoinedSolution:
         weights = torch.nn.functional.pad(weights, (0, self._batch.width - weights.shape[2]))
         pairs = [(self._weights, weights), (self._bias, bias)]
         pairs += [(whole, solution.tests[part]) for part, whole in self._tests.items()]
-        for whole, values in pairs:
-            whole.flatten(0, 1).index_copy_(0, index, values.reshape(len(places), *whole.shape[2:]))
+        for whole, piece in pairs:
+            whole.flatten(0, 1).index_copy_(0, index, piece.reshape(len(places), *whole.shape[2:]))
 
     def solution(self) -> Solution:
         batch = self._batch

@@ -24,8 +24,8 @@ from tunnelprobe import InputError, TunnelprobeWarning, extract, fit, import_fea
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.reading import open_cache
 from tunnelprobe.probes import logistic
+from tunnelprobe.probes.designs import open_designs
 from tunnelprobe.probes.options import FitOptions
-from tunnelprobe.probes.requests import open_designs
 from tunnelprobe.probes.sampling import draw_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid", "ignore:With all rows")
