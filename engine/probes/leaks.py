@@ -63,7 +63,7 @@ class Copies:
 
     def of_train(self, split: str) -> Mask:
         """Return which rows of a split are copies of train's."""
-        return np.less(self.first[self._rows.spans[split]], len(self._rows.spans["train"]))
+        return np.asarray(self.first[self._rows.spans[split]] < len(self._rows.spans["train"]), np.bool_)
 
     def _across(self, split: str) -> Mask:
         """Return the rows that a split must not share: test's with train, and val's with either."""
