@@ -199,7 +199,7 @@ def test_the_exported_layer_gives_the_tables_scores(tmp_path):
     table = fit(data.write(tmp_path / "c.zarr"), out=tmp_path / "p.csv", export=True)
     linear = load_probe(tmp_path / "p.csv", layer="a")
     scores = linear(torch.from_numpy(data.test)).detach().numpy()
-    assert type(linear) is torch.nn.Linear
+    assert isinstance(linear, torch.nn.Linear)
     assert table["accuracy"][0] == np.mean(scores.argmax(1) == data.test_labels)
     assert table["top5"][0] == top_k_accuracy_score(data.test_labels, scores, k=5)
     assert table["balanced_accuracy"][0] == pytest.approx(
