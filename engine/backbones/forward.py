@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tunnelprobe.backbones.backbone import Backbone, borrowed, main_tensor
 from tunnelprobe.backbones.float16 import WidenedProducts
 from tunnelprobe.backbones.folding import folded
+from tunnelprobe.backbones.huggingface import quiet
 from tunnelprobe.backbones.lanes import Run, RunAll, side_by_side, twin_of
 from tunnelprobe.backbones.layers import Layer, LayerPlan
 from tunnelprobe.backbones.lengths import ByLength
@@ -22,6 +23,7 @@ from tunnelprobe.data.encoder import Inputs
 from tunnelprobe.data.modalities import IMAGE, TEXT
 from tunnelprobe.devices import exact_float32, is_out_of_memory
 from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.extras import require
 
 _HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -248,6 +250,8 @@ def tapped(
         raise InputError(Flag("compile"), f" is for inputs of one size, which {nouns} are not. Leave it out.")
     with ExitStack() as stack:
         stack.enter_context(borrowed(backbone.module, device, channels_last=True))
+        if by_length and has_sparse_blocks(backbone.module):  # it would log each batch of short texts
+            stack.enter_context(quiet(require("hf", backbone.spec)))
         kernels = [stack.enter_context(folded(backbone.module, *pair)) for pair in plan.folds]
         weights = [*backbone.module.parameters(), *backbone.module.buffers(), *kernels]
         kernels = [
