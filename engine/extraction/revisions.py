@@ -25,6 +25,7 @@ from tunnelprobe.data.sound_encoder import SoundEncoder
 from tunnelprobe.data.text_encoder import TextEncoder, read_text
 from tunnelprobe.errors import CacheError, Flag
 from tunnelprobe.extraction.options import ExtractOptions
+from tunnelprobe.extraction.provenance import recorded_signature
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +51,11 @@ def as_begun(
     if not isinstance(encoder, TextEncoder) or not is_old(cache):
         return options, backbone, plan
     settings = read_root(cache)["settings"]
-    if settings.get("weights") != backbone.fingerprint:
+    signature = recorded_signature(cache) or {}
+    if (
+        settings.get("weights") != backbone.fingerprint
+        and signature.get("weights") != backbone.portable_fingerprint
+    ):
         return options, backbone, plan
     limit = settings["preprocessing"]["max_length"]
     if options.max_length is None and limit != encoder.max_length:

@@ -36,6 +36,7 @@ from tunnelprobe.extraction.provenance import dataset_provenance, identify, prov
 from tunnelprobe.extraction.resuming import SplitState
 from tunnelprobe.extraction.revisions import as_begun, is_corrected
 from tunnelprobe.extraction.row_warnings import warn_about_rows
+from tunnelprobe.names import as_names
 from tunnelprobe.options import takes
 from tunnelprobe.progress import Progress, Tally
 
@@ -172,7 +173,7 @@ def cache_header(
         name=options.name,
         id_dataset=options.id,
         variables={**backbone.variables, **(options.variables or {})},
-        provenance=provenance(backbone, options),
+        provenance=provenance(backbone, options) | {"layers": list(as_names(options.layers))},
     )
 
 

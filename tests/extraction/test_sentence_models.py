@@ -1,5 +1,7 @@
 """Folders of sentence-transformers, against transformers and NumPy on one text at a time."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -88,6 +90,17 @@ def test_its_own_embedding_passes_its_dense_layer_and_serves_a_probe(tmp_path):
         tunnelprobe.embed(cache, texts, layer="sentence_embedding")
     with pytest.raises(CacheError, match="embedding"):
         tunnelprobe.extract(spec, DATA, cache, layers="auto,sentence_embedding", **OPTIONS)
+
+
+@pytest.mark.long
+def test_a_probe_of_its_own_embedding_is_exported_with_the_prompt(tmp_path):
+    spec = sentence_folder(
+        tmp_path / "m", {"pooling_mode": "mean"}, whole=PROMPTED, later=("Dense", "Normalize")
+    )
+    tunnelprobe.extract(spec, DATA, tmp_path / "c.zarr", layers="sentence_embedding", **OPTIONS)
+    tunnelprobe.fit(tmp_path / "c.zarr", out=tmp_path / "p.csv")
+    assert tunnelprobe.export(tmp_path / "p.csv", out=tmp_path / "out")["difference"][0] < 1e-4
+    assert json.loads((tmp_path / "out/model.json").read_text())["preparation"]["prompt"] == "the shop "
 
 
 def test_an_unknown_module_stands_only_in_the_way_of_its_own_embedding(tmp_path):
