@@ -423,10 +423,18 @@ def _collect(path: Path, rows: Iterator[_Row], lines_above: int, texts: str | No
         ) from error
     _check_shape(path, n_rows, width)
     all_cells = pl.concat([*batches, _tidy_cells(batch)], rechunk=True)
-    columns = [all_cells.gather_every(width, offset) for offset in range(width)]
+    columns = _split_columns(all_cells, n_rows, width)
     if exact is not None:
         columns[exact] = pl.Series(exact_cells, dtype=pl.String)
     return _name_columns(path, columns, names)
+
+
+def _split_columns(cells: pl.Series, n_rows: int, width: int) -> list[pl.Series]:
+    """Return the columns of cells that lie row after row. One query reorders them, however many they are."""
+    place = pl.int_range(len(cells), dtype=pl.UInt32)
+    height = max(n_rows, 1)
+    by_column = cells.to_frame().select(pl.first().gather(place % height * width + place // height))
+    return [by_column.to_series().slice(column * n_rows, n_rows) for column in range(width)]
 
 
 def _header_names(header: list[str]) -> list[str]:

@@ -161,9 +161,9 @@ def test_a_streamed_layer_gives_the_same(tmp_path, monkeypatch, target, solver):
     cache = write_rows(tmp_path / "c.zarr", *make_rows(width=64))
     options = {"target": target, "solver": solver, "folds": 2, "group": "patient"}
     whole = tunnelprobe.fit(cache, **options)
-    plan = solving._plan
+    plan = solving.plan_memory
     small = {"block_rows": 64, "keep_stored": False, "spare_bytes": 0, "disk_bytes": 0}
-    monkeypatch.setattr(solving, "_plan", lambda *given: solving.replace(plan(*given), **small))
+    monkeypatch.setattr(solving, "plan_memory", lambda *given: solving.replace(plan(*given), **small))
     streamed = tunnelprobe.fit(cache, **options)
     assert streamed["score", "val_score"].row(0) == pytest.approx(
         whole["score", "val_score"].row(0), abs=0.003
