@@ -231,7 +231,7 @@ def score_interval(probe: Measured, score: str) -> Interval:
 def _telling_rows(found: Predictions, score: str) -> float:
     """Return how many rows of equal weight would give a mean as steady as this score is."""
     if score not in _MEANS_OVER_CLASSES:
-        return found.labels.shape[1]
+        return float(found.labels.shape[1])
     by_label = [np.bincount(labels[labels >= 0], minlength=2) for labels in found.labels]
     if len(by_label[0]) > 2 or (found.task == "classes" and SCORES[score].needs == "predicted"):
         counts = by_label[0]

@@ -60,7 +60,7 @@ def even_class_shares(trial: Trial, joined: Tensor, *, probabilistic: bool) -> T
     shifts[:, ~uneven] = 0
     by_fold = to_device(np.ascontiguousarray(shifts.transpose(1, 2, 0), np.float32), joined.device)
     by_row = by_fold.index_select(2, to_device(trial.fold, joined.device))
-    return (joined.unflatten(0, (-1, len(uneven))) + by_row).flatten(0, 1)
+    return (joined.view(-1, *by_row.shape) + by_row).flatten(0, 1)
 
 
 def answers_for_all_rows(trial: Trial) -> bool:
