@@ -91,7 +91,9 @@ def fit_draws(score: str, design: str, draws: int, seed: int, folder: Path) -> p
         train = {name: array[:N_TRAIN] for name, array in arrays.items()}
         test = {name: array[N_TRAIN:] for name, array in arrays.items()}
         tunnelprobe.import_features(cache, f"draw{draw}", train=train, test=test)
-    options: dict[str, Any] = DESIGNS[design] | {"shots": PROBLEMS[score].shots if design == "shots" else None}
+    options: dict[str, Any] = DESIGNS[design] | {
+        "shots": PROBLEMS[score].shots if design == "shots" else None
+    }
     return tunnelprobe.fit(cache, score=score, out=folder / "probes.parquet", device="cpu", **options)
 
 

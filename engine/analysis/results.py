@@ -2,11 +2,10 @@
 
 import logging
 import os
-import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 
 import polars as pl
@@ -14,9 +13,9 @@ import polars as pl
 from tunnelprobe.analysis.following import Asked, follow_own, follow_plain
 from tunnelprobe.analysis.recipes import AIM, CURVE, FIRST_AIM, has_aim, in_order
 from tunnelprobe.analysis.steps import MONITORED, check_runs, part_steps
-from tunnelprobe.cells import numbers
+from tunnelprobe.cells import check_one_spelling, numbers
 from tunnelprobe.columns import LATER_COLUMNS, PROBE_COLUMNS, UNTRAINED, variable_column
-from tunnelprobe.depth_order import GIVEN, RUN, why_no_depth_order
+from tunnelprobe.depth_order import GIVEN, why_no_depth_order
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.files import printable
 from tunnelprobe.probes.store import store_beside
@@ -194,6 +193,8 @@ def _check_cells(table: pl.DataFrame, layer: str, where: str, *, ours: bool) -> 
         if (empty := table[name].is_null() & ~(side_by_side & (name == layer))).any():
             row = empty.arg_true()[0] + 1
             raise InputError(f'{where}, data row {row}: "{name}" is empty. Fill it in or remove the row.')
+    for name in ("backbone", "dataset"):
+        check_one_spelling(table, name, layer, where)
     if (unknown := ~table["score_name"].is_in(list(SCORES))).any():
         name = table["score_name"][row := unknown.arg_true()[0]]
         raise InputError(f'{where}, data row {row + 1}: "{name}" is no score_name. {suggest(name, SCORES)}')
@@ -291,17 +292,8 @@ def _locate_layers(probes: pl.DataFrame) -> pl.DataFrame:
     )
     probes = probes.drop_nulls("score").sort(in_order(*CURVE, "layer_index"))
     curves = probes.group_by(CURVE).agg("layer", pl.col("layer_order").first())
-    reasons = [_disorder(tuple(names), order) for names, order in curves["layer", "layer_order"].iter_rows()]
+    disorder = cache(why_no_depth_order)  # most curves have the same layers
+    reasons = [disorder(tuple(names), order) for names, order in curves["layer", "layer_order"].iter_rows()]
     curves = curves.select(*CURVE, disorder=pl.Series(reasons, dtype=pl.String))
     probes = probes.join(curves, on=CURVE, nulls_equal=True, maintain_order="left")
     return probes.with_columns(last_index=pl.when(pl.col("disorder").is_null()).then("last_index"))
-
-
-@lru_cache(256)
-def _disorder(names: tuple[str, ...], order: str | None) -> str | None:
-    """Return a clause that says why these layers are not in depth order, or None."""
-    reason = why_no_depth_order(names, order or RUN)
-    # A table that does not say how it numbers its layers may be of `convs`, whose kinds can alternate.
-    if order is None and reason and "different parts" in reason and not re.search("att(n|ention)", reason):
-        return None
-    return reason

@@ -4,8 +4,10 @@ import numpy as np
 import polars as pl
 import pytest
 from probe_tables import aimed, said
+from torch import nn
+from trainings import DATA, OPTIONS, network
 
-from tunnelprobe import fit, import_features, metrics, rank, write_report
+from tunnelprobe import Monitor, extract, fit, import_features, metrics, rank, write_report
 
 FALLING = [0.4, 0.8, 0.7, 0.5]
 
@@ -35,6 +37,18 @@ def test_imported_heads_get_a_best_layer_and_no_tunnel(tmp_path):
     assert metrics(probes, per="backbone")["verdict", "tunnel_start"].row(0) == ("no depth order", None)
     assert rank(probes)["chosen_layer_name"][0] == "head_1"
     assert "not in depth order" in write_report(probes, tmp_path / "r.html").read_text()
+
+
+def test_a_module_beside_its_parts_has_no_depth_order_in_a_cache_or_a_monitor(tmp_path):
+    layers = "layer1.0.conv1,layer1.0,layer2.0"
+    model = {"random_init": True, "size": 32, "per_class": 4}
+    extract("timm:resnet10t", {"a": "digits:0-1"}, tmp_path / "c.zarr", layers=layers, **model)
+    assert (
+        "layer1.0.conv1 is a part of layer1.0" in metrics(fit(tmp_path / "c.zarr", solver="ridge"))["note"][0]
+    )
+
+    Monitor(nn.Sequential(network()), DATA, tmp_path / "watch", **OPTIONS | {"layers": "0.0,0"}).probe(0)
+    assert "0.0 is a part of 0" in metrics(tmp_path / "watch/probes.parquet")["note"][0]
 
 
 @pytest.mark.parametrize(
