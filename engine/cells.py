@@ -155,11 +155,12 @@ def numbers(table: pl.DataFrame, name: str, where: str) -> pl.Series:
     return values
 
 
-def check_one_spelling(table: pl.DataFrame, name: str, beside: str, where: str) -> None:
-    """Refuse two cells of a column that differ only as a slip of typing does, such as "pets" and "Pets.".
+def check_one_spelling(table: pl.DataFrame, name: str, layer: str, where: str) -> None:
+    """Refuse two backbones, or datasets, of a probes table that differ as "pets" and "Pets." do.
 
-    Two that both occur with one value of the column `beside` are two things, and not one that is divided.
+    Two that both have a row for one layer of one curve are two things, and not one that a slip divides.
     """
+    beside = [column for column in ("backbone", "dataset", layer) if column != name and column in table]
     typed = table.get_column(name).drop_nulls().unique(maintain_order=True)
     keys = typed.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"\s+", " ").str.strip_chars(" .")
     first_spelling: dict[str, str] = {}
@@ -167,7 +168,7 @@ def check_one_spelling(table: pl.DataFrame, name: str, beside: str, where: str) 
         other = first_spelling.setdefault(key, cell)
         if other == cell:
             continue
-        values = [set(table[beside].filter(table[name] == spelling)) for spelling in (other, cell)]
+        values = [set(table.filter(table[name] == spelling)[beside].rows()) for spelling in (other, cell)]
         if values[0].isdisjoint(values[1]):
             raise InputError(
                 f'{where}: the column "{name}" has both {other!r} and {cell!r}, which differ only in case, '

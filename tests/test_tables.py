@@ -156,6 +156,9 @@ def test_a_name_that_a_slip_divides_is_refused_and_two_names_are_not(slip):
     with pytest.raises(InputError, match="Spell them alike"):
         check_one_spelling(table, "dataset", "layer", "t.csv")
     check_one_spelling(table.with_columns(layer=pl.Series([1, 1, 2])), "dataset", "layer", "t.csv")
+    two_curves = table.with_columns(layer=pl.Series([1, 2, 1]), backbone=pl.Series(["a", "a", "b"]))
+    with pytest.raises(InputError, match="Spell them alike"):
+        check_one_spelling(two_curves, "dataset", "layer", "t.csv")
 
 
 def test_formulas_are_written_as_text_and_read_back(tmp_path):
