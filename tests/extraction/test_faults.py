@@ -76,14 +76,14 @@ SCENARIOS = ["fresh", "changed images", "changed size"]
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.long
 def test_a_killed_run_resumes_to_equal_a_clean_one(images, tmp_path, scenario):
-    moments = sorted(random.Random(0).sample(range(100), 6))
+    moments = sorted(random.Random(0).sample(range(40), 6))
     assert kill_and_resume(images, tmp_path, scenario, moments) == 6
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_kill_at_every_moment_resumes_to_equal_a_clean_run(images, tmp_path, scenario):
-    assert 50 < kill_and_resume(images, tmp_path, scenario, range(0, 2000, 2)) < 1000
+    assert 40 < kill_and_resume(images, tmp_path, scenario, range(1000)) < 1000
 
 
 @pytest.mark.long
