@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tunnelprobe.analysis.intervals import Measured
 from tunnelprobe.probes.kept import Kept
 from tunnelprobe.scores import SCORES, Array, Predictions, is_known
 
@@ -51,20 +52,35 @@ def _ranks(scores: Array) -> Array:
     return ranks
 
 
-def widening(found: Predictions, n_features: int | None) -> float:
+def widening(found: Predictions, n_features: int | None, *, for_penalty: bool = True) -> float:
     """Return how many times the variance of a pooled score may exceed what resampling its rows finds.
 
     Two rows of different folds each train the probe that tests the other. If they are alike by luck, both
     gain, and resampling takes those two gains for independent. So the part of the variance that comes from
     noise in the weights counts twice. That part is about `n_features / (n_rows · r²)` of the whole, where r
     is the correlation of the outputs with the target. It is doubled here, to leave room.
+    `for_penalty` adds the noise of each fold's choice of penalty.
     """
     signal = found.labels.shape[1] * _squared_correlation(found)
     if not n_features or not signal:
         return _MOST_WIDENING
     counts_decisions = found.task != "regression" and found.scores is None and found.losses is None
-    added = 0.0 if counts_decisions else _ADDED_FOR_OUTPUTS
+    added = _ADDED_FOR_OUTPUTS if for_penalty and not counts_decisions else 0.0
     return float(np.clip(1 + added + 2 * n_features / signal, _LEAST_WIDENING, _MOST_WIDENING))
+
+
+def widened(probe: Measured, kept: Kept, n_features: int | None) -> Measured:
+    """Return the measured probe with its factors for outer folds, if it has any.
+
+    A regression's penalties move its score more than they fake a drop. Unless there are groups, the test of
+    a tunnel holds without allowing for them, and so finds more.
+    """
+    if kept.folds is None:
+        return probe
+    factor = drop_factor = widening(kept.predictions, n_features)
+    if kept.predictions.task == "regression" and kept.groups is None:
+        drop_factor = widening(kept.predictions, n_features, for_penalty=False)
+    return replace(probe, widening=factor, drop_widening=drop_factor)
 
 
 def _squared_correlation(found: Predictions) -> float:

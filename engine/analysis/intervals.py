@@ -62,6 +62,7 @@ class Measured:
     n_rows: int
     n_telling: float  # the rows that the score in effect rests on, which are few if a class is rare
     widening: float = 1.0  # of every variance over rows or groups, for outer folds
+    drop_widening: float = 1.0  # the same, in the test of a tunnel
 
     @property
     def value(self) -> float:
@@ -80,6 +81,7 @@ def over_seeds(seeds: Sequence[Measured]) -> Measured:
         left_out=[np.mean(own, axis=0) for own in zip(*(one.left_out for one in seeds), strict=True)],
         right=np.mean(rights, axis=0) if rights else None,
         widening=max(one.widening for one in seeds),
+        drop_widening=max(one.drop_widening for one in seeds),
     )
 
 
@@ -190,7 +192,9 @@ class Pair:
         if self.a.widening == self.b.widening == 1:
             return self.p_value()
         plain = Pair(replace(self.a, widening=1.0), replace(self.b, widening=1.0), self.seeds)
-        return max(plain.p_value(), self.p_value() / 2)
+        factor = max(self.a.drop_widening, self.b.drop_widening)
+        wide = Pair(replace(self.a, widening=factor), replace(self.b, widening=factor), self.seeds)
+        return max(plain.p_value(), wide.p_value() / 2)
 
 
 def _clopper_pearson(share: float, n_rows: float) -> Interval:

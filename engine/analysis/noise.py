@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from tunnelprobe.analysis.chance import below_chance_p, chance_p, measure_chance
-from tunnelprobe.analysis.folds import FoldChoice, widening
+from tunnelprobe.analysis.folds import FoldChoice, widened
 from tunnelprobe.analysis.intervals import (
     ALPHA,
     FEWEST_GROUPS,
@@ -178,8 +178,7 @@ def _read_curve(curve: Row, intervals: bool) -> _Reading:
     for place, index in enumerate(indices):
         kept = _read(curve, place, first) if place else first
         if intervals:
-            factor = 1.0 if kept.folds is None else widening(kept.predictions, curve["n_features"][place])
-            layers[index] = resampler.measure(kept.predictions, factor)
+            layers[index] = widened(resampler.measure(kept.predictions), kept, curve["n_features"][place])
             best = kept if layers[index].value == max(one.value for one in layers.values()) else best
         if choice:
             choice.offer(index, kept)

@@ -38,11 +38,11 @@ def mean_within_folds(found, measure):
 def test_folds_with_different_penalties_rank_as_each_does_alone(tmp_path, solver, shares, device):
     random = np.random.default_rng(0)
     labels = random.choice(len(shares), 1000, p=np.divide(shares, 10))
-    shared = random.normal(size=(1000, 16)) + 0.4 * random.normal(size=(3, 16))[labels]
-    layers = {f"l{n}": (shared + 0.2 * random.normal(size=shared.shape)).astype("f") for n in range(6)}
+    shared = random.normal(size=(1000, 16)) + 0.5 * np.eye(4).repeat(4, axis=1)[labels]
+    layers = {f"l{n}": (shared + 0.5 * random.normal(size=shared.shape)).astype("f") for n in range(12)}
     cache = write_cache(tmp_path / "c.zarr", labels=labels, **layers)
     options = {"folds": 5, "score": "auroc", "solver": solver, "device": device}
-    table = tunnelprobe.fit(cache, l2=[10, 0.01], out=tmp_path / "p.csv", **options)
+    table = tunnelprobe.fit(cache, out=tmp_path / "p.csv", **options)
     for row in range(table.height):
         found = kept(table, row)
         assert table["auroc"][row] == pytest.approx(
