@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -55,7 +55,7 @@ def open_designs(
         of_split = [*partition.caveats, *_check_untested(target, partition, options)]
         caveats = (*stored, *_about(target, targets, of_labels), *of_split)
         shifts = {name: test_set.shift(target, partition) for name, test_set in test_sets.items()}
-        score = _score(scored, partition, options)
+        score = _score(scored, partition, options, shifts.values())
         designs.append(Design(partition, scored, score, shifts, caveats, n_copies))
         unsaid += of_split
     for caveat in dict.fromkeys(unsaid):
@@ -159,8 +159,8 @@ def _check_untested(target: Target, partition: Partition, options: FitOptions) -
     ]
 
 
-def _score(target: Target, partition: Partition, options: FitOptions) -> str:
-    score = options.score or _default_score(target, partition, options)
+def _score(target: Target, partition: Partition, options: FitOptions, shifts: Iterable[Shift]) -> str:
+    score = options.score or _default_score(target, partition, options, shifts)
     usable = [name for name, kind in SCORES.items() if target.task in kind.tasks]
     usable = [name for name in usable if name != "top5" or target.n_classes > 5]
     if score not in usable:
@@ -169,7 +169,7 @@ def _score(target: Target, partition: Partition, options: FitOptions) -> str:
     return score
 
 
-def _default_score(target: Target, partition: Partition, options: FitOptions) -> str:
+def _default_score(target: Target, partition: Partition, options: FitOptions, shifts: Iterable[Shift]) -> str:
     """Return the task's own score, unless that would overlook the smaller classes."""
     if target.task != "classes":
         return DEFAULT_SCORES[target.task]
@@ -180,7 +180,9 @@ def _default_score(target: Target, partition: Partition, options: FitOptions) ->
     is_dominated = any(counts.max() > _DOMINANT * counts.sum() for counts in (trained, tested))
     if not is_dominated or np.count_nonzero(tested) < 2:
         return DEFAULT_SCORES[target.task]
-    return "auroc" if keeps_every_score(target.n_classes, "auroc") else "balanced_accuracy"
+    shifted = (_class_counts(shift.target, shift.target.rows.spans["test"]) for shift in shifts)
+    can_rank = all(np.count_nonzero(counts) > 1 for counts in shifted)
+    return "auroc" if can_rank and keeps_every_score(target.n_classes, "auroc") else "balanced_accuracy"
 
 
 def _announce_scores(designs: Sequence[Design], options: FitOptions) -> None:

@@ -34,6 +34,7 @@ class Plan:
     folds: int | Grouping | None = None
     is_asked_for: bool = True  # False where `fit` itself put folds in the split's place
     caveats: tuple[str, ...] = ()
+    may_use_val: bool = True
 
 
 class Partition:
@@ -55,7 +56,8 @@ class Partition:
             left_out = copies.none() if self.is_folded else copies.across_split()
         self.unscored = left_out.rows
         self.caveats = (*plan.caveats, *left_out.caveats)
-        self.has_val = "val" in rows.splits and not self.is_folded and not copies.fill("val")
+        offers_val = "val" in rows.splits and plan.may_use_val and not self.is_folded
+        self.has_val = offers_val and not copies.fill("val")
 
     @cached_property
     def first_copy(self) -> Indices:

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.devices import to_device
+from tunnelprobe.probes.class_shares import count_classes, uneven_labels
 from tunnelprobe.probes.problems import Trial
-from tunnelprobe.scores import Array
 
-# The share of the classes' variance that folds may explain. Under it, a probe leans by less than noise does.
-_EVEN_UP_TO = 0.02
+# Between neighbouring classes. It is above rounding, which differs by fold and must not decide a tie.
+_TIE_BREAK = 2e-6
 
 
 def join_folds(trial: Trial, by_fold: Sequence[Tensor], n_classes: int) -> Tensor:
@@ -46,17 +46,18 @@ def even_class_shares(trial: Trial, joined: Tensor, *, probabilistic: bool) -> T
     Logits move by Bayes' rule, and ridge's estimates of a class's share by the difference in shares.
     """
     n_classes = joined.shape[1]
-    uneven = _variance_between_folds(trial, n_classes) > _EVEN_UP_TO
+    uneven = uneven_labels(trial.tested.labels, trial.fold, n_classes)
     if not uneven.any():
         return joined
     shares = np.zeros((len(trial.problems), len(uneven), n_classes))
     for fold, problem in enumerate(trial.problems):
-        counts = _count_classes(problem.parts["train"].labels, len(problem.classes))
+        counts = count_classes(problem.parts["train"].labels, len(problem.classes))
         shares[fold][:, problem.classes] = counts / counts.sum(1, keepdims=True).clip(1)
     if probabilistic:
         shifts = np.log(np.divide(shares.mean(0), shares, out=np.ones_like(shares), where=shares > 0))
     else:
         shifts = shares.mean(0) - shares
+    shifts -= _TIE_BREAK * np.arange(n_classes)
     shifts[:, ~uneven] = 0
     by_fold = to_device(np.ascontiguousarray(shifts.transpose(1, 2, 0), np.float32), joined.device)
     by_row = by_fold.index_select(2, to_device(trial.fold, joined.device))
@@ -81,8 +82,11 @@ def join_on_one_scale(trial: Trial, by_fold: Sequence[Tensor], n_classes: int) -
     spreads = []
     for problem, outputs in zip(trial.problems, by_fold, strict=True):
         centred = outputs - outputs.mean(1, keepdim=True)  # only the differences between classes count
-        mean = centred.mean(2, keepdim=True)
-        centred -= mean
+        first_row = centred[..., :1].clone()
+        centred -= first_row  # constant outputs are then exactly 0, and leave no rounding to be scaled up
+        offset = centred.mean(2, keepdim=True)
+        centred -= offset
+        mean = first_row + offset
         spread = centred.square().mean((1, 2), keepdim=True).sqrt()
         standardized.append(centred.div_(spread.clamp_min(1e-20)))
         spreads.append(spread)
@@ -91,25 +95,3 @@ def join_on_one_scale(trial: Trial, by_fold: Sequence[Tensor], n_classes: int) -
     common_mean = summed_means / to_device(n_folds_with_class.clip(1), device)
     common_spread = torch.stack(spreads).mean(0).clamp_min(1e-20)
     return join_folds(trial, standardized, n_classes).mul_(common_spread).add_(common_mean)
-
-
-def _count_classes(labels: Array, n_classes: int) -> Array:
-    """Return how many known rows each class has, as (labels, classes)."""
-    cells = np.arange(len(labels))[:, None] * n_classes + labels
-    return np.bincount(cells[labels >= 0], minlength=len(labels) * n_classes).reshape(-1, n_classes)
-
-
-def _variance_between_folds(trial: Trial, n_classes: int) -> Array:
-    """Return the share of each label's variance that the folds explain: 1 if each fold has one class."""
-    labels = trial.tested.labels
-    n_folds = len(trial.problems)
-    fold_and_class = np.where(labels >= 0, trial.fold * n_classes + labels, -1)
-    counts = _count_classes(fold_and_class, n_folds * n_classes).reshape(-1, n_folds, n_classes)
-
-    def sum_of_squares(counts: Array) -> Array:
-        n_rows = counts.sum(-1)
-        return np.asarray(n_rows - (counts**2).sum(-1) / n_rows.clip(1))
-
-    total = sum_of_squares(counts.sum(1))
-    within = sum_of_squares(counts).sum(1)
-    return np.asarray((total - within) / total.clip(1e-12))

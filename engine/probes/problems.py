@@ -17,6 +17,7 @@ from tunnelprobe.data.groups import NONE
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.batch import Aim
+from tunnelprobe.probes.class_shares import evened_training_labels, uneven_labels
 from tunnelprobe.probes.partition import Partition, strata
 from tunnelprobe.probes.sampling import Indices, Sample, draw_sample, regroup, take_shots
 from tunnelprobe.probes.targets import Target
@@ -168,12 +169,13 @@ class Design:
         sharing: bool,
         shuffle: bool,
         export: bool,
-        on_all_rows: bool = False,
+        follows_shares: bool = False,
     ) -> dict[str | None, Trial]:
         """Return the trials by the dataset of `--test-on`, with None for this one.
 
         With `sharing`, a problem keeps the pool's other rows, unlabelled, so that many lie on one matrix.
-        With that or `on_all_rows`, each fold's probe answers for all rows, and not only for those it tests.
+        A solver that `follows_shares` has its folds' outputs evened and put on one scale afterwards, for
+        which each fold's probe answers for all rows. Another trains on like class shares in every fold.
         """
         partition = self.partition
         target = self._shuffled(seed) if shuffle else self.target
@@ -191,9 +193,13 @@ class Design:
             folds = partition.outer_folds(target, seed)
             tested = self._whole(target, "all", partition.pool)
             problems = []
-            for fold in range(folds.max() + 1):
-                asked = tested if sharing or on_all_rows else _where(tested, folds == fold)
-                problems.append(pose(train[folds[train] != fold], {"test": asked}))
+            on_all_rows = sharing or (follows_shares and target.task != "regression")
+            learnt = [target] * (folds.max() + 1) if follows_shares else self._evened(target, folds, seed)
+            for fold, known in enumerate(learnt):
+                asked = tested if on_all_rows else _where(tested, folds == fold)
+                rows = train[folds[train] != fold]
+                rows = rows if known is target else rows[known.known[rows]]
+                problems.append(self._pose(known, rows, {"test": asked}, shots, seed, inner, sharing))
             # Folds that no one asked for leave the test split out of the probe that other datasets test,
             # since those may hold altered copies of it.
             shift_train = train if partition.plan.is_asked_for else train[train < len(spans["train"])]
@@ -220,6 +226,14 @@ class Design:
             trial = self._trial(target, shift_train, [shift_problem], part, given, one_fold, shift.groups)
             found[name] = replace(trial, exported=shift_problem) if export else trial
         return found
+
+    def _evened(self, target: Target, folds: Indices, seed: int) -> list[Target]:
+        """Return the target that each fold trains on, with as many rows of each class as the others have."""
+        if target.task == "regression" or not uneven_labels(target.values, folds, target.n_classes).any():
+            return [target] * (folds.max() + 1)
+        order = np.random.default_rng([seed, 2]).permutation(self.partition.in_id_order(self.partition.pool))
+        by_fold = evened_training_labels(target.values, folds, target.n_classes, order)
+        return [replace(target, values=values) for values in by_fold]
 
     def _trial(
         self,

@@ -20,7 +20,7 @@ from tunnelprobe.probes.batch import LEARNT
 from tunnelprobe.probes.designs import open_designs
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.problems import Design, Trial
-from tunnelprobe.probes.settings import LogisticOptions, RidgeOptions, SolverOptions, describe
+from tunnelprobe.probes.settings import SolverOptions, describe
 from tunnelprobe.probes.solvers import SOLVERS, solver_identity
 from tunnelprobe.probes.store import Record
 from tunnelprobe.probes.targets import Target
@@ -133,8 +133,6 @@ def _design_requests(cache: Cache, design: Design, options: FitOptions) -> Itera
         assign = remembered(partial(Assignment, given))
         identity = solver_identity(given)
         inner = getattr(given, "inner_folds", None)
-        # Outputs that depend on a penalty are put on one scale before the rows of different folds are ranked.
-        on_all_rows = isinstance(given, LogisticOptions | RidgeOptions) and target.task != "regression"
         common = {
             "n_classes": None if target.task == "regression" else len(target.names),
             "solver": name,
@@ -147,7 +145,9 @@ def _design_requests(cache: Cache, design: Design, options: FitOptions) -> Itera
             "train_rows": design.train_rows,
         }
         for shots, seed in product(options.shot_counts, range(options.seeds)):
-            found = trials(shots, seed, inner, sharing=solver.weighs_rows, on_all_rows=on_all_rows)
+            found = trials(
+                shots, seed, inner, sharing=solver.weighs_rows, follows_shares=solver.follows_shares
+            )
             of_sampling = _doubts_of_sampling(design, name, shots, options.seeds)
             for test_on, trial in found.items():
                 tested = design if test_on is None else design.shifts[test_on]

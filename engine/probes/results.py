@@ -177,6 +177,8 @@ class Assembly:
         # Balanced weights have already given every fold the same shares.
         if len(first.fits) == 1 or is_regression or getattr(first.options, "class_weight", None):
             return joined
+        if not first.fits[0].assignment.solver.follows_shares:  # its folds trained on like shares
+            return joined
         probabilistic = self._solved[first.fits[0]].solution.probabilistic
         return even_class_shares(first.trial, joined, probabilistic=probabilistic)
 

@@ -54,6 +54,7 @@ class Solver:
     is_random: bool = False  # its start and its order of rows follow the seed, so a probe is a matrix
     weighs_rows: bool = False  # folds and unused rows are row weights, so that many problems share a matrix
     leaves_one_out: bool = False  # in place of folds, unless there are groups
+    follows_shares: bool = False  # its bias follows the class shares, so outer folds can be evened afterwards
     pads_columns: bool = True  # columns of zeros change no result, so unlike widths can share a batch
 
     def needs(self, shape: "Shape", options: SolverOptions, device: "torch.device") -> "Needs":
@@ -82,6 +83,7 @@ SOLVERS = {
         options=(PenaltyOptions, DescentOptions, ProductOptions, WeightOptions),
         with_defaults=lambda given, *_: LogisticOptions(**given),
         weighs_rows=True,
+        follows_shares=True,
     ),
     "ridge": Solver(
         module="tunnelprobe.probes.ridge",
@@ -91,6 +93,7 @@ SOLVERS = {
         with_defaults=lambda given, *_: RidgeOptions(**given),
         has_probabilities=False,
         leaves_one_out=True,
+        follows_shares=True,
     ),
     "knn": Solver(
         module="tunnelprobe.probes.neighbors",
@@ -116,6 +119,7 @@ SOLVERS = {
         options=(PenaltyOptions, DescentOptions, WeightOptions),
         with_defaults=lambda given, *_: LogisticOptions(name="cuml", precision="float32", **given),
         weighs_rows=True,
+        follows_shares=True,
         pads_columns=False,
     ),
 }

@@ -4,6 +4,7 @@ The dataset's split is kept unless it leaks. Folds then take its place, and a ca
 """
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -35,7 +36,7 @@ class Splitter:
         self._partitions: dict[Plan, Partition] = {}
 
     def partition(self, target: Target) -> Partition:
-        plan = self._plan(target)
+        plan = self._with_useful_val(self._plan(target), target)
         if plan not in self._partitions:
             self._announce(plan)
             self._partitions[plan] = Partition(self._rows, plan, self.copies)
@@ -51,6 +52,16 @@ class Splitter:
         if is_drawn(self._rows) and self._asked_folds is None:
             return self._plan_for_drawn_split(target)
         return self._plan_for_given_sides(target)
+
+    def _with_useful_val(self, plan: Plan, target: Target) -> Plan:
+        """A val split of one class would favour the probe that always says that class."""
+        if plan.folds is not None or target.task != "classes" or "val" not in self._rows.splits:
+            return plan
+        labels = target.values[0, self._rows.spans["val"]]
+        if len(np.unique(labels[labels >= 0])) != 1:
+            return plan
+        caveat = f'{self._name}: val has one class of "{target.name}", so rows of train are held out instead.'
+        return replace(plan, may_use_val=False, caveats=(*plan.caveats, caveat))
 
     def _plan_for_drawn_split(self, target: Target) -> Plan:
         """The split is our own, so folds take its place wherever they test more fairly."""
@@ -194,9 +205,10 @@ class Splitter:
     def _announce(self, plan: Plan) -> None:
         if plan.group is not None and not self._options.group:
             how = "was extracted in" if self._group_name else "has"
+            where = " to extract, which drew its split" if self._group_name and is_drawn(self._rows) else ""
             _log.info(
                 f'{self._name} {how} groups of "{plan.group.name}", which stay together. If their rows are '
-                f"unrelated, give {Flag('group')} {NONE}."
+                f"unrelated, give {Flag('group')} {NONE}{where}."
             )
         if plan.group is None and self._options.group not in (None, NONE):
             _log.info(
