@@ -70,6 +70,8 @@ def _json_column(name: str, values: list[Any]) -> pl.Series | None:
         kinds = {type(item) for value in values for item in value or ()}
         if kinds <= {int, type(None)} or kinds <= {bool, type(None)}:
             return pl.Series(name, values, pl.List(pl.Int64), strict=False)
+        if kinds <= {int, float, type(None)}:
+            return pl.Series(name, values, pl.List(pl.Float64), strict=False)
         if kinds <= {int, str, type(None)}:
             lists = [value and [str(item) for item in value if item is not None] for value in values]
             return pl.Series(name, lists, pl.List(pl.String))
@@ -121,21 +123,43 @@ def _joined_words(column: pl.Series) -> pl.Series:
 
 
 def _joined_labels(column: pl.Series, inner: pl.DataType) -> pl.Series | None:
-    """Return lists of names or of whole numbers as `a|b`, and None for other lists."""
+    """Return lists of names or of whole numbers as `a|b`, and None for other lists.
+
+    Lists of fractions are kept only under a label's name, so that `fit` can say why they are no labels.
+    """
     lists = column.cast(pl.List(inner))
     if inner == pl.Boolean:
         lists = lists.cast(pl.List(pl.Int8))
-    elif inner.is_integer():
+    elif inner.is_numeric():
         is_long = lists.list.len().sum() > _LONGEST_LIST * len(lists)
         if is_long and (lists.list.max() > 1).any():
             return None
+        if inner.is_float():
+            lists = lists.list.eval(pl.element().fill_nan(None))
+            if (lists.explode() % 1 == 0).all():
+                lists = lists.cast(pl.List(pl.Int64), strict=False)
+            elif column_key(column.name) not in ("label", "labels", "target"):
+                return None
     elif not _holds_names(inner):
         return None
-    joined = lists.cast(pl.List(pl.String)).list.join("|").replace("", None)
     lengths = lists.list.len()
-    if lengths.max() == 1 and lengths.min() == 0:  # only a bar shows that an empty cell means "none"
-        return joined + "|"
-    return joined
+    lists = lists.cast(pl.List(pl.String))
+    if not _holds_names(inner) and lengths.min() == lengths.max() != 1:  # a gap keeps its place
+        lists = lists.list.eval(pl.element().fill_null("NA"))
+    joined = lists.list.join("|").replace("", None)
+    is_one_each = (lengths == 1).all()
+    return joined if is_one_each or _shows_lists(joined) else joined + "|"  # no name ends in a bar
+
+
+def _shows_lists(joined: pl.Series) -> bool:
+    """Return whether the cells need no final bar: an item is both first and later, or alone and not."""
+    cells = joined.drop_nulls().unique().str.split("|")
+    several = cells.filter(cells.list.len() > 1)
+    firsts = set(cells.list.first())
+    alone = set(cells.filter(cells.list.len() == 1).list.first())
+    are_pairs = (cells.list.len() == 2).all()  # which could be intervals
+    recurs = firsts & set(several.list.slice(1).explode()) or alone & set(several.list.first())
+    return bool(recurs) and not are_pairs
 
 
 def _text(column: pl.Series) -> pl.Series | None:

@@ -116,8 +116,11 @@ class LabelColumn:
     @cached_property
     def marked(self) -> set[str]:
         """The cells that the option `missing` names."""
+        return self._marked_among(self._all_counts)
+
+    def _marked_among(self, texts: Iterable[str]) -> set[str]:
         keys = {mark_key(tidy(mark)) for mark in self._rules.missing or ()}
-        return {text for text in self._all_counts if keys and mark_key(text) in keys}
+        return {text for text in texts if keys and mark_key(text) in keys}
 
     @cached_property
     def counts(self) -> Counter[str]:
@@ -149,7 +152,7 @@ class LabelColumn:
             return None
         negative = known[known < 0]
         has_lone_negative = len(negative) > 0 and negative.min() == negative.max()
-        return None if has_lone_negative else values
+        return None if has_lone_negative or spellings.outlying_codes(known) else values
 
     # Marks that may mean "missing"
 
@@ -165,9 +168,15 @@ class LabelColumn:
         if task != "multilabel":
             n_names = len(self.counts) - len(self._numbers)
             found += spellings.doubtful_numbers(self._numbers, n_names, as_classes=task == "classes")
+            found += self._outlying_codes(task)
         if task == "classes":
             found += spellings.stray_words(self.counts)
         return list(dict.fromkeys(found))
+
+    def _outlying_codes(self, task: str) -> list[str]:
+        values = np.repeat(list(self._numbers.values()), [self.counts[text] for text in self._numbers])
+        codes = [code for code in spellings.outlying_codes(values) if code < 0 or task == "regression"]
+        return [text for text, value in self._numbers.items() if value in codes]
 
     def check_marks(self, task: str) -> None:
         """Refuse a column that has doubtful marks, if it is read for this task."""
@@ -192,11 +201,33 @@ class LabelColumn:
         """Whether the option `classes` is about this column, which may be one of several."""
         if not self._named_classes:
             return False
-        texts = list(self.counts)
-        if self._rules.task == "multilabel":
-            texts = [item for items in label_tasks.split_lists(texts).values() for item in items]
-        meaning_of = spellings.meanings([*texts, *self._named_classes])
-        return not {meaning_of[text] for text in texts}.isdisjoint(map(meaning_of.get, self._named_classes))
+        if self._rules.task == "multilabel" or self._named_items != "no":
+            return self._names_any(item for items in self._items_of.values() for item in items)
+        return self._names_any(self.counts)
+
+    def _names_any(self, texts: Iterable[str]) -> bool:
+        distinct = set(texts)
+        meaning_of = spellings.meanings([*distinct, *self._named_classes])
+        named = {meaning_of[name] for name in self._named_classes}
+        return any(meaning_of[text] in named for text in distinct)
+
+    @cached_property
+    def _items_of(self) -> dict[str, list[str]]:
+        return label_tasks.split_lists(self.counts)
+
+    @cached_property
+    def _named_items(self) -> label_tasks.Evidence:
+        """Whether the option `classes` names items of lists, and not whole cells."""
+        if self._rules.task is not None or not self._named_classes:
+            return "no"
+        evidence, _ = label_tasks.holds_lists(self.counts)
+        if evidence == "no":
+            return "no"
+        lists = {text: items for text, items in self._items_of.items() if items != [text]}
+        if self._names_any(lists):
+            return "no"
+        is_in_a_list = self._names_any(item for items in lists.values() for item in items)
+        return evidence if evidence == "yes" or is_in_a_list else "no"
 
     @cached_property
     def task(self) -> str:
@@ -205,7 +236,9 @@ class LabelColumn:
             return self._rules.task
         if self._measurements is not None:
             return "regression"
-        if self.has_named_classes or not self.counts:
+        if self.has_named_classes:
+            return "classes" if self._named_items == "no" else self._task_of_names()
+        if not self.counts:
             return "classes"
         number_like = [text for text in self.counts if text in self._numbers or NUMBER_LIKE.fullmatch(text)]
         words = set(self.counts).difference(number_like)
@@ -373,14 +406,26 @@ class LabelColumn:
             assert flags is not None
             return Labels("multilabel", (self._cells.name,), flags)
 
-        items_of = label_tasks.split_lists(self.counts)
-        if _are_flags(list(items_of.values())):
-            width = len(next(iter(items_of.values())))
-            flags_of = {text: list(map(int, items)) for text, items in items_of.items()}
-            names = tuple(f"{self._cells.name}_{place}" for place in range(width))
-            return Labels("multilabel", names, self.by_row(flags_of, [-1] * width).T.astype(np.int8))
-
+        items_of = self._items_of
+        if label_tasks.are_vectors(list(items_of.values())):
+            text = next(iter(items_of))
+            raise InputError(
+                f'{self.at(text)} is "{text[:60]}". These are lists of real numbers, and a list of labels '
+                "holds names, or only 0 and 1. To predict the numbers, give each place a column of its own."
+            )
         cell_of = {item: text for text, items in reversed(items_of.items()) for item in items}
+        if label_tasks.are_flags(list(items_of.values())):
+            return self._read_flag_lists(cell_of)
+
+        marked = self._marked_among(cell_of)
+        cell_of = {item: text for item, text in cell_of.items() if item not in marked}
+        if not self._no_mark_is_missing and not self.has_named_classes:
+            numbers = spellings.read_numbers(cell_of)
+            for item in spellings.doubtful_numbers(numbers, 0, as_classes=False):
+                raise InputError(
+                    f'{self.at(cell_of[item])} has "{item}", which may mean no label. If so, name it in ',
+                    *(Flag("missing"), ". If it is a label, give ", Flag("missing"), " ''."),
+                )
         names, number_of = self._number_groups(self._group_spellings(Counter(list(cell_of)), cell_of))
         if not 0 < len(names) * len(self._cells) <= MAX_LABEL_CELLS:
             raise InputError(
@@ -395,6 +440,27 @@ class LabelColumn:
             elif text:
                 by_cell[:, place] = -1
         return Labels("multilabel", names, by_cell.take(places, axis=1))
+
+    def _read_flag_lists(self, cell_of: Mapping[str, str]) -> Labels:
+        """Read each place as one label. `cell_of` gives a cell that holds each distinct item."""
+        marked = self._marked_among(cell_of)
+        items = [item for item in cell_of if item not in marked and plain(item) not in MISSING]
+        numbers = spellings.read_numbers(items)
+        negative = 0 if 0 in numbers.values() else -1
+        for item in items:
+            if numbers.get(item) not in (negative, 1):
+                raise InputError(
+                    f'{self.at(cell_of[item])} has "{item}", in a list whose places are labels of 0 or 1. If '
+                    "it means that a label is missing or uncertain, name it in ",
+                    *(Flag("missing"), "."),
+                )
+        flag_of = {item: int(value == 1) for item, value in numbers.items()}
+        flags_of = {text: [flag_of.get(item, -1) for item in own] for text, own in self._items_of.items()}
+        width = len(next(iter(flags_of.values())))
+        flags = self.by_row(flags_of, [-1] * width).T.astype(np.int8)
+        names = [f"{self._cells.name}_{place}" for place in range(width)]
+        kept = [place for place in range(width) if names[place] in self._named_classes] or list(range(width))
+        return Labels("multilabel", tuple(names[place] for place in kept), flags[kept])
 
     def flag_values(self) -> dict[str, float]:
         """Return the number in each distinct cell that is a label, or NaN if it holds none."""
@@ -435,12 +501,6 @@ def read_flags(columns: Sequence[LabelColumn], *, strict: bool) -> NDArray[np.in
 
 def _has_fractions(values: Iterable[float]) -> bool:
     return any(value % 1 > 0 for value in values)
-
-
-def _are_flags(lists: list[list[str]]) -> bool:
-    """Return whether lists such as [0, 1, 0] say of each label in turn whether a row has it."""
-    lengths = set(map(len, lists))
-    return len(lengths) == 1 and min(lengths) > 1 and all(set(items) <= {"0", "1"} for items in lists)
 
 
 def label_names(labels: NDArray[Any], where: object) -> list[str]:

@@ -91,7 +91,7 @@ def list_parquet(path: Path, options: SourceRequest) -> Listing | None:
         if len(inputs) > 1 and column not in (usual, named.get("input_column")):
             problem = f"{path} has several columns of {modality.nouns}: {some_of(inputs)}. Choose one with "
             raise InputError(problem, Flag("input_column"), ".")
-        flat = [name for name, dtype in schema.items() if _is_small(dtype) and name != column]
+        flat = [name for name, dtype in schema.items() if name != column and _is_small(scan, name, dtype)]
         n_rows, typed = scan.select(pl.len()).collect().item(), scan.select(flat).collect()
         metadata = pl.read_parquet_metadata(path).get("huggingface")
     classes = {name: found for name in flat if (found := _class_names(metadata, name, typed[name].dtype))}
@@ -128,9 +128,11 @@ def _input_columns(schema: pl.Schema) -> dict[str, pl.Expr]:
     return found
 
 
-def _is_small(dtype: Any) -> bool:
+def _is_small(scan: pl.LazyFrame, name: str, dtype: Any) -> bool:
     """Bytes, embeddings and boxes would not be kept, so they are not read."""
-    if isinstance(dtype, pl.List):
+    if isinstance(dtype, pl.List | pl.Array):
+        if dtype.inner.is_float():
+            return as_text(scan.select(name).head(100).collect()).width > 0
         return dtype.inner.is_integer() or dtype.inner in (pl.Boolean, pl.String, pl.Categorical, pl.Enum)
     return not dtype.is_nested() and dtype != pl.Binary
 

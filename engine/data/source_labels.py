@@ -124,7 +124,12 @@ def _read_names(column: LabelColumn, listing: Listing, where: str) -> list[str] 
     try:
         task = column.task
     except UnclearTaskError:
-        task = None
+        task = "classes" if column.has_named_classes else None
+    if task == "multilabel" and column.has_named_classes:
+        raise InputError(
+            f"{column.place} holds lists of labels, so ",
+            *(Flag("classes"), " would leave out every row that has several. Give it to `fit` instead."),
+        )
     are_integers = all(re.fullmatch(r"-?[0-9]+([.,]0)?", text) for text in column.counts)
     if task in ("classes", None):
         column.check_marks("classes")

@@ -5,6 +5,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tunnelprobe.cells import MISSING, NUMBER_PATTERNS
 
 INTEGER = re.compile(r"([-+]?[0-9]{1,100})(\.0+|,00?)?")
@@ -23,6 +26,7 @@ _DOUBTFUL_SIGNS = re.compile(r"\?+|[-\u2013\u2014]+|#[a-z/0]+[!?]")  # the last 
 _FINAL_STOP = re.compile(r"(?<=[^\W\d]{2})\.$")
 _NEGATIVE_CODES = (-1, -9, -99, -100, -999, -9999)
 _LARGE_CODES = (99, 255, 999, 9999)
+_RUNS_OF_NINES = (-99999, -9999, -999.9, -999, -99.9, -99, 999, 999.9, 9999, 99999)
 _STRAY_SHARE = 0.2  # of the rows; past it, words among numbers look intended
 
 Meaning = int | str
@@ -116,6 +120,25 @@ def doubtful_numbers(numbers: dict[str, float], n_names: int, *, as_classes: boo
         if others_are_numbered and values[-1] > 2 * values[-2]:
             codes.append(values[-1])
     return [text for text, value in numbers.items() if value in codes]
+
+
+def outlying_codes(values: NDArray[np.float64]) -> list[float]:
+    """Return the codes such as -999 that lie far from all other rows' values, or are far more common."""
+    is_code = np.isin(values, (*_NEGATIVE_CODES[1:], *_RUNS_OF_NINES))
+    if not is_code.any():
+        return []
+    others, n_rows = np.unique(values[~is_code], return_counts=True)
+    if len(others) < 3:
+        return []
+    codes = []
+    for code, count in zip(*np.unique(values[is_code], return_counts=True), strict=True):
+        is_far = np.abs(others - code).min() > np.ptp(others)
+        is_spike = (
+            code in _RUNS_OF_NINES and count >= 5 * n_rows[np.argsort(np.abs(others - code))[:10]].max()
+        )
+        if is_far or is_spike:
+            codes.append(float(code))
+    return codes
 
 
 def stray_words(counts: Counter[str]) -> list[str]:

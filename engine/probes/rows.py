@@ -181,7 +181,8 @@ class CachedRows:
                 )
                 raise InputError(
                     *(Flag(option), f': {where} no column "{name}". {suggest(name, columns)} '),
-                    *(Flag("targets"), " adds the columns of a table."),
+                    *(Flag("targets"), " adds the columns of a table. Lists of real numbers are not read: "),
+                    "give each place a column.",
                 )
         found = [
             one for name in names for one in match_names([name], list(columns), "column", self.dataset.path)

@@ -98,7 +98,33 @@ def _read_columns(columns: Sequence[Column], name: str, rules: LabelRules) -> li
         if flags is not None:
             names = tuple(column.name for column in columns)
             return [Target(name, "multilabel", names, flags, columns[0].rows, columns)]
-    return [_read_column(column, reader) for column, reader in zip(columns, readers, strict=True)]
+    targets = []
+    for column, reader in zip(columns, readers, strict=True):
+        settled = _settled_reader(column, rules) if reader.task == "classes" else None
+        targets.append(_read_column(column, settled or reader))
+    return targets
+
+
+def _settled_reader(column: Column, rules: LabelRules) -> LabelColumn | None:
+    """Return a reader that keeps the classes which `extract` made of this column, if it made any."""
+    rows = column.rows
+    classes = rows.dataset.classes
+    if not classes or _is_imported(rows):
+        return None
+    pairs = pl.DataFrame({"cell": column.cells.fill_null(""), "label": rows.labels})
+    for some in (pairs.head(1), pairs):  # most other columns show in their first row
+        spelled = [(tidy(cell), tidy(classes[label])) for cell, label in some.unique().rows()]
+        meaning_of = meanings({text for pair in spelled for text in pair})
+        if any(meaning_of[cell] != meaning_of[name] for cell, name in spelled):
+            return None
+    rules = replace(rules, task="classes")
+    names = _own_labels(rows, rules).names
+    cells = pl.Series(column.name, classes, pl.String).gather(rows.labels)
+    return LabelColumn(cells, column, replace(rules, classes=names))
+
+
+def _is_imported(rows: CachedRows) -> bool:
+    return "features" in rows.dataset.attributes["settings"]
 
 
 def _read_column(column: Column, reader: LabelColumn) -> Target:
@@ -121,8 +147,7 @@ def _own_labels(rows: CachedRows, rules: LabelRules) -> Target:
         return _read_column(column, reader)
     present = np.unique(rows.labels)
     kept = [label for label in present if tidy(classes[label]) not in reader.marked]
-    is_imported = "features" in rows.dataset.attributes["settings"]
-    if is_imported:  # `extract` settles a dataset's marks itself, and `import` leaves that to `fit`
+    if _is_imported(rows):  # `extract` settles a dataset's marks itself, and `import` leaves that to `fit`
         reader.check_marks("classes")
         kept = [label for label in kept if tidy(classes[label]) in reader.counts]
     named = set(map(tidy, rules.classes))

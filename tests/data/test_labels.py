@@ -1,10 +1,13 @@
 """`extract`, `import` and `fit` read a column of labels alike: its spellings, marks, lists and counts."""
 
 import json
+import warnings
 
 import numpy as np
 import polars as pl
 import pytest
+import torch
+from PIL import Image
 from sklearn.preprocessing import MultiLabelBinarizer
 from small_sources import put
 
@@ -92,6 +95,8 @@ def classes_by_row(request, cache, tmp_path):
         (["good", "very good", "bad", "very bad"], None),
         (["tench, Tinca tinca", "maillot", "maillot, tank suit", "kite, hawk"], None),
         (["[noise]", "[music]"], None),
+        (["[0, 18]", "[19, 40]", "[41, 65]", "[66, 99]"], None),
+        (["Sci|Tech", "World", "Sport", "Business"], None),
     ],
 )
 def test_spellings_of_one_value_are_one_class_and_names_stay(classes_by_row, cells, expected):
@@ -184,6 +189,10 @@ LISTS = {
     "numbers and commas": [",".join(map(str, numbers)) for numbers in NUMBERED],
     "numbers and spaces": [" ".join(map(str, numbers)) for numbers in NUMBERED],
     "flags": [str([int(n in numbers) for n in range(3)]) for numbers in NUMBERED],
+    "float flags": [str([float(n in numbers) for n in range(3)]) for numbers in NUMBERED],
+    "NumPy flags": [str(np.isin(range(3), numbers) * 1.0) for numbers in NUMBERED],
+    "truth values": [str(np.isin(range(3), numbers)) for numbers in NUMBERED],
+    "signs": [str([1 if n in numbers else -1 for n in range(3)]) for numbers in NUMBERED],
 }
 FLAGS = MultiLabelBinarizer().fit_transform(repeated(SETS)).T
 
@@ -196,7 +205,11 @@ def test_lists_are_several_labels_by_default(cache, tmp_path, form):
         np.testing.assert_array_equal(target.values, FLAGS)
 
 
-@pytest.mark.parametrize("lists", [SETS, NUMBERED, [[0], [], [1]]], ids=["names", "numbers", "one or none"])
+@pytest.mark.parametrize(
+    "lists",
+    [SETS, NUMBERED, [[0], [], [1]], [["a", "b"], ["c"]], [[0, 1], [1, 2]]],
+    ids=["names", "numbers", "one or none", "no item recurs", "pairs"],
+)
 @pytest.mark.parametrize("name", ["t.jsonl", "t.json", "t.parquet"])
 def test_typed_lists_are_several_labels(cache, tmp_path, name, lists):
     table = pl.DataFrame({"sample_id": [*range(N_TRAIN)] * 2, "split": SPLITS, "labels": repeated(lists)})
@@ -211,6 +224,9 @@ def test_typed_lists_are_several_labels(cache, tmp_path, name, lists):
     [
         (["red,small", "red,large", "blue,small", "blue,large"], 4, "classes"),
         (["haze", "road", "haze road", "road haze"], 2, "classes"),
+        (["Pain", "Pain, chronic", "Cough, chronic", "Fever"], 4, "classes"),
+        (["[0, 18]", "[18, 40]", "[40, 65]"], 4, "classes"),
+        (["Sport|Golf", "Sport|Tennis", "News|World"], 5, "classes"),
         (["0", "1", "2", "0,1", "0,2", "1,2"], 3, "regression"),
     ],
 )
@@ -288,3 +304,112 @@ def test_a_row_with_an_empty_label_is_left_out_only_when_asked(tmp_path):
     with pytest.raises(InputError, match=r"data row 2 is empty.*--missing ''"):
         open_dataset(path, modality=TEXT)
     assert list(open_dataset(path, modality=TEXT, missing="").splits["train"].indices) == [0, 2]
+
+
+def table_of_targets(path, cells, name="t"):
+    table = pl.DataFrame({"sample_id": [*range(N_TRAIN)] * 2, "split": SPLITS, name: repeated(cells)})
+    (table.write_parquet if path.suffix == ".parquet" else table.write_ndjson)(path)
+    return path
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet"])
+def test_typed_float_flags_are_labels_and_a_gap_keeps_its_place(cache, tmp_path, name):
+    path = table_of_targets(tmp_path / name, [[0.0, 1.0, 0.0], [1.0, None, 1.0], [0.0, 0.0, 1.0]])
+    found = target_of(cache, targets=path, target="t").values.T.tolist()
+    assert found == repeated([[0, 1, 0], [1, -1, 1], [0, 0, 1]])
+
+
+def test_a_parquet_source_keeps_float_flags_and_no_embeddings(tmp_path):
+    columns = {"text": [f"row {n}" for n in range(N_ROWS)], "label": repeated([0, 1]), "split": SPLITS}
+    columns |= {"tags": repeated([[0.0, 1.0, 1.0], [1.0, 0.0, 0.0]]), "vector": repeated([[0.5, 0.25]])}
+    pl.DataFrame(columns).write_parquet(tmp_path / "t.parquet")
+    kept = open_dataset(tmp_path / "t.parquet", modality=TEXT).splits["train"].columns
+    assert set(kept["tags"]) == {"0|1|1", "1|0|0"}
+    assert "vector" not in kept
+
+
+@pytest.mark.parametrize("mark", [-1, 255])
+def test_a_mark_among_flags_is_an_error_until_it_is_named(cache, mark):
+    targets = {"y": repeated([f"[0, {mark}, 1]", "[1, 0, 0]", "[0, 1, 1]"])}
+    with pytest.raises(InputError, match=f'"{mark}".*--missing'):
+        target_of(cache, targets=targets)
+    found = target_of(cache, targets=targets, missing=mark).values.T.tolist()
+    assert found == repeated([[0, -1, 1], [1, 0, 0], [0, 1, 1]])
+
+
+def test_padding_in_lists_is_no_label(cache):
+    targets = {"y": repeated(["[3, -1]", "[3, 4]", "[4, 5]", "[5, -1]"])}
+    with pytest.raises(InputError, match=r'"-1".*--missing'):
+        target_of(cache, targets=targets)
+    assert target_of(cache, targets=targets, missing=-1).names == ("3", "4", "5")
+
+
+def test_lists_of_real_numbers_are_refused_as_such(cache, tmp_path):
+    vectors = np.random.default_rng(0).random((N_ROWS, 3)).tolist()
+    for name, targets in (
+        ("t", {"t": list(map(str, vectors))}),
+        ("t", table_of_targets(tmp_path / "t.parquet", vectors)),
+        ("label", table_of_targets(tmp_path / "t.jsonl", vectors, "label")),
+    ):
+        with pytest.raises(InputError, match="ists of real numbers"):
+            target_of(cache, targets=targets, target=name)
+
+
+@pytest.mark.parametrize("form", ["bars", "commas", "Python"])
+def test_named_classes_choose_among_the_labels_of_lists(cache, tmp_path, form):
+    cells = repeated(LISTS[form])
+    for target in (
+        target_of(cache, targets={"y": cells}, classes="fear,joy"),
+        target_of(imported(tmp_path / "c.zarr", cells), classes="fear,joy"),
+    ):
+        assert (target.task, target.names) == ("multilabel", ("fear", "joy"))
+        np.testing.assert_array_equal(target.values, FLAGS[:2])
+    pl.DataFrame({"text": list(map(str, range(N_ROWS))), "label": cells}).write_csv(tmp_path / "t.csv")
+    with pytest.raises(InputError, match="every row that has several"):
+        open_dataset(tmp_path / "t.csv", modality=TEXT, classes="fear,joy")
+
+
+@pytest.mark.parametrize(
+    ("cells", "names"),
+    [
+        (["cat", "dog", "cat dog"], ("cat", "dog")),
+        (["cat", "dog", "cat+dog"], ("cat", "dog")),
+        (["C++", "Go", "C++ Go"], ("C++", "Go")),
+        (["red fox", "red panda"], ("red fox", "red panda")),
+    ],
+)
+def test_the_task_multilabel_divides_at_spaces_and_pluses(cache, cells, names):
+    assert target_of(cache, targets={"y": repeated(cells)}, task="multilabel").names == names
+
+
+@pytest.mark.parametrize(("code", "scale"), [(-999, 1), (-999, 1000), (9999, 1)])
+def test_a_code_is_found_among_signed_measurements(cache, code, scale):
+    values = np.random.default_rng(0).normal(0, scale, N_ROWS)
+    np.testing.assert_array_equal(target_of(cache, targets={"y": values}).values[0], values)
+    values[::10] = code
+    with pytest.raises(InputError, match=f"--missing {code}"):
+        target_of(cache, targets={"y": values})
+    found = target_of(cache, targets={"y": values}, missing=code).values[0]
+    np.testing.assert_array_equal(found, np.where(values == code, np.nan, values))
+
+
+@pytest.mark.parametrize("column", ["label", "kind"])
+@pytest.mark.parametrize(
+    ("cells", "options", "expected"),
+    [
+        (["-1", "0", "1"], {"missing": ""}, ["-1", "0", "1"]),
+        (["NA", "0", "1"], {"missing": ""}, ["NA", "0", "1"]),
+        (["pug", "Pug", "cat"], {"classes": "pug,cat"}, ["pug", "pug", "cat"]),
+    ],
+)
+def test_fit_does_not_ask_again_what_extract_settled(tmp_path, column, cells, options, expected):
+    paths = [f"{row}.png" for row in range(24)]
+    for row, path in enumerate(paths):
+        Image.new("RGB", (8, 8), (row * 10, 0, 0)).save(tmp_path / path)
+    table = pl.DataFrame({"path": paths, column: cells * 8, "split": ["train"] * 12 + ["test"] * 12})
+    table.write_csv(tmp_path / "t.csv")
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 1))
+    options |= {"label_column": column, "layers": "0", "size": 8, "device": "cpu"}
+    with warnings.catch_warnings(action="ignore"):
+        tunnelprobe.extract(model, {"data": tmp_path / "t.csv"}, tmp_path / "c.zarr", **options)
+    assert sorted(names_by_row(target_of(tmp_path / "c.zarr", target=column))) == sorted(expected * 8)
