@@ -11,7 +11,6 @@ from pathlib import Path, PurePosixPath
 
 import polars as pl
 
-from tunnelprobe.data.columns import words_of
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.finding import Finder
 from tunnelprobe.data.folders import list_folder, split_files
@@ -20,6 +19,7 @@ from tunnelprobe.data.manifest import list_manifest
 from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.shards import join
 from tunnelprobe.data.source_labels import are_numbered_parts
+from tunnelprobe.data.spellings import words_of
 from tunnelprobe.errors import Flag, InputError, TunnelprobeWarning, some_of, warn
 from tunnelprobe.progress import without_notes
 

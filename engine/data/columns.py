@@ -9,6 +9,7 @@ from typing import Any
 
 import polars as pl
 
+from tunnelprobe.data.label_tasks import holds_lists
 from tunnelprobe.data.options import SourceOptions
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import decode_text
@@ -147,19 +148,10 @@ def _joined_labels(column: pl.Series, inner: pl.DataType) -> pl.Series | None:
     if not _holds_names(inner) and lengths.min() == lengths.max() != 1:  # a gap keeps its place
         lists = lists.list.eval(pl.element().fill_null("NA"))
     joined = lists.list.join("|").replace("", None)
-    is_one_each = (lengths == 1).all()
-    return joined if is_one_each or _shows_lists(joined) else joined + "|"  # no name ends in a bar
-
-
-def _shows_lists(joined: pl.Series) -> bool:
-    """Return whether the cells need no final bar: an item is both first and later, or alone and not."""
-    cells = joined.drop_nulls().unique().str.split("|")
-    several = cells.filter(cells.list.len() > 1)
-    firsts = set(cells.list.first())
-    alone = set(cells.filter(cells.list.len() == 1).list.first())
-    are_pairs = (cells.list.len() == 2).all()  # which could be intervals
-    recurs = firsts & set(several.list.slice(1).explode()) or alone & set(several.list.first())
-    return bool(recurs) and not are_pairs
+    if (lengths == 1).all():
+        return joined
+    evidence, _ = holds_lists(joined.drop_nulls().unique(maintain_order=True).head(1000).to_list())
+    return joined if evidence == "yes" else joined + "|"  # a final bar tells lists from names
 
 
 def _text(column: pl.Series) -> pl.Series | None:
@@ -185,8 +177,3 @@ def named_columns(columns: Sequence[str], options: SourceOptions) -> Mapping[str
     """For each option that names one of these columns, that column."""
     found = {option: find_column(columns, getattr(options, option)) for option in COLUMN_OPTIONS}
     return {option: column for option, column in found.items() if column}
-
-
-def words_of(name: str) -> list[str]:
-    """`PatientID`, `patient_id` and `Patient ID` are the same two words."""
-    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())

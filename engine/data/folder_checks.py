@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from tunnelprobe.data.columns import words_of
 from tunnelprobe.data.dataset import ListedRows
 from tunnelprobe.data.given_splits import SPLIT_WORDS
+from tunnelprobe.data.spellings import words_of
 from tunnelprobe.errors import warn
 
 MASK_WORDS = {

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from tunnelprobe.data.columns import words_of
 from tunnelprobe.data.dataset import Images, ListedRows, Listing
 from tunnelprobe.data.folder_checks import find_masks, warn_of_subfolders
 from tunnelprobe.data.given_splits import SPLIT_WORDS, split_named_in
 from tunnelprobe.data.images import FileImages
 from tunnelprobe.data.modalities import IMAGE, SOUND, TEXT, Modality, mismatch
+from tunnelprobe.data.spellings import words_of
 from tunnelprobe.errors import InputError, some_of, warn
 
 logger = logging.getLogger(__name__)

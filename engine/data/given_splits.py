@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import polars as pl
 
-from tunnelprobe.data.columns import words_of
 from tunnelprobe.data.dataset import ListedRows, Listing
+from tunnelprobe.data.spellings import words_of
 from tunnelprobe.errors import InputError
 
 SPLIT_WORDS = {

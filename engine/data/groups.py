@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tunnelprobe.data.columns import words_of
+from tunnelprobe.data.spellings import words_of
 from tunnelprobe.errors import Flag, InputError
 
 Indices = NDArray[np.int64]

@@ -9,8 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tunnelprobe.data.columns import words_of
-from tunnelprobe.data.spellings import NUMBER_LIKE, doubtful_words, read_numbers
+from tunnelprobe.data.spellings import NUMBER_LIKE, doubtful_words, read_numbers, words_of
 
 Evidence = Literal["yes", "no", "unclear"]
 

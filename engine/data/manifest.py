@@ -14,7 +14,6 @@ from tunnelprobe.data.columns import (
     header_advice,
     named_columns,
     read_cells,
-    words_of,
 )
 from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.finding import Finder
@@ -25,6 +24,7 @@ from tunnelprobe.data.labels import NO_LABEL, labels_of
 from tunnelprobe.data.lists import read_list
 from tunnelprobe.data.modalities import TEXT, mismatch
 from tunnelprobe.data.options import SourceRequest
+from tunnelprobe.data.spellings import words_of
 from tunnelprobe.data.texts import FILE_COLUMNS, list_texts, text_column
 from tunnelprobe.errors import Flag, InputError, some_of, suggest
 from tunnelprobe.names import as_names

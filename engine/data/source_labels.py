@@ -122,7 +122,7 @@ def _read_names(column: LabelColumn, listing: Listing, where: str) -> list[str] 
     if declared.issuperset(column.counts) and not any("|" in text for text in column.counts):
         return None
     try:
-        task = column.task
+        task: str | None = column.task
     except UnclearTaskError:
         task = "classes" if column.has_named_classes else None
     if task == "multilabel" and column.has_named_classes:

@@ -44,6 +44,11 @@ def plain(text: str) -> str:
     return unicodedata.normalize("NFKC", text).replace("−", "-").casefold()
 
 
+def words_of(name: str) -> list[str]:
+    """`PatientID`, `patient_id` and `Patient ID` are the same two words."""
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def mark_key(text: str) -> float | str:
     """Return what the spellings of one mark share, so that `-1` also stands for `-1.0`."""
     text = plain(text)

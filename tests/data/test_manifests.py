@@ -102,13 +102,13 @@ def test_typed_columns_become_text(tmp_path, inputs):
         "y": [3.0, float("nan")],
         "flag": [True, False],
         "tags": [["a", "b"], []],
-        "box": [[1.0], [2.0]],
+        "box": [[1.5], [2.0]],
         "meta": [{"a": 1}, {"a": 2}],
     }
     pl.DataFrame(table | inputs).write_parquet(write_images(tmp_path, ["0.png", "1.png"]) / "a.parquet")
     splits = open_dataset(tmp_path / "a.parquet").splits.values()
     assert pl.concat(split.columns for split in splits).drop("path", strict=False).rows() == [
-        ("train", repr(1 / 3), "3.0", "true", "a|b"),
+        ("train", repr(1 / 3), "3.0", "true", "a|b|"),
         ("test", "2.0e-9", None, "false", None),
     ]
 
