@@ -72,6 +72,7 @@ class Matrix:
     parts: dict[str, Part]
     samples: Sequence[Sample]
     seeds: Sequence[int]
+    scores: Sequence[str]  # that choose their penalties; all are the aim's, unless the solver mixes scores
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,11 @@ class Batch:
     def folds(self) -> Indices:
         """(matrices, probes, rows of train)"""
         return np.array([[sample.fold for sample in matrix.samples] for matrix in self.matrices])
+
+    @cached_property
+    def scores(self) -> Array:
+        """(matrices, probes): the name of each probe's score."""
+        return np.array([matrix.scores for matrix in self.matrices])
 
     def gather(self, part: str, places: Indices, scaling: Scaling, out: Tensor | None = None) -> Tensor:
         """Some rows of each matrix, by their `places` in the part: (matrices, rows), or the same for all."""

@@ -118,11 +118,11 @@ def _select_and_fit(optimizer: Optimizer, options: LogisticOptions) -> tuple[Ten
         choice, passes = _select(optimizer, options, all_rows)
         l2, start = choice.l2, choice.points
         label_l2 = choice.label_l2
-        columns["val_score"] = -np.log(choice.accuracy) if aim.score == "log_loss" else choice.accuracy
+        columns["val_score"] = np.where(batch.scores == "log_loss", choice.loss, choice.accuracy)
         columns["val_loss"] = choice.loss
         columns["l2_at_edge"] = np.vectorize(at_edge, excluded=[1])(l2, options.grid)
         if aim.task == "classes":
-            columns["val_accuracy"] = choice.accuracy if aim.score == "accuracy" else 1 - choice.error
+            columns["val_accuracy"] = np.where(batch.scores == "accuracy", choice.accuracy, 1 - choice.error)
     else:
         optimizer.pose(all_rows)
         l2, passes = np.full(batch.folds.shape[:2], unselected_penalty(options.grid)), 0 * optimizer.passes

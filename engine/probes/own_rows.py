@@ -111,6 +111,7 @@ def _with_probes(matrix: Matrix, probes: list[int], n_labels: int) -> Matrix:
         parts={name: replace(part, labels=part.labels[columns]) for name, part in matrix.parts.items()},
         samples=[matrix.samples[probe] for probe in probes],
         seeds=[matrix.seeds[probe] for probe in probes],
+        scores=[matrix.scores[probe] for probe in probes],
     )
 
 

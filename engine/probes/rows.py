@@ -133,10 +133,14 @@ class CachedRows:
         return {one.name: Column(one, cells.table, self, cells.table_rows) for one in cells.columns}
 
     @cached_property
+    def stored_columns(self) -> dict[str, dict[str, pl.Series]]:
+        """The columns that the cache has for each split."""
+        return {name: split.columns() for name, split in self.splits.items()}
+
+    @cached_property
     def _own_cells(self) -> _Cells:
-        stored = pl.concat(
-            [_frame(one.columns(), one.n_rows) for one in self.splits.values()], how="diagonal"
-        )
+        frames = [_frame(self.stored_columns[name], split.n_rows) for name, split in self.splits.items()]
+        stored = pl.concat(frames, how="diagonal")
         columns = {cells.name: cells for cells in stored if cells.name}
         if self.dataset.classes:
             columns.setdefault(LABEL, pl.Series(LABEL, self.dataset.classes, pl.String).gather(self.labels))

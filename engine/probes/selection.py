@@ -12,7 +12,7 @@ scored together. "Accuracy" here is whichever score was asked for, from 0 to 1: 
 import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -114,28 +114,24 @@ class _Search:
     def _score(
         self, features: Features, candidates: Iterable[Tensor], probes: Mask
     ) -> list[tuple[Values, Values, Values]]:
-        """These probes' accuracy, loss and error, at each set of points."""
-        active, sums, judged = (
-            to_device(self._columns(probes).astype(np.int64), features.batch.device),
-            [],
-            [],
-        )
+        """Return these probes' accuracy, mean loss and error, at each set of points."""
+        names = features.batch.scores
+        is_summed = np.isin(names, ("accuracy", "log_loss"))
+        to_judge = probes & ~is_summed
+        active = to_device(self._columns(probes).astype(np.int64), features.batch.device)
+        sums = []
+        judged = []
         for points in candidates:
             sums.append(measure(features, self._held, points, active=active).totals)
-            if self._aim.score not in ("accuracy", "log_loss"):
-                judged.append(self._judged(features, points, probes))
-        found = []
-        for number, totals in enumerate(to_host(*sums)):
-            loss, misses = self._pooled(totals[..., 0]), self._pooled(totals[..., 1])
-            hits = (self._n_cells - misses) / self._n_cells
-            accuracy = (
-                judged[number]
-                if judged
-                else hits
-                if self._aim.score == "accuracy"
-                else np.exp(-loss / self._n_cells)
+            judged.append(
+                self._judged(features, points, to_judge) if to_judge.any() else np.zeros(self._shape)
             )
-            found.append((accuracy, loss / self._n_cells, misses / self._n_cells))
+        found = []
+        for totals, other_scores in zip(to_host(*sums), judged, strict=True):
+            loss = self._pooled(totals[..., 0]) / self._n_cells
+            misses = self._pooled(totals[..., 1])
+            summed = np.where(names == "accuracy", (self._n_cells - misses) / self._n_cells, np.exp(-loss))
+            found.append((np.where(is_summed, summed, other_scores), loss, misses / self._n_cells))
         return found
 
     def _judged(self, features: Features, points: Tensor, probes: Mask) -> Values:
@@ -149,8 +145,13 @@ class _Search:
             outputs.append((logits.view(matrices, own.shape[1], folds, points.shape[2], -1) * own).sum(2))
             labels.append(block.targets.labels[:, ::folds].where(own.sum((2, 3)) > 0, -1))
         said, truth = to_host(torch.cat(outputs, dim=3), torch.cat(labels, dim=2))
-        wanted, scores = probes.repeat(aim.n_labels, axis=1), np.zeros(self._shape)
-        scores[probes] = np.array(judge(aim, said[wanted][None], truth[wanted][None])["val_score"], float)
+        names = features.batch.scores
+        scores = np.zeros(self._shape)
+        for name in np.unique(names[probes]).tolist():
+            alike = probes & (names == name)
+            wanted = alike.repeat(aim.n_labels, axis=1)
+            found = judge(replace(aim, score=name), said[wanted][None], truth[wanted][None])
+            scores[alike] = np.array(found["val_score"], float)
         return np.nan_to_num(scores)
 
     def _beats(self, accuracy: Values, loss: Values, slack: float = 0) -> Mask:

@@ -55,6 +55,7 @@ class Solver:
     weighs_rows: bool = False  # folds and unused rows are row weights, so that many problems share a matrix
     leaves_one_out: bool = False  # in place of folds, unless there are groups
     follows_shares: bool = False  # its bias follows the class shares, so outer folds can be evened afterwards
+    mixes_scores: bool = False  # two-class probes that are chosen by different scores can share a matrix
     pads_columns: bool = True  # columns of zeros change no result, so unlike widths can share a batch
 
     def needs(self, shape: "Shape", options: SolverOptions, device: "torch.device") -> "Needs":
@@ -83,6 +84,7 @@ SOLVERS = {
         options=(PenaltyOptions, DescentOptions, ProductOptions, WeightOptions),
         with_defaults=lambda given, *_: LogisticOptions(**given),
         weighs_rows=True,
+        mixes_scores=True,
         follows_shares=True,
     ),
     "ridge": Solver(
@@ -119,6 +121,7 @@ SOLVERS = {
         options=(PenaltyOptions, DescentOptions, WeightOptions),
         with_defaults=lambda given, *_: LogisticOptions(name="cuml", precision="float32", **given),
         weighs_rows=True,
+        mixes_scores=True,
         follows_shares=True,
         pads_columns=False,
     ),

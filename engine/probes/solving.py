@@ -131,7 +131,8 @@ def _matrix(fits: Sequence[LayerFit], readers: dict[Source, Reader]) -> Matrix:
         labels = np.vstack([problem.parts[name].labels for problem in problems]) if fits[1:] else part.labels
         parts[name] = Part(readers[layer, part.source], part.rows, labels)
     samples = [problem.sample for problem in problems]
-    return Matrix(layer.name, parts, samples, [problem.seed for problem in problems])
+    seeds = [problem.seed for problem in problems]
+    return Matrix(layer.name, parts, samples, seeds, [problem.aim.score for problem in problems])
 
 
 def solve(batch: Batch, options: SolverOptions) -> Solution:

@@ -192,7 +192,7 @@ class Splitter:
     @cached_property
     def _stored_columns(self) -> list[pl.Series]:
         """The columns that the cache has for every split."""
-        train, *others = (split.columns() for split in self._rows.splits.values())
+        train, *others = self._rows.stored_columns.values()
         shared = [name for name in train if all(name in other for other in others)]
         return [pl.concat([train[name], *(other[name] for other in others)]) for name in shared]
 

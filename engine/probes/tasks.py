@@ -39,12 +39,15 @@ class Assignment:
         self._shapes: dict[tuple[int, int, int], Shape] = {}
         sample = problem.sample
         self._sizes = {name: len(part.rows) for name, part in problem.parts.items()}
+        aim = problem.aim
+        if self.solver.mixes_scores and aim.n_classes == 2:
+            aim = replace(aim, score="")
         # Matrices whose first fits agree in this can be solved together. As text, it is hashed only once.
-        self.kind = repr([options, problem.aim, self._sizes, sample.n_folds, sample.n_held, sample.grouped])
+        self.kind = repr([options, aim, self._sizes, sample.n_folds, sample.n_held, sample.grouped])
         own_folds = self.solver.weighs_rows or (self.solver.leaves_one_out and not sample.grouped)
         folds = sample.n_folds if own_folds else sample.fingerprint
         # On one layer, those that agree in this are the columns of one product.
-        self.matrix_key: object = repr([options, problem.aim, problem.rows_key, folds, sample.grouped])
+        self.matrix_key: object = repr([options, aim, problem.rows_key, folds, sample.grouped])
         if self.solver.is_random:
             self.matrix_key = self
 

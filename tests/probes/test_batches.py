@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from probe_problems import make_data, write_layers
+from target_problems import make_rows, write_rows
 
 from tunnelprobe import CacheError, fit, import_features, load_probe
 from tunnelprobe.cache.reading import StoredFeatures, open_cache
@@ -188,3 +189,16 @@ def test_a_narrow_layer_is_searched_and_multiplied_as_it_is_alone(tmp_path, batc
     alone = fit(cache, layers="w32", out=tmp_path / "one.csv", **options).row(0, named=True)
     for column in ("l2", "val_score", "passes", "log_loss"):
         assert together[column] == pytest.approx(alone[column], rel=1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_targets_with_different_scores_share_a_matrix_and_keep_their_own(tmp_path, batches, device):
+    cache = write_rows(tmp_path / "c.zarr", *make_rows())
+    options = {"task": "classes", "l2": "1,0.01", "device": device}
+    together = fit(cache, target="has_a,has_d", **options)
+    assert together["score_name"].to_list() == ["accuracy", "auroc"]
+    assert len(batches) == 1
+    for row in together.iter_rows(named=True):
+        alone = fit(cache, target=row["target"], **options).row(0, named=True)
+        for column in ("l2", "val_score", "val_accuracy", "score"):
+            assert row[column] == pytest.approx(alone[column], abs=0.003)
