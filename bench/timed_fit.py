@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +81,7 @@ def _find(place: str) -> tuple[Any, str]:
     """Return the module or class that has the function at `module:name`, and the name that it has there."""
     module, _, path = place.partition(":")
     class_name, _, name = path.rpartition(".")
-    owner = import_module(f"tunnelprobe.probes.{module}")
+    owner = sys.modules[f"tunnelprobe.probes.{module}"]  # an import could find it in another version
     owner = getattr(owner, class_name) if class_name else owner
     getattr(owner, name)
     return owner, name
@@ -92,7 +91,7 @@ def _watch_stages() -> tuple[StageClock, bool]:
     """Return a clock, and whether it knows where this version's stages begin."""
     clock = StageClock()
     for stages in (STAGES, _RELEASED_STAGES):
-        with suppress(ImportError, AttributeError):
+        with suppress(KeyError, AttributeError):
             found = [(stage, *_find(place)) for stage, places in stages.items() for place in places]
             for arguments in found:
                 clock.watch(*arguments)

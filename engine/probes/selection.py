@@ -136,20 +136,28 @@ class _Search:
 
     def _judged(self, features: Features, points: Tensor, probes: Mask) -> Values:
         """A score that the kernels do not sum. It is 0 where it is not defined."""
-        (weights, bias), aim, held = split(points), self._aim, self._held
-        matrices, folds = len(points), self._each // aim.n_labels
-        outputs, labels = [], []
-        for block in held:
+        aim = self._aim
+        matrices = len(points)
+        folds = self._each // aim.n_labels
+        is_needed = probes.any(0)
+        columns = to_device(np.flatnonzero(is_needed.repeat(self._each)), points.device)
+        weights, bias = split(points.index_select(1, columns))
+        outputs = []
+        labels = []
+        for block in self._held:
             logits = features.layout.scores(features[block], weights).add_(bias.unsqueeze(2))
-            own = block.targets.weights.unflatten(1, (-1, folds)).unsqueeze(3)  # each row is in one fold
-            outputs.append((logits.view(matrices, own.shape[1], folds, points.shape[2], -1) * own).sum(2))
-            labels.append(block.targets.labels[:, ::folds].where(own.sum((2, 3)) > 0, -1))
+            # Each row is held out by one fold.
+            is_held = block.targets.weights.index_select(1, columns).unflatten(1, (-1, folds)).unsqueeze(3)
+            by_fold = logits.view(matrices, is_held.shape[1], folds, points.shape[2], -1)
+            outputs.append((by_fold * is_held).sum(2))
+            known = block.targets.labels.index_select(1, columns[::folds].contiguous())
+            labels.append(known.where(is_held.sum((2, 3)) > 0, -1))
         said, truth = to_host(torch.cat(outputs, dim=3), torch.cat(labels, dim=2))
         names = features.batch.scores
         scores = np.zeros(self._shape)
         for name in np.unique(names[probes]).tolist():
             alike = probes & (names == name)
-            wanted = alike.repeat(aim.n_labels, axis=1)
+            wanted = alike[:, is_needed].repeat(aim.n_labels, axis=1)
             found = judge(replace(aim, score=name), said[wanted][None], truth[wanted][None])
             scores[alike] = np.array(found["val_score"], float)
         return np.nan_to_num(scores)

@@ -27,7 +27,8 @@ def test_every_method_solves_the_same_problems(bench):
     found = bench("--workload small --probes 2 --rows 600 --peers scikit-learn,adamw,adamw-tensors")
     rows = {(row["solver"], row["method"]): row for row in found}
     for solver, peer in (("logistic", "scikit-learn"), ("adamw", "DataLoader loop")):
-        ours, theirs = rows[solver, "tunnelprobe float32"], rows[solver, peer]
+        ours = rows[solver, "tunnelprobe float32" if solver == "logistic" else "tunnelprobe"]
+        theirs = rows[solver, peer]
         assert ours["probes"] == theirs["probes"] == 2
         assert ours["speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
         assert ours["accuracy"] == pytest.approx(theirs["accuracy"], abs=0.03)
