@@ -8,11 +8,8 @@ features plus noise of its own. The fifth has lost part of the signal. One `fit`
 - With the fifth layer in the fourth's place, is that true tunnel found?
 """
 
-import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -25,7 +22,7 @@ from numpy.typing import NDArray
 import tunnelprobe
 from tunnelprobe.errors import Flag, InputError, TunnelprobeWarning
 from tunnelprobe.names import Names, match_names
-from tunnelprobe.progress import Progress, Tally
+from tunnelprobe.progress import Progress, Tally, without_notes
 
 N_ROWS = 500
 N_TRAIN = 350  # where there is one split
@@ -156,20 +153,8 @@ def bench_claims(
     for score, design in cells:
         # Among so many draws, some choose a penalty at the edge of the grid.
         quiet = warnings.catch_warnings(action="ignore", category=TunnelprobeWarning)
-        with tempfile.TemporaryDirectory() as folder, quiet, _without_notes():
+        with tempfile.TemporaryDirectory() as folder, quiet, without_notes():
             shares = judge_draws(fit_draws(score, design, draws, seed, Path(folder)))
         rows.append({"score": score, "design": design, "draws": draws} | shares)
         tally.add()
     return pl.DataFrame(rows)
-
-
-@contextmanager
-def _without_notes() -> Iterator[None]:
-    """`fit` says how it read each dataset, and there are thousands."""
-    logger = logging.getLogger("tunnelprobe")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
