@@ -19,7 +19,8 @@ Spread = tuple[float, float]  # a variance, and its degrees of freedom
 ALPHA = 0.05
 FEWEST_GROUPS = 5
 _FEW_GROUPS = 50  # under this, the groups may agree by luck, so the rows' own interval is a floor
-_FEWEST_BLOCKS, _MOST_BLOCKS = 30, 200
+_FEWEST_BLOCKS = 30
+_MOST_BLOCKS = 200
 _WORK = 5_000_000  # a probe's values times the blocks, as far as those bounds allow
 _CELLS = 2_000_000  # of the weights that are held at once
 COUNTED = ("accuracy", "top5")
@@ -37,7 +38,8 @@ def paired_interval(right_a: NDArray[np.bool_], right_b: NDArray[np.bool_], tail
     from scipy.special import bdtr
 
     n = len(right_a)
-    wins, losses = int(np.count_nonzero(right_a & ~right_b)), int(np.count_nonzero(right_b & ~right_a))
+    wins = int(np.count_nonzero(right_a & ~right_b))
+    losses = int(np.count_nonzero(right_b & ~right_a))
     half = int(8 * np.sqrt(wins + losses)) + 16  # eight deviations each way hold all the mass
     step = np.zeros(2 * half)
     step[[1, -1, 0]] = wins / n, losses / n, (n - wins - losses) / n
@@ -144,7 +146,9 @@ class Pair:
         return self.a.counted and len(self.a.seeds) == len(self.b.seeds) == 1
 
     def _spreads(self) -> list[Spread]:
-        a, b, seeds = self.a, self.b, (0.0, 1.0)
+        a = self.a
+        b = self.b
+        seeds = (0.0, 1.0)
         spreads = [_jackknife(x - y, n) for x, y, n in zip(a.left_out, b.left_out, a.degrees, strict=True)]
         widening = max(a.widening, b.widening)
         if a.counted and (widening > 1 or not self._exact) and a.right is not None and b.right is not None:
@@ -162,10 +166,8 @@ class Pair:
 
         if self.a.right is None or self.b.right is None:
             return 0.0
-        wins, losses = (
-            np.count_nonzero(self.a.right > self.b.right),
-            np.count_nonzero(self.a.right < self.b.right),
-        )
+        wins = np.count_nonzero(self.a.right > self.b.right)
+        losses = np.count_nonzero(self.a.right < self.b.right)
         return float(bdtr(losses, wins + losses, 0.5) if self._exact else 0.5 ** (wins + losses))
 
     def interval(self, tail: float) -> Interval:
@@ -275,7 +277,8 @@ class Resampler:
         self._degrees = [min(effective_count(blocks) - 1, most_degrees) for blocks in self._blocks]
 
     def measure(self, found: Predictions, widening: float = 1.0) -> Measured:
-        kind, right = SCORES[self._score], None
+        kind = SCORES[self._score]
+        right = None
         if self._score in COUNTED:
             right = (found.labels == found.predicted if kind.needs == "predicted" else found.in_top5)[0]  # type: ignore[index]
         elif kind.needs == "predicted" and found.task != "regression":

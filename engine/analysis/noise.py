@@ -65,7 +65,8 @@ def judge_layers(
     layers: Sequence[Measured], chosen: Measured, last: int | None, *, on_test: bool
 ) -> LayerNoise:
     """A layer that was chosen on test pays for its rivals, by Bonferroni's rule."""
-    rivals, seeds = max(len(layers) - 1, 1), seed_noise(layers)
+    rivals = max(len(layers) - 1, 1)
+    seeds = seed_noise(layers)
     tail = ALPHA / 2 / (rivals if on_test else 1)
     gain = None if last is None else Pair(chosen, layers[last], seeds).interval(tail)
     drop_p = min(Pair(layer, layers[last], seeds).drop_p() for layer in layers[:last]) if last else None
@@ -161,13 +162,17 @@ def _try_reading(curve: Row, intervals: bool) -> _Reading:
 
 def _read_curve(curve: Row, intervals: bool) -> _Reading:
     """One layer's predictions are held at a time."""
-    score, indices, on_test = curve["score_name"], curve["layer_index"], curve["chosen_on"] == "test"
-    first, layers = _read(curve, 0, None), {}
+    score = curve["score_name"]
+    indices = curve["layer_index"]
+    on_test = curve["chosen_on"] == "test"
+    first = _read(curve, 0, None)
+    layers = {}
     row: Row = {"kept_labels": crc32(first.predictions.labels.astype(float).tobytes())}
     if first.groups is not None:
         row["kept_groups"] = count = len(np.unique(first.groups))
         if intervals and (count < FEWEST_GROUPS or effective_count(first.groups) < FEWEST_GROUPS / 2):
-            intervals, few = False, "few" if count < FEWEST_GROUPS else "unequal"
+            intervals = False
+            few = "few" if count < FEWEST_GROUPS else "unequal"
             row["noise_note"] = f"the test rows' groups ({count}) are too {few} for an interval"
     unscaled = SCORES[score].needs == "scores" and not first.folds_on_one_scale
     if unscaled:
@@ -225,8 +230,10 @@ def _together(seeds: list[_Reading]) -> _Reading:
 def _judge(reading: _Reading, curve: Row) -> tuple[Row, Measured | None]:
     if reading.chance is None:
         return reading.row, None
-    indices, layers = list(reading.layers), list(reading.layers.values())
-    chosen, sign = reading.by_folds or reading.layers[curve["chosen_layer"]], SCORES[curve["score_name"]].sign
+    indices = list(reading.layers)
+    layers = list(reading.layers.values())
+    chosen = reading.by_folds or reading.layers[curve["chosen_layer"]]
+    sign = SCORES[curve["score_name"]].sign
     last = indices.index(curve["last_index"]) if curve["last_index"] in indices else None
     noise = judge_layers(layers, chosen, last, on_test=curve["chosen_on"] == "test")
     row = reading.row | dict(zip(("gain_low", "gain_high"), noise.gain or (), strict=False))
@@ -245,7 +252,8 @@ def _judge(reading: _Reading, curve: Row) -> tuple[Row, Measured | None]:
 def _read(curve: Row, place: int, first: Kept | None) -> Kept:
     """A layer's predictions, if they give the table's score on the same rows as the first layer's."""
     index, listed, key, *folders = (curve[name][place] for name in _LISTED)
-    name, kind = curve["score_name"], SCORES[curve["score_name"]]
+    name = curve["score_name"]
+    kind = SCORES[curve["score_name"]]
     found = (read_kept(Path(os.fsdecode(folder)), key) for folder in folders if folder and key)
     if (kept := next((one for one in found if one is not None), None)) is None:
         raise _UnusableError(f"no kept predictions for layer {index}")
@@ -254,7 +262,8 @@ def _read(curve: Row, place: int, first: Kept | None) -> Kept:
         remedy = f" (fit --score {name} keeps them, for up to 200 classes)" * (kind.needs == "scores")
         raise _UnusableError(f"the outputs that {kind.words} needs were not kept{remedy}")
     # The tolerance allows for a spreadsheet having rounded the table to three decimals.
-    value, tolerance = said.score(name), 6e-4 if kind.needs == "predicted" and kind.sign > 0 else 2e-3
+    value = said.score(name)
+    tolerance = 6e-4 if kind.needs == "predicted" and kind.sign > 0 else 2e-3
     if value is None or abs(value - listed) > tolerance * max(1, abs(listed)) or not _same_rows(kept, first):
         raise _UnusableError(f"the kept predictions for layer {index} do not match the table")
     needed = {kind.needs: getattr(said, kind.needs), "labels": said.labels, "predicted": said.predicted}

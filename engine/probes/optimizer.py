@@ -69,13 +69,15 @@ class Optimizer:
 
     def pose(self, rows: RowWeights, like: slice | None = None) -> None:
         """Set the problems. They may take over the models of some columns of the last ones."""
-        self.rows, self.passes = rows, np.zeros(rows.weights.shape[:2])
+        self.rows = rows
+        self.passes = np.zeros(rows.weights.shape[:2])
         self._share = (rows.weights > 0).mean(2)
         self._descent: Descent | None = None
         self._rank = self._rank or self._first_rank()
         model = self._model
         if model is None or like is None:
-            self._model, self._doubt = None, np.ones_like(self.passes)
+            self._model = None
+            self._doubt = np.ones_like(self.passes)
         else:
             self._doubt = self._doubt.ravel()[like].reshape(self.passes.shape)
             self._model = Curvature(*(getattr(model, one.name)[like].contiguous() for one in fields(model)))
@@ -85,7 +87,8 @@ class Optimizer:
         return basis_cost(self.batch.n_rows("train"), self.exact.width, lines, rank)
 
     def _first_rank(self) -> int:
-        width, memory = self.exact.width, self.batch.memory
+        width = self.exact.width
+        memory = self.batch.memory
         # A complete basis adds width / rows to the cost of every pass.
         cheap = 4 * width <= self.batch.n_rows("train") and (width <= 256 or self.basis_cost(width) < 2)
         return width if cheap and width <= memory.max_rank else FIRST_RANK
@@ -131,7 +134,8 @@ class Optimizer:
 
     def finish(self, l2: Values, start: Tensor, goal: Goal) -> Minimum:
         """Descend to points whose loss and gap are measured in float32."""
-        rough, everyone = l2 >= WEAK, np.ones(l2.shape, bool)
+        rough = l2 >= WEAK
+        everyone = np.ones(l2.shape, bool)
         if self.fast is self.exact or not rough.any():
             return self._descend(self.exact, start, everyone, l2, goal)
         # A margin, so that the check seldom has to go on.
@@ -176,13 +180,18 @@ class Optimizer:
             result = latest if result is None else _merged(result, latest, active)
             if not (active := latest.stiff).any():
                 return result
-            start, spent, trend = result.points, result.iterations, result.trend
+            start = result.points
+            spent = result.iterations
+            trend = result.trend
             del self._spectra[self._rank]
-            self._rank, self._descent, self._model = wider, None, None
+            self._rank = wider
+            self._descent = None
+            self._model = None
 
     def _wider_basis(self) -> tuple[int, float]:
         """Its rank, and its cost in passes."""
-        width, wider = self.exact.width, min(4 * self._rank, self.batch.memory.max_rank, self.exact.width)
+        width = self.exact.width
+        wider = min(4 * self._rank, self.batch.memory.max_rank, self.exact.width)
         if self._rank < width and (
             self.completion_cost == 0 or (2 * wider >= width and self.completion_cost < np.inf)
         ):

@@ -154,7 +154,8 @@ class Design:
 
     def _shuffled(self, seed: int) -> Target:
         """Targets change places within each split, or among all the rows of outer folds."""
-        values, random = self.target.values.copy(), np.random.default_rng([seed, 1])
+        values = self.target.values.copy()
+        random = np.random.default_rng([seed, 1])
         for span in [self.partition.pool] if self._folded else self.target.rows.spans.values():
             rows = self.partition.in_id_order(span[self.target.known[span]])
             values[:, rows] = values[:, random.permutation(rows)]
@@ -299,9 +300,12 @@ class Design:
         inner: int | None,
         sharing: bool,
     ) -> Problem:
-        sample, pool = self._sample(target, rows, shots, seed, inner), self.partition.pool
-        labels, unknown = target.values[:, sample.train], np.nan if target.task == "regression" else -1
-        classes, unit = np.arange(target.n_classes), (0.0, 1.0)
+        sample = self._sample(target, rows, shots, seed, inner)
+        pool = self.partition.pool
+        labels = target.values[:, sample.train]
+        unknown = np.nan if target.task == "regression" else -1
+        classes = np.arange(target.n_classes)
+        unit = (0.0, 1.0)
         if target.task == "classes":
             classes = np.unique(labels)
         elif target.task == "regression":
@@ -328,7 +332,8 @@ class Design:
 
     def _chance(self, trained: list[Array], fold: Indices, tested: Array) -> float | None:
         """The score of saying the same of each row of a fold: its train's class shares, mean or median."""
-        task, said = self.target.task, []
+        task = self.target.task
+        said = []
         for train in trained:
             if task == "regression":
                 said.append(np.reshape(np.median(train) if self.score == "mae" else train.mean(), (1, 1)))

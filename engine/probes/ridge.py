@@ -48,18 +48,26 @@ class _Factors:
     def __init__(
         self, batch: Batch, scaling: Scaling, balanced: bool, columns: Alike, fold: int | None
     ) -> None:
-        self._batch, self._scaling, self._labels = batch, scaling, batch.labels("train")[:, columns]
+        self._batch = batch
+        self._scaling = scaling
+        self._labels = batch.labels("train")[:, columns]
         chosen = np.ones_like(batch.folds[:, :1], bool) if fold is None else batch.folds[:, :1] != fold
         self._weights = batch.row_weights(self._labels[:, :1], chosen, balanced)
-        count, width, wide = len(batch.matrices), batch.width, batch.n_rows("train") <= batch.width
+        count = len(batch.matrices)
+        width = batch.width
+        wide = batch.n_rows("train") <= batch.width
         zeros = torch.zeros((), dtype=torch.float64, device=batch.device).new_zeros
-        gram, self.mean = zeros((count, 0 if wide else width, width)), zeros((count, 1, width))
+        gram = zeros((count, 0 if wide else width, width))
+        self.mean = zeros((count, 1, width))
         lines = len(columns) * batch.n_classes
-        cross, self.shares, pieces = zeros((count, lines, width)), zeros((count, lines)), []
+        cross = zeros((count, lines, width))
+        self.shares = zeros((count, lines))
+        pieces = []
         roots = to_device(np.sqrt(self._weights), batch.device)
         for span, block in batch.blocks("train", scaling):
             root = roots[..., span]
-            rows, targets = block.double().mul_(root.mT), _targets(batch, self._labels[..., span]) * root
+            rows = block.double().mul_(root.mT)
+            targets = _targets(batch, self._labels[..., span]) * root
             cross.baddbmm_(targets, rows)
             self.mean.baddbmm_(root, rows)
             self.shares += (targets * root).sum(2)
@@ -91,12 +99,15 @@ class _Factors:
 
     def with_copies(self, span: slice) -> tuple[Tensor, Tensor]:
         """For each row, the weight of all its copies, and their mean target."""
-        batch, weights, means = self._batch, [], []
+        batch = self._batch
+        weights = []
+        means = []
         for matrix, labels, (own,) in zip(batch.matrices, self._labels, self._weights, strict=True):
             original = matrix.samples[0].original
             kinds, kind = np.unique(original[span], return_inverse=True)
             members = np.flatnonzero(np.isin(original, kinds))
-            places, totals = kinds.searchsorted(original[members]), np.bincount(original, own)
+            places = kinds.searchsorted(original[members])
+            totals = np.bincount(original, own)
             shares = own[members] / np.maximum(totals[original[members]], 1e-300)
             targets = _targets(batch, labels[:, members]) * to_device(shares, batch.device)
             if len(members) > len(kinds) or len(kind) > len(kinds):
@@ -112,8 +123,11 @@ class _Validation:
     """Each penalty's held-out outputs: on val, by folds where there are groups, or leaving each row out."""
 
     def __init__(self, batch: Batch, scaling: Scaling, grid: tuple[float, ...]) -> None:
-        self._batch, self._scaling, self._grid = batch, scaling, grid
-        self._part, aim = "val" if batch.n_rows("val") else "train", batch.aim
+        self._batch = batch
+        self._scaling = scaling
+        self._grid = grid
+        self._part = "val" if batch.n_rows("val") else "train"
+        aim = batch.aim
         grouped = self._part == "train" and batch.matrices[0].samples[0].grouped
         self.folds: list[int | None] = list(range(batch.n_folds)) if grouped else [None]
         self._labels = batch.labels(self._part)
@@ -127,16 +141,21 @@ class _Validation:
         self._errors = torch.zeros((len(grid), matrices, columns), dtype=torch.float64, device=batch.device)
 
     def add(self, factors: _Factors, columns: Alike, fold: int | None) -> None:
-        batch, leave_out = self._batch, self._part == "train" and fold is None
-        places, by_column = to_device(np.array(columns), batch.device), (len(columns), batch.n_classes)
+        batch = self._batch
+        leave_out = self._part == "train" and fold is None
+        places = to_device(np.array(columns), batch.device)
+        by_column = (len(columns), batch.n_classes)
         for span, block in batch.blocks(self._part, self._scaling):
-            labels, rotated = self._labels[:, columns, span], factors.rotated(block)
+            labels = self._labels[:, columns, span]
+            rotated = factors.rotated(block)
             judged = (
                 is_known(labels) if fold is None else is_known(labels) & (batch.folds[:, :1, span] == fold)
             )
-            mask, targets = to_device(judged, batch.device).unsqueeze(2), _targets(batch, labels)
+            mask = to_device(judged, batch.device).unsqueeze(2)
+            targets = _targets(batch, labels)
             if leave_out:
-                squares, (weights, shared) = rotated.square(), factors.with_copies(span)
+                squares = rotated.square()
+                weights, shared = factors.with_copies(span)
             for number, l2 in enumerate(self._grid):
                 outputs = factors.outputs(rotated, l2)
                 if leave_out:
@@ -189,11 +208,11 @@ def needs(shape: Shape, options: RidgeOptions, device: torch.device) -> Needs:
 
 
 def solve(batch: Batch, options: RidgeOptions) -> Solution:
-    scaling, grid, balanced = batch.measure_scaling(), options.grid or WIDEST_GRID, bool(options.class_weight)
-    factors_for, sets = (
-        lru_cache(1)(partial(_Factors, batch, scaling, balanced)),
-        batch.alike(balanced=balanced),
-    )
+    scaling = batch.measure_scaling()
+    grid = options.grid or WIDEST_GRID
+    balanced = bool(options.class_weight)
+    factors_for = lru_cache(1)(partial(_Factors, batch, scaling, balanced))
+    sets = batch.alike(balanced=balanced)
     columns: Columns = {
         "converged": [True] * len(batch),
         "l2": [unselected_penalty(options.grid)] * len(batch),

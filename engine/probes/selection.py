@@ -30,7 +30,8 @@ from tunnelprobe.probes.scoring import judge
 from tunnelprobe.probes.settings import DEFAULT_GRID, WIDEST_GRID, LogisticOptions
 
 # Relative gaps. A fit that may win is solved to the first. At the second, one that has lost is given up.
-_CLOSE, _ROUGH = 3e-3, 4e-2
+_CLOSE = 3e-3
+_ROUGH = 4e-2
 _GAIN = 0.0025  # of accuracy: less is no reason to go on
 _WIDEST_TIE = 0.005
 _NEAR = 0.02  # the strongest penalty is this close to the best, or stronger ones are not tried
@@ -89,9 +90,12 @@ class Choice:
 
 class _Search:
     def __init__(self, optimizer: Optimizer, held: RowWeights, options: LogisticOptions) -> None:
-        self._optimizer, self._held, self._limit = optimizer, held, options.max_iterations
+        self._optimizer = optimizer
+        self._held = held
+        self._limit = options.max_iterations
         self._shape = optimizer.batch.folds.shape[:2]
-        self._aim, self._each = optimizer.batch.aim, held.weights.shape[1] // self._shape[1]
+        self._aim = optimizer.batch.aim
+        self._each = held.weights.shape[1] // self._shape[1]
         self._n_cells = np.maximum(1, self._pooled(held.weights.sum(2)))
         n_held = self._n_cells / self._aim.n_labels
         # On so few rows, chance alone moves accuracy by points from one penalty to the next.
@@ -99,7 +103,8 @@ class _Search:
         l2, accuracy, loss, error = np.full((4, *self._shape), -1.0)
         self.best = Choice(l2, accuracy, loss, error, optimizer.origin())
         # About one standard error of the difference between two neighbouring penalties' accuracies.
-        self._highest, self._tie = accuracy.copy(), np.minimum(_WIDEST_TIE, 0.25 / np.sqrt(n_held))
+        self._highest = accuracy.copy()
+        self._tie = np.minimum(_WIDEST_TIE, 0.25 / np.sqrt(n_held))
         self.seen: dict[float, Values] = {}
         self._scouted: Values | None = None  # the strongest penalty's accuracy, if it was solved only roughly
         self._scout: list[tuple[float, Tensor]] = []  # that penalty, and its points
@@ -170,7 +175,8 @@ class _Search:
 
     def _referee(self, l2: float) -> Referee:
         """It scores each probe once, when all its folds are roughly solved, and ends those that are close."""
-        features, waiting = self._optimizer.features_for(l2), self.best.accuracy > 0
+        features = self._optimizer.features_for(l2)
+        waiting = self.best.accuracy > 0
 
         def lost(points: Callable[[], Tensor], gap: Values, going: Mask) -> Mask:
             due = waiting & (self._pooled(gap > _ROUGH) == 0) & (self._pooled(going) > 0)
@@ -182,7 +188,8 @@ class _Search:
         return lost
 
     def _try(self, path: Path, l2: float, walking: Mask) -> tuple[Minimum, Values]:
-        best, features = self.best, self._optimizer.features_for(l2)
+        best = self.best
+        features = self._optimizer.features_for(l2)
         referee = None if self._full else self._referee(l2)
         minimum = path.advance(l2, self._columns(walking), _CLOSE, referee)
         ((accuracy, loss, error),) = self._score(features, [minimum.points], walking)
@@ -245,7 +252,8 @@ class _Search:
         return highest > accuracy + 2 * _GAIN
 
     def walk_down(self, penalties: tuple[float, ...]) -> None:
-        path, walking = Path(self._optimizer, self._limit), np.ones(self._shape, bool)
+        path = Path(self._optimizer, self._limit)
+        walking = np.ones(self._shape, bool)
         # With rows enough for a hold-out the strongest seldom wins, so it is left to `walk_up` to finish.
         if not self._full and len(penalties) > 2 and self._optimizer.batch.n_folds == 1:
             top, penalties = penalties[0], penalties[1:]
@@ -256,7 +264,8 @@ class _Search:
         by_heart = np.full(self._shape, -1.0)  # the last penalty's accuracy, if it had learnt its rows
         for number, l2 in enumerate(penalties, start=1):
             before = self._highest
-            (minimum, error), weaker = self._try(path, l2, walking), penalties[number:]
+            minimum, error = self._try(path, l2, walking)
+            weaker = penalties[number:]
             if self._full or not weaker:
                 continue
             accuracy = self.seen[l2]
@@ -282,7 +291,8 @@ class _Search:
 
 
 def choose_penalty(optimizer: Optimizer, held: RowWeights, options: LogisticOptions) -> Choice:
-    search, top = _Search(optimizer, held, options), WIDEST_GRID.index(DEFAULT_GRID[0])
+    search = _Search(optimizer, held, options)
+    top = WIDEST_GRID.index(DEFAULT_GRID[0])
     down, up = (options.grid, ()) if options.grid else (WIDEST_GRID[top:], WIDEST_GRID[:top])
     search.walk_down(down)
     search.walk_up(down[0], up)

@@ -95,7 +95,8 @@ def _text(value: object) -> str | None:
 
 def _facts(cache: Mapping[str, Any]) -> dict[str, object]:
     """Whatever keys its encoder has, so that a new kind of input needs nothing here."""
-    own, datasets = cache["settings"], cache["datasets"]
+    own = cache["settings"]
+    datasets = cache["datasets"]
     usual = own.get("preprocessing")
     inputs = {name: one["settings"].get("preprocessing") for name, one in datasets.items()}
     return {

@@ -68,7 +68,8 @@ def _count_parameters(architecture: Architecture, n_classes: int) -> int:
 
 class StudyInputs:
     def __init__(self, study: Study, *, dry_run: bool) -> None:
-        self._study, self._dry_run = study, dry_run
+        self._study = study
+        self._dry_run = dry_run
         self._absent: dict[Path, None] = {}
         self._trials: dict[str, _Trial] = {}
         self._content = cache(_content)
@@ -105,7 +106,8 @@ class StudyInputs:
             raise InputError(f"datasets.{dataset.name}: {reads}. Give each its own datasets.")
         with at_key(f"datasets.{dataset.name}"):
             images = open_images(dataset, self._study.protocol, *readers)
-        n_images, n_train = sum(map(len, images.splits.values())), len(images.splits["train"])
+        n_images = sum(map(len, images.splits.values()))
+        n_train = len(images.splits["train"])
         tables = [one.columns for one in images.splits.values() if one.columns is not None]
         columns = fingerprint([table.write_json() for table in tables])
         names = frozenset(
@@ -152,7 +154,8 @@ class StudyInputs:
 
     def _quick_trial(self, backbone: StudyBackbone) -> _Trial | None:
         """None if a dry run lacks the model. Random weights stand in wherever that saves a download."""
-        model, given = backbone.model, backbone.extract
+        model = backbone.model
+        given = backbone.extract
         if _model_file(model) in self._absent:
             return None
         if backbone.train is not None:
@@ -185,7 +188,8 @@ class StudyInputs:
         """The variables that a backbone's rows will have. Those that count absent data are placeholders."""
         own: Table = {}
         if backbone.train is not None:
-            data, recipe = self.data[backbone.datasets[0]], make_recipe(backbone.model, **backbone.train)
+            data = self.data[backbone.datasets[0]]
+            recipe = make_recipe(backbone.model, **backbone.train)
             own = paper_variables(recipe, data.n_classes or 0, data.n_train or 1, self.parameters(backbone))
         elif record := trained_record(backbone):
             own = record["variables"]
