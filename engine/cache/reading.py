@@ -44,6 +44,7 @@ from tunnelprobe.data.encoders.descriptions import describe_cut
 from tunnelprobe.data.modalities import stored_modality
 from tunnelprobe.errors import CacheError, Flag, InputError, suggest
 from tunnelprobe.files import PathLike, fingerprint, local_path, printable
+from tunnelprobe.places import Place
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -78,6 +79,8 @@ class Cache(ABC):
             self.last_layer: str | None = attributes["last_layer"]
             self.settings: Attributes = {"model": attributes["model"], **attributes["settings"]}
             self.family: str | None = attributes["family"]
+            stored_places = attributes.get("places", {})
+            self.places = {layer: Place(**fields) for layer, fields in stored_places.items()}
             is_sound = set(self.layers) == set(self.settings["widths"])
         except (KeyError, TypeError):
             is_sound = False

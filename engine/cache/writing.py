@@ -68,7 +68,8 @@ class Header:
 
     `backbone_id` is a hash of `settings` and `layers` or, for an import, of its first dataset's content.
     `last_layer` is None if the backbone's last layer is not among `layers`. `family` is "cnn" or "vit".
-    `provenance` is from the latest `extract` (extraction/provenance.py). It and `revision` are in no hash.
+    `places` has the fields of a `Place` for each layer that has one. `provenance` is from the latest
+    `extract` (extraction/provenance.py). These two and `revision` are in no hash.
     """
 
     backbone_id: str
@@ -82,6 +83,7 @@ class Header:
     variables: Attributes = field(default_factory=dict)
     provenance: Attributes = field(default_factory=dict)
     revision: int = REVISION
+    places: Attributes = field(default_factory=dict)
 
 
 def check_variables(variables: Mapping[str, Any]) -> None:

@@ -16,6 +16,7 @@ from tunnelprobe.options.declaring import Option, Options, ProtocolOptions
 from tunnelprobe.options.kinds import (
     ANY,
     COUNT,
+    FLAG,
     MARKS,
     NAMES,
     PATH,
@@ -243,6 +244,14 @@ class SequenceOptions(Options):
             "Default: the model's own.",
         ),
     ] = None
+    chat_template: Annotated[
+        bool,
+        Option(
+            FLAG,
+            "Render each text as a user's message, or each list of messages as a chat, with the tokenizer's "
+            "template.",
+        ),
+    ] = False
     feature_extractor: Annotated[
         Any,
         Option(

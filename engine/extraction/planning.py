@@ -72,6 +72,7 @@ def cache_header(backbone: Backbone, plan: LayerPlan, options: ExtractOptions, p
         id_dataset=options.id,
         variables={**backbone.variables, **(options.variables or {})},
         provenance=backbone_provenance(backbone, options) | {"layers": list(as_names(options.layers))},
+        places={layer.name: layer.place._asdict() for layer in plan.layers if layer.place is not None},
     )
 
 

@@ -262,6 +262,28 @@ def _warn_once(templates: Sequence[_ProbeTemplate], warned: set[str]) -> None:
                 warn(caveat)
 
 
+def _place_cells(cache: Cache) -> dict[str, Record]:
+    """Return, by layer, the table's cells that say where it lies.
+
+    A layer with a place is compared with the last layer of its own part. For a head, that is the head of the
+    same number in the last block.
+    """
+    last_layers = {(place.part, place.head): name for name, place in cache.places.items() if place.is_last}
+    cells: dict[str, Record] = {}
+    for index, name in enumerate(cache.layers, start=1):
+        place = cache.places.get(name)
+        if place is None:
+            cells[name] = {"layer_index": index}
+        else:
+            cells[name] = {
+                "layer_index": place.depth,
+                "part": place.part,
+                "head": place.head,
+                "last_layer": last_layers.get((place.part, place.head)),
+            }
+    return cells
+
+
 def _probes_on_layers(
     cache: Cache,
     dataset: str,
@@ -279,13 +301,13 @@ def _probes_on_layers(
         if template.exported:
             fit_templates.add(template.exported)
     where = str(cache.path / dataset)
-    layer_indices = {name: index for index, name in enumerate(cache.layers, start=1)}
+    place_cells = _place_cells(cache)
     dataset_cells = {
         "backbone": cache.backbone,
         "dataset": dataset,
         "id_dataset": cache.id_dataset,
         "last_layer": cache.last_layer,
-        "n_layers": len(cache.layers),
+        "n_layers": max(cells["layer_index"] for cells in place_cells.values()),
         "backbone_id": cache.identity,
         "layer_order": layer_order(cache.attributes),
     }
@@ -297,9 +319,10 @@ def _probes_on_layers(
         fits = {fit_template: LayerFit(layer, fit_template) for fit_template in fit_templates}
         layer_cells = dataset_cells | {
             "layer": layer_name,
-            "layer_index": layer_indices[names[0]] if len(names) == 1 else None,
             "n_features": next(iter(features.values())).shape[1],
         }
+        if len(names) == 1:  # layers side by side lie at no one depth
+            layer_cells |= place_cells[layer_name]
         for template in templates:
             key = fingerprint([template.key, [features[name].fingerprint for name in template.row_sets]])
             yield PlannedProbe(

@@ -67,6 +67,8 @@ _ADDED_SCHEMA: dict[str, type[pl.DataType]] = {
     "caveats": pl.String,
     "val_loss": pl.Float64,
     "layer_order": pl.String,
+    "part": pl.String,
+    "head": pl.Int64,
 }
 
 PROBE_SCHEMA = _FIRST_SCHEMA | _ADDED_SCHEMA

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tunnelprobe.backbones.loading.sentence_models import SentenceEmbedding
 from tunnelprobe.backbones.pooling import pool, rearrange
+from tunnelprobe.places import Place
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Layer:
         token_rows: The number of rows of patches, if tokens are pooled on a grid.
         any_length: Whether its T follows the length of a text or a clip. `shape` then has the trial's.
         embedding: A sentence model's way to embed the tensor, which takes the place of `pooling`.
+        place: Its depth, its part and perhaps its head, if it is such a part of a transformer.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Layer:
     token_rows: int = 1
     any_length: bool = False
     embedding: SentenceEmbedding | None = None
+    place: Place | None = None
 
     def pooled(self, tensor: Tensor, mask: Tensor | None) -> Tensor:
         """Return batch × width for the layer's tensor. `mask` is batch × tokens, and false at padding."""

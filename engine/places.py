@@ -1,0 +1,29 @@
+"""Where a layer lies in its backbone: at a depth, in a part of the block there, and perhaps in one head.
+
+    residual    the stream that runs through a transformer: its embedding, and each block's output
+    attention   what a block's attention adds to that stream
+    mlp         what its feed-forward network adds
+    head        one head's slice of the input of the attention's output projection
+
+A *curve* follows one part along depth. All parts share one axis, that of `--layers auto`: the embedding has
+depth 1, and everything inside the first block has depth 2, as its output has.
+
+A layer of no such part, such as a ResNet's, has no place. Its depth is its position among the cache's layers.
+"""
+
+from typing import NamedTuple
+
+RESIDUAL = "residual"
+ATTENTION = "attention"
+MLP = "mlp"
+HEAD = "head"
+PARTS = (RESIDUAL, ATTENTION, MLP, HEAD)
+
+
+class Place(NamedTuple):
+    """A layer's place. A cache stores these fields under their names."""
+
+    depth: int  # counted from 1; it is the `layer_index` of tables
+    part: str  # one of `PARTS`
+    head: int | None = None  # counted from 0, as a model's own code counts them
+    is_last: bool = False  # whether no deeper block of the backbone has this part
