@@ -35,6 +35,7 @@ WORKLOAD_SUMMARIES = {
     "resnet": "is the default, with 9 layers",
     "small": "has 1,000 narrow layers",
     "wide": "has 32 layers of 5,000 × 4,096 and two classes",
+    "heads": "has 1,024 attention heads of 2,000 × 128 and two classes",
     "scaling": "runs again with ten times the rows",
     "folds": "tries 9 penalties on 5 folds",
     "targets": "has 50 two-class targets on one layer",
@@ -166,6 +167,13 @@ class BenchExtractOptions(DeviceOptions):
             TEXT,
             "For images, give `resnet18`, which is the default, or `vit-b16`. For --texts, give `hf:REPO`; "
             "the default is MiniLM.",
+        ),
+    ] = None
+    precision: Annotated[
+        str | None,
+        Option(
+            choice("float32", "float16", "bfloat16"),
+            "For --texts, the precision of every method. The default is float32.",
         ),
     ] = None
 

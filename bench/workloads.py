@@ -16,7 +16,6 @@ from tunnelprobe.probes.solvers.options import DEFAULT_GRID
 
 DEFAULT_SIGNALS = (0.8, 1.5)
 
-_LAYERS_PER_CACHE = 50
 _BLOCK_ROWS = 8192  # how many rows are generated at a time
 _MOST_LATENT_DIMENSIONS = 512
 _SPECTRUM_EXPONENT = -0.55  # the k-th latent direction has a strength of k to this power
@@ -51,6 +50,7 @@ class Workload:
     n_classes: int
     signals: tuple[float, float] = DEFAULT_SIGNALS  # the `signal` of a cache's first layer and of its last
     search: Search = Search()
+    layers_per_cache: int = 50
 
 
 _RESNET = Workload((256, 256, 256, 512, 512, 1024, 1024, 2048, 2048), 10_000, 2_000, 100)
@@ -60,6 +60,7 @@ WORKLOADS = {
     "resnet": _RESNET,
     "small": Workload((192,) * 1000, 2_000, 500, 10),
     "wide": Workload((4096,) * 32, 5_000, 1_000, 2, (0.4, 0.8)),
+    "heads": Workload((128,) * 1024, 2_000, 500, 2, (0.1, 0.8), layers_per_cache=1024),
     "scaling": Workload((1024, 1024), 20_000, 2_000, 100),
     "folds": Workload((1024,), 10_000, 2_000, 2, (0.4, 0.6), Search(_NINE_PENALTIES, folds=5)),
     "targets": Workload((1024,), 10_000, 2_000, 100, (1.5, 1.5), Search(n_targets=50)),
@@ -69,15 +70,15 @@ WORKLOADS = {
 
 
 def write_workload(workload: Workload, folder: Path) -> list[Path]:
-    """Write a workload as caches of up to 50 layers, and return their paths."""
+    """Write a workload as caches, and return their paths."""
     train_labels = sorted_labels(workload.n_train, workload.n_classes)
     test_labels = sorted_labels(workload.n_test, workload.n_classes)
     labels = np.concatenate([train_labels, test_labels])
     attributes = _draw_attributes(workload.n_classes, workload.search.n_targets)
 
     paths: list[Path] = []
-    for first_layer in range(0, len(workload.widths), _LAYERS_PER_CACHE):
-        widths = workload.widths[first_layer : first_layer + _LAYERS_PER_CACHE]
+    for first_layer in range(0, len(workload.widths), workload.layers_per_cache):
+        widths = workload.widths[first_layer : first_layer + workload.layers_per_cache]
         signals = np.linspace(*workload.signals, len(widths)).tolist()
         arrays: dict[str, NDArray[Any]] = {"labels": labels}
         for name, of_classes in attributes.items():

@@ -17,8 +17,16 @@ def bench_extract(options: BenchExtractOptions) -> pl.DataFrame:
     extraction/images.py and extraction/texts.py explain the columns.
     """
     if options.texts is None:
+        if options.precision is not None:
+            raise InputError(
+                "--precision goes with --texts. Images are timed in each precision: leave it out."
+            )
         return bench_images(options)
     image_options = (options.images, options.n_images, options.layers)
     if options.size != IMAGE_SIZE or any(value is not None for value in image_options):
-        raise InputError("--texts goes with --model and --device only. Leave out the flags for images.")
-    return bench_texts(options.texts, options.model, options.device, options.progress)
+        raise InputError(
+            "--texts goes with --model, --precision and --device. Leave out the flags for images."
+        )
+    return bench_texts(
+        options.texts, options.model, options.precision or "float32", options.device, options.progress
+    )

@@ -1,8 +1,9 @@
 """`bench extract --texts`: `extract` beside a transformers loop over `output_hidden_states`.
 
-The loop is timed on the texts in file order, sorted by length, and on a CPU also with oneDNN's linear layers.
-Each gets its best batch size. The methods alternate, and each time is the median of three. No time includes
-loading the model. These columns need a word:
+The loop is timed on the texts in file order, sorted by length, and for float32 on a CPU also with oneDNN's
+linear layers. Each gets its best batch size. In a half precision the loop has all its weights in that type, as
+`from_pretrained(dtype=...)` gives them. The methods alternate, and each time is the median of three. No time
+includes loading the model. These columns need a word:
 
 - `speedup` is over the loop in file order.
 - `over_sorted` is the speedup over the fastest of the loops that sort.
@@ -23,6 +24,7 @@ import numpy as np
 import polars as pl
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.loading.load import load_backbone
@@ -55,15 +57,16 @@ TextFeatures = NDArray[Any]  # (layers, texts, width)
 
 
 def bench_texts(
-    table: PathLike, model: str | None, device_name: str, progress: Progress | None
+    table: PathLike, model: str | None, precision: str, device_name: str, progress: Progress | None
 ) -> pl.DataFrame:
     """Time every method on the texts of a table, and return a row for each."""
     device = resolve_device(device_name)
     texts = _read_texts(table)
     backbone = load_backbone(model or DEFAULT_MODEL, modality=TEXT.name)
     backbone.module.to(device)
+    peer_model = _copy_in_precision(backbone.module, precision)
     peers = [IN_ORDER, SORTED]
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+    if device.type == "cpu" and precision == "float32" and torch.backends.mkldnn.is_available():
         peers.append(ONEDNN)
     n_runs = len(peers) + (len(peers) + 1) * _N_ROUNDS
     tally = Tally(progress, "bench extract", n_runs, "runs")
@@ -72,12 +75,11 @@ def bench_texts(
         folder = Path(scratch)
         methods: dict[str, _TransformersLoop | _OurExtraction] = {}
         for name in peers:
-            methods[name] = _TransformersLoop(
-                backbone, texts, device, folder, by_length=name != IN_ORDER, onednn=name == ONEDNN
-            )
+            module = _with_onednn(peer_model) if name == ONEDNN else peer_model
+            methods[name] = _TransformersLoop(backbone, module, texts, folder, by_length=name != IN_ORDER)
             tally.add()
-        _OurExtraction(backbone, texts[:_N_WARM_UP_TEXTS], device, folder / "warm-up.csv").run()
-        methods[OURS] = _OurExtraction(backbone, texts, device, folder / "texts.csv")
+        _OurExtraction(backbone, texts[:_N_WARM_UP_TEXTS], device, precision, folder / "warm-up.csv").run()
+        methods[OURS] = _OurExtraction(backbone, texts, device, precision, folder / "texts.csv")
 
         times: dict[str, list[float]] = {name: [] for name in methods}
         features = {}
@@ -96,7 +98,7 @@ def bench_texts(
         rows.append(
             {
                 "method": name,
-                "precision": "float32",
+                "precision": precision,
                 "settings": method.settings,
                 "texts_per_s": rates[name],
                 "speedup": rates[name] / rates[IN_ORDER],
@@ -122,6 +124,22 @@ def _read_texts(table: PathLike) -> list[str]:
     return texts
 
 
+def _copy_in_precision(module: nn.Module, precision: str) -> nn.Module:
+    """Return a copy of a model for evaluation, with every parameter in this precision."""
+    copy = deepcopy(module).eval()
+    for parameter in copy.parameters():
+        parameter.data = parameter.data.to(getattr(torch, precision))
+    return copy
+
+
+def _with_onednn(module: nn.Module) -> nn.Module:
+    """Return a copy of a float32 model whose linear layers are oneDNN's."""
+    from torch.utils.mkldnn import to_mkldnn  # it warns on import
+
+    converted: nn.Module = to_mkldnn(deepcopy(module))
+    return converted
+
+
 class _TransformersLoop:
     """The usual script: tokenise a batch with padding, and take each hidden state's mean over real tokens.
 
@@ -131,24 +149,20 @@ class _TransformersLoop:
     def __init__(
         self,
         backbone: Backbone,
+        model: nn.Module,
         texts: Sequence[str],
-        device: torch.device,
         folder: Path,
         *,
         by_length: bool,
-        onednn: bool,
     ) -> None:
+        """`model` runs in the place of the backbone's module, with the backbone's tokenizer."""
         assert isinstance(backbone.encoder, TextEncoder)
         self._texts = texts
-        self._device = device
+        self._device = backbone.device
         self._folder = folder
         self._by_length = by_length
         self._call_options = backbone.call_options
-        self._model = backbone.module.eval()
-        if onednn:
-            from torch.utils.mkldnn import to_mkldnn  # it warns on import
-
-            self._model = to_mkldnn(deepcopy(self._model))
+        self._model = model
         tokenizer = backbone.encoder.processor
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         self._tokenize = partial(tokenizer, truncation=True, max_length=backbone.encoder.max_length)
@@ -187,9 +201,10 @@ class _TransformersLoop:
                     ids, attention_mask=mask, output_hidden_states=True, **self._call_options
                 )
                 token_weights = (mask / mask.sum(1, keepdim=True))[:, None]  # (texts, 1, tokens)
+                token_weights = token_weights.to(output.hidden_states[0].dtype)
                 means = [(token_weights @ state)[:, 0] for state in output.hidden_states]
                 batches.append(torch.stack(means))
-        return torch.cat(batches, 1).cpu().numpy()
+        return torch.cat(batches, 1).float().cpu().numpy()
 
     def _fastest_batch_size(self) -> int:
         """Try each batch size twice on a sample of the texts, and return the one with the fastest trial."""
@@ -220,10 +235,13 @@ class _OurExtraction:
 
     settings = "its own"
 
-    def __init__(self, backbone: Backbone, texts: Sequence[str], device: torch.device, table: Path) -> None:
+    def __init__(
+        self, backbone: Backbone, texts: Sequence[str], device: torch.device, precision: str, table: Path
+    ) -> None:
         """Write the texts to `table` as a dataset of two classes, with the last quarter as test."""
         self._backbone = backbone
         self._device = device
+        self._precision = precision
         self._table = table
         row = pl.int_range(pl.len())
         split = pl.when(row < len(texts) * 3 // 4).then(pl.lit("train")).otherwise(pl.lit("test"))
@@ -232,9 +250,8 @@ class _OurExtraction:
     def run(self) -> None:
         """Extract the texts into a new cache."""
         self._cache = Path(tempfile.mkdtemp(dir=self._table.parent)) / "cache.zarr"
-        extract(
-            self._backbone, {"texts": self._table}, self._cache, device=str(self._device), precision="float32"
-        )
+        data = {"texts": self._table}
+        extract(self._backbone, data, self._cache, device=str(self._device), precision=self._precision)
 
     def last_features(self) -> TextFeatures:
         """Read the features of the last run from its cache."""

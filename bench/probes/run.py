@@ -38,6 +38,7 @@ _DEFAULT_PEERS = {
     "resnet": ("best", "adamw", "cuml"),
     "small": ("best", "cuml"),
     "wide": ("best", "cuml"),
+    "heads": ("best", "cuml"),
     "paper": ("best", "cuml"),
     "folds": ("scikit-learn-cv",),
     "targets": ("best",),
