@@ -3,7 +3,7 @@
 Heads lie side by side, attention and MLP outputs alternate, and arrays that were saved in alphabetical order
 put the tenth layer before the second. The probes table's `layer_order` says how far the order is known:
 
-    traced     the trial pass found the layers along the model's main path, as for `auto` and `convs`
+    traced     the trial pass found the layers along the model's main path, as for `auto`, `convs` and parts
     run        they were chosen by name, and are in the order in which they run
     given      they are in the order of an import, or of another tool's table
 
@@ -36,7 +36,8 @@ def layer_order(attributes: Mapping[str, Any]) -> str | None:
     if selectors is None:
         return None
     is_traced = len(selectors) == 1 and selectors[0].partition("@")[0] in ("auto", "convs")
-    return TRACED if is_traced else RUN
+    all_have_places = len(attributes.get("places", {})) == len(attributes["layers"])
+    return TRACED if is_traced or all_have_places else RUN
 
 
 def why_no_depth_order(names: Sequence[str], order: str | None) -> str | None:

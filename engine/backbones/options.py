@@ -147,8 +147,9 @@ class LayerOptions(ProtocolOptions):
     layers: Annotated[
         str | Sequence[str],
         Option(
-            NAMES.named("auto|convs|NAME,GLOB,..."),
+            NAMES.named("auto|convs|attention|mlp|heads|NAME,GLOB,..."),
             "The layers to read. auto takes the stem and every block, and convs takes the convolutions. "
+            "attention, mlp and heads take that part of each block of a transformer. "
             "A module's name or a glob takes its output, and NAME@input takes its input.",
         ),
     ] = "auto"

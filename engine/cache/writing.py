@@ -206,6 +206,8 @@ def _renewed_root(old_root: Attributes, header: Header) -> Attributes:
     root = dict(old_root)
     for key in _RENEWED_ATTRIBUTES & old_root.keys():  # an older cache has no provenance, and gets none
         root[key] = getattr(header, key) or old_root[key]
+    if header.places:  # the same layers may have been asked for by their modules' names before
+        root["places"] = header.places
     root["variables"] = {**old_root["variables"], **header.variables}
     return root
 

@@ -137,6 +137,7 @@ class _PooledFeatures(nn.Module):
                 return
             tensor = main_tensor(passed)
             assert tensor is not None
+            tensor = layer.unflattened(tensor, inputs.arguments[0].shape[0])
             if layer.norm is not None:
                 tensor = self.backbone.get_submodule(layer.norm).forward(tensor)  # which runs no hooks
             features[layer.name] = layer.pooled(tensor, inputs.mask)

@@ -156,6 +156,8 @@ class LayerTaps:
         expected = layer.batch_shape(self._n_rows)
         if tensor is not None and tensor.is_nested:  # as nn.TransformerEncoder passes on rows with padding
             tensor = tensor.to_padded_tensor(0)
+        if tensor is not None:
+            tensor = layer.unflattened(tensor, self._n_rows)
         if layer.any_length and tensor is not None and tensor.ndim == len(expected):
             axis = layer.layout.index("T")
             tensor = self._within_text(layer, tensor, axis)

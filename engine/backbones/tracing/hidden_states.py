@@ -15,15 +15,10 @@ from torch import nn
 
 from tunnelprobe.backbones.tracing.axes import N_TRIAL_INPUTS
 from tunnelprobe.backbones.tracing.structure import is_join
-from tunnelprobe.backbones.tracing.trace import Call, Node, Port, Trace
+from tunnelprobe.backbones.tracing.trace import PASSING_ON, Call, Node, Port, Trace
 
 # Parts of the names of the operations that normalise, such as layer_norm and rsqrt.
 _NORMALISING = ("norm", "sqrt", "pow")
-# The operations that hand on the values of one tensor, at most rearranged or without their padding.
-_PASSING_ON = (
-    "view", "reshape", "permute", "transpose", "contiguous", "clone", "detach", "to", "float", "type_as",
-    "dropout", "__getitem__",
-)  # fmt: skip
 # The operations by which a model zeroes its padding after its last module has run, as XLM does.
 _MASKING = ("mul_", "__imul__")
 
@@ -159,7 +154,7 @@ def _is_output_within_list(port: Port) -> bool:
 
 def _origin(node: Node) -> Node:
     """Return the node that computed a tensor's values, before any operations that only passed them on."""
-    while len(node.parents) == 1 and node.op in _PASSING_ON and len(node.shape) == len(node.parents[0].shape):
+    while len(node.parents) == 1 and node.op in PASSING_ON and len(node.shape) == len(node.parents[0].shape):
         node = node.parents[0]
     return node
 

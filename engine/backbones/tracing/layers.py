@@ -1,41 +1,27 @@
 """Turning `--layers`, `--pool` and `--protocol` into the exact tensors to tap.
 
-`--layers` is a list of *selectors*. Each is `auto`, `convs`, a module's path or a glob of paths, with
-`@input` after it to take inputs in place of outputs. `PATH@2` is the second call of a module.
-
-`plan_layers` traces the backbone. A `_PortSelector` then finds the ports that each selector names, and a
-`_LayerBuilder` makes a `Layer` of each port.
+`plan_layers` traces the backbone. A `Selector` then finds the taps that each word of `--layers` names, and a
+`_LayerBuilder` makes a `Layer` of each tap.
 """
 
-import logging
-import re
 from collections import Counter
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from tunnelprobe.backbones.backbone import Backbone
-from tunnelprobe.backbones.loading.paper_models import paper_taps
 from tunnelprobe.backbones.loading.sentence_models import SENTENCE_EMBEDDING
 from tunnelprobe.backbones.options import LayerOptions
 from tunnelprobe.backbones.pooling import pooled_width
 from tunnelprobe.backbones.tracing.axes import LAYOUTS, N_TRIAL_INPUTS, layout_fits
 from tunnelprobe.backbones.tracing.folding import foldable_pairs
-from tunnelprobe.backbones.tracing.hidden_states import (
-    embedding_and_blocks,
-    reconcile_with_hidden_states,
-    stream_layout,
-)
+from tunnelprobe.backbones.tracing.hidden_states import stream_layout
 from tunnelprobe.backbones.tracing.plan import Layer, LayerPlan
 from tunnelprobe.backbones.tracing.positions import count_token_rows, scrambled_layers
-from tunnelprobe.backbones.tracing.structure import collapse_adapters, find_structure
-from tunnelprobe.backbones.tracing.trace import Call, Port, trace_backbone
-from tunnelprobe.errors import Flag, InputError, suggest, warn
+from tunnelprobe.backbones.tracing.selectors import Selector
+from tunnelprobe.backbones.tracing.trace import Port
+from tunnelprobe.backbones.tracing.traced import Tap, TracedBackbone
+from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.options.parsing import as_names
-
-_INPUT_SUFFIX = "@input"
-
-logger = logging.getLogger(__name__)
 
 
 def plan_layers(backbone: Backbone, **given: Any) -> LayerPlan:
@@ -43,7 +29,9 @@ def plan_layers(backbone: Backbone, **given: Any) -> LayerPlan:
     options = LayerOptions(**given)
     selectors = as_names(options.layers)
     if not selectors:
-        raise InputError(Flag("layers"), " is empty. Give auto, convs, or layer names and globs.")
+        raise InputError(
+            Flag("layers"), " is empty. Give auto, a part such as heads, or layer names and globs."
+        )
     layouts = _parse_layouts(options.layout)
     pooling = options.pool
     if pooling == "auto" and backbone.sentence_model is not None:
@@ -52,89 +40,50 @@ def plan_layers(backbone: Backbone, **given: Any) -> LayerPlan:
     if wants_embedding:
         selectors = [selector for selector in selectors if selector != SENTENCE_EMBEDDING]
 
-    traced = _TracedBackbone(backbone, follows_paper=options.conventions.authors_taps)
+    traced = TracedBackbone(backbone, follows_paper=options.conventions.authors_taps)
     builder = _LayerBuilder(traced, pooling, layouts)
-    port_selector = _PortSelector(traced, builder)
-    ports_by_selector = {selector: port_selector.select(selector) for selector in selectors}
-    ports = sorted(set().union(*ports_by_selector.values()), key=lambda port: port.time)
-    layer_at = {port: builder.build(port) for port in ports}
+    finder = Selector(traced, pooling, builder.build)
+    taps_by_selector = {selector: finder.select(selector) for selector in selectors}
+    taps = sorted(set().union(*taps_by_selector.values()), key=lambda tap: tap.order)
+    places = finder.places(taps_by_selector)
+    layer_at = {tap: replace(builder.build(tap), place=places.get(tap)) for tap in taps}
 
     layers = list(layer_at.values())
     _check_names_differ(layers)
-    _check_grids_are_in_order(backbone, layer_at, pooling)
+    _check_grids_are_in_order(backbone, {tap.port: layer for tap, layer in layer_at.items()}, pooling)
     builder.warn_of_tokens_off_the_grid(layers)
-    last_port = port_selector.last_port(ports, ports_by_selector)
-    folds = foldable_pairs(traced.trace, ports)
+    last_port = finder.last_port([tap.port for tap in taps if tap.head is None], taps_by_selector)
+    folds = foldable_pairs(traced.trace, [tap.port for tap in taps])
     if wants_embedding:
-        final_layer = builder.build(port_selector.select("auto")[-1])
+        final_layer = builder.build(finder.select("auto")[-1])
         layers.append(_sentence_embedding_layer(backbone, final_layer))
-    last_layer = None if last_port is None else layer_at[last_port].name
+    last_layer = None if last_port is None else layer_at[Tap(last_port)].name
     return LayerPlan(tuple(layers), last_layer, folds, traced.family)
 
 
-class _TracedBackbone:
-    """A backbone, with what its trial pass showed.
-
-    Attributes:
-        follows_paper: Whether the protocol asks for the layers that the paper's authors read.
-        paper_taps: Those layers, if it does and the backbone is one of the paper's networks.
-        calls: Every call of a module, in order.
-        n_calls: How often each module ran, by its path.
-        image_size: The height and width of the input, or nothing for texts and clips.
-        ends_in_tokens: Whether the last block gives tokens, and not maps.
-    """
-
-    def __init__(self, backbone: Backbone, *, follows_paper: bool) -> None:
-        self.backbone = backbone
-        self.trace = trace_backbone(backbone)
-        collapse_adapters(self.trace)
-        self.structure = find_structure(self.trace)
-        self.image_size: tuple[int, ...] = ()
-        if backbone.encoder.varies_in_length:
-            ports = embedding_and_blocks(self.trace, self.structure.auto)
-            self.structure = self.structure.with_auto(reconcile_with_hidden_states(self.trace, ports))
-        else:
-            self.image_size = self.trace.nodes[0].shape[2:]
-        self.follows_paper = follows_paper
-        self.paper_taps = paper_taps(backbone.module) if follows_paper else None
-        self.calls = list(self.trace.root.descendants())
-        self.n_calls = Counter(call.path for call in self.calls)
-        end = self.structure.end
-        self.ends_in_tokens = end is not None and len(end.shape) == 3
-
-    @property
-    def family(self) -> str:
-        """It is "vit" if the backbone ends in tokens or attends before its last layer, and else "cnn"."""
-        if self.ends_in_tokens:
-            return "vit"
-        end = self.structure.end
-        for node in self.trace.nodes[: end.index if end else 0]:
-            if not node.in_head and ("attention" in node.op or "softmax" in node.op):
-                return "vit"
-        return "cnn"
-
-
 class _LayerBuilder:
-    """Makes a `Layer` of a port, by working out its name, its layout and its pooling."""
+    """Makes a `Layer` of a tap, by working out its name, its layout and its pooling."""
 
-    def __init__(self, traced: _TracedBackbone, pooling: str, layouts: list[str]) -> None:
+    def __init__(self, traced: TracedBackbone, pooling: str, layouts: list[str]) -> None:
         """`pooling` and `layouts` are those that the user asked for."""
-        self.pooling = pooling
+        self._pooling = pooling
         self._layouts = layouts
         self._traced = traced
         self._backbone = traced.backbone
         self._encoder = traced.backbone.encoder
 
-    def build(self, port: Port) -> Layer:
-        """Return the layer at a port. Raise InputError if it cannot be tapped, or not pooled as asked."""
-        name = self._name(port)
+    def build(self, tap: Tap) -> Layer:
+        """Return the layer of a tap. Raise InputError if it cannot be read, or not pooled as asked."""
+        port = tap.port
+        name = self._traced.name_of(tap)
         if port.shape is None or port.node is None:
             what = "no tensor" if port.shape is None else "a tensor that does not depend on the input"
             raise InputError(f"The layer {name} has {what}. Choose another with ", Flag("layers"), ".")
         norm = self._paper_norm(port)
         self._check_is_trained(port, name, norm)
-        layout = self._layout(port, name, port.shape)
-        sizes = dict(zip(layout, port.shape, strict=True))
+        layout, shape = self._axes(tap, name, port.shape)
+        sizes = dict(zip(layout, shape, strict=True))
+        n_channels = tap.head.heads.width if tap.head else sizes["C"] * sizes.get("S", 1)
 
         added_tokens: tuple[int, ...] = ()
         if self._encoder.varies_in_length:
@@ -150,7 +99,7 @@ class _LayerBuilder:
             name=name,
             shape=tuple(size for letter, size in sizes.items() if letter != "B"),
             pooling=pooling,
-            width=pooled_width(pooling, sizes["C"] * sizes.get("S", 1)),
+            width=pooled_width(pooling, n_channels),
             layout=layout,
             module=port.call.path,
             call=port.call.number,
@@ -159,6 +108,8 @@ class _LayerBuilder:
             norm=norm,
             token_rows=token_rows,
             any_length=self._encoder.varies_in_length and "T" in layout,
+            channels=tap.head.channels if tap.head else None,
+            is_flattened=shape != port.shape,
         )
 
     def warn_of_tokens_off_the_grid(self, layers: list[Layer]) -> None:
@@ -176,15 +127,6 @@ class _LayerBuilder:
                     "wrong."
                 )
                 return
-
-    def _name(self, port: Port) -> str:
-        """Return a layer's name: its module's path, its call if the module has several, and its side."""
-        name = _storable_name(port.call.path)
-        if self._traced.n_calls[port.call.path] > 1:
-            name += f"@{port.call.number}"
-        if port.side == "input":
-            name += _INPUT_SUFFIX
-        return name
 
     def _paper_norm(self, port: Port) -> str | None:
         """Return the path of the norm that the paper's authors put this tensor through, if there is one."""
@@ -208,6 +150,28 @@ class _LayerBuilder:
                 Flag("layers"), ", give complete ", Flag("weights"),
                 ", or ask for ", Flag("random_init"), ".",
             )  # fmt: skip
+
+    def _axes(self, tap: Tap, name: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+        """Return a layer's layout, and the shape that goes with it.
+
+        What a block adds to its stream has the stream's axes, even if the trace lost track of them, or if it
+        has batch and tokens as one axis, as OPT's feed-forward network does.
+        """
+        if tap.head is not None:
+            return "BTC", shape
+        stream = self._stream_joined_by(tap.port) if tap.port.layout is None else None
+        if stream is not None and stream.layout == "BTC" and stream.shape is not None:
+            n_rows, n_tokens, n_channels = stream.shape
+            if shape in (stream.shape, (n_rows * n_tokens, n_channels)):
+                return "BTC", stream.shape
+        return self._layout(tap.port, name, shape), shape
+
+    def _stream_joined_by(self, port: Port) -> Port | None:
+        """Return the output of the block whose attention or feed-forward network is at a port, if any is."""
+        for block in self._traced.blocks:
+            if port in (block.attention, block.mlp):
+                return block.output
+        return None
 
     def _layout(self, port: Port, name: str, shape: tuple[int, ...]) -> str:
         """Return a layer's layout: that of streams, else the user's first that fits, else the trace's."""
@@ -235,33 +199,33 @@ class _LayerBuilder:
         choices = ["mean", "max", "last"]
         if self._encoder.reads_tokens:
             choices.append("cls")
-        if self.pooling not in ("auto", *choices):
+        if self._pooling not in ("auto", *choices):
             nouns = self._encoder.modality.nouns
-            raise InputError(Flag("pool"), f" {self.pooling} is not for {nouns}. Use {', '.join(choices)}.")
+            raise InputError(Flag("pool"), f" {self._pooling} is not for {nouns}. Use {', '.join(choices)}.")
         if "H" in layout:
             raise InputError(
                 f"The layer {name} is a map, and not a sequence. Choose other ", Flag("layers"), "."
             )
         if layout == "BC":
             return "none"
-        return "mean" if self.pooling == "auto" else self.pooling
+        return "mean" if self._pooling == "auto" else self._pooling
 
     def _image_pooling(
         self, port: Port, name: str, sizes: dict[str, int], added_tokens: tuple[int, ...]
     ) -> str:
         """Return the pooling of a layer of images. `sizes` has the size of each axis, by its letter."""
-        if self.pooling == "last":
+        if self._pooling == "last":
             raise InputError(
                 Flag("pool"), " last is for texts and clips. For images, use auto, mean, max or cls."
             )
         if len(sizes) == 2:
             return "none"
-        if self.pooling in ("cls", "both"):
+        if self._pooling in ("cls", "both"):
             if not added_tokens or self._has_only_registers():
                 raise InputError(
-                    Flag("pool"), f" {self.pooling}: the layer {name} has no class token. Use auto or mean."
+                    Flag("pool"), f" {self._pooling}: the layer {name} has no class token. Use auto or mean."
                 )
-            return self.pooling
+            return self._pooling
         if "T" in sizes:
             return self._patch_pooling(name, sizes["T"] - len(added_tokens))
         return self._map_pooling(port, sizes["H"])
@@ -272,20 +236,20 @@ class _LayerBuilder:
 
     def _patch_pooling(self, name: str, n_patches: int) -> str:
         """Return the pooling of an image's tokens."""
-        if self.pooling.startswith("grid") and self._token_rows(n_patches) is None:
+        if self._pooling.startswith("grid") and self._token_rows(n_patches) is None:
             raise InputError(
                 Flag("pool"),
-                f" {self.pooling}: the {n_patches} tokens of {name} are not {self._grid_phrase()}. "
+                f" {self._pooling}: the {n_patches} tokens of {name} are not {self._grid_phrase()}. "
                 "Use auto, mean or max.",
             )
-        return "patch-mean" if self.pooling in ("auto", "mean") else self.pooling
+        return "patch-mean" if self._pooling in ("auto", "mean") else self._pooling
 
     def _map_pooling(self, port: Port, height: int) -> str:
         """Return the pooling of a layer of maps."""
-        if self.pooling == "patch-mean":
+        if self._pooling == "patch-mean":
             return "mean"
-        if self.pooling != "auto":
-            return self.pooling
+        if self._pooling != "auto":
+            return self._pooling
         if self._traced.ends_in_tokens and port is self._traced.structure.stem:
             return "mean"  # a ViT's patch embedding is pooled like the blocks after it
         taps = self._traced.paper_taps
@@ -303,135 +267,6 @@ class _LayerBuilder:
         return "a square grid" if is_square else "a grid of the image's shape"
 
 
-class _PortSelector:
-    """Finds the ports that the selectors of `--layers` name."""
-
-    def __init__(self, traced: _TracedBackbone, builder: _LayerBuilder) -> None:
-        self._traced = traced
-        self._builder = builder
-        self._spec = traced.backbone.spec
-
-    def select(self, selector: str) -> list[Port]:
-        """Return the ports that one selector names. Raise InputError if there are none."""
-        pattern = selector.removesuffix(_INPUT_SUFFIX)
-        wants_inputs = pattern != selector
-        if pattern in ("auto", "convs"):
-            ports = self._auto_ports() if pattern == "auto" else self._traced.structure.convolutions
-            if not ports:
-                raise InputError(
-                    Flag("layers"),
-                    f" {pattern} finds no layer in {self._spec}. Name the modules to tap. ",
-                    suggest("", map(_storable_name, self._traced.n_calls)),
-                )
-            return [port.call.input for port in ports] if wants_inputs else ports
-
-        ports = [call.input if wants_inputs else call.output for call in self._matching_calls(pattern)]
-        is_glob = any(character in pattern for character in "*?[")
-        if is_glob:
-            ports = self._usable_ports(ports)
-        if not ports:
-            raise InputError(Flag("layers"), f" {selector}", self._why_nothing_matches(pattern))
-        return ports
-
-    def last_port(self, ports: list[Port], ports_by_selector: dict[str, list[Port]]) -> Port | None:
-        """Return the one of `ports` that counts as the backbone's last layer, or None if none does.
-
-        Tunnel metrics compare the best layer with this one, so a mere branch of a block must not count.
-        """
-        if self._traced.follows_paper:
-            paper_ports = self._auto_ports()
-            if paper_ports and paper_ports[-1] in ports:
-                return paper_ports[-1]
-
-        # The best is the last block's output, and the next best is the last of all convolutions.
-        end = self._traced.structure.end
-        for port in reversed(ports):
-            if port.node is end:
-                return port
-        for selector, selected in ports_by_selector.items():
-            if selector in ("convs", f"convs{_INPUT_SUFFIX}"):
-                return selected[-1]
-
-        # Otherwise it is the first tensor after the last block that the classifier has not yet read.
-        for port in ports:
-            node = port.node
-            if end is None or node is None or node.index <= end.index:
-                continue
-            if node.last_product == end.last_product or node.depth < self._traced.trace.result.depth:
-                return port
-        return None
-
-    def _auto_ports(self) -> list[Port]:
-        """Return the ports of `--layers auto`, which depend on the protocol and the pooling.
-
-        The paper's authors released no code for downloaded models, so for those we follow its text.
-        """
-        traced = self._traced
-        structure = traced.structure
-        taps = traced.paper_taps
-        if taps is not None:
-            calls = [call for call in traced.calls if call.path in taps.paths]
-            return [call.input if taps.side == "input" else call.output for call in calls]
-        if traced.follows_paper and traced.family == "cnn":
-            return structure.convolutions
-        if structure.auto and structure.auto[-1].node is not structure.end:
-            warn(
-                f"No module of {self._spec} takes or returns its last block's output, so --layers "
-                "auto ends before it and no tunnel can be measured. Pass that tensor through an nn.Identity."
-            )
-        # The paper reads no stem, and the stem's class token has not seen the image.
-        if traced.follows_paper or self._builder.pooling in ("cls", "both"):
-            return [port for port in structure.auto if port is not structure.stem]
-        return structure.auto
-
-    def _matching_calls(self, pattern: str) -> list[Call]:
-        """Return the calls that a path or a glob matches.
-
-        A `*` stays within one level of names, unless nothing matches there. A `**` spans levels.
-        """
-        matches = []
-        for call in self._traced.calls:
-            name = _storable_name(call.path)
-            if "@" in pattern:
-                name += f"@{call.number}"
-            if pattern == call.path or fnmatchcase(name, pattern):
-                matches.append(call)
-        if "**" in pattern:
-            return matches
-        at_same_level = [call for call in matches if call.path.count(".") == pattern.count(".")]
-        return at_same_level or matches
-
-    def _usable_ports(self, ports: list[Port]) -> list[Port]:
-        """Return those of a glob's ports that make a layer. If none does, raise the first one's error."""
-        usable = []
-        problems = []
-        for port in ports:
-            try:
-                self._builder.build(port)
-            except InputError as problem:
-                problems.append(problem)
-            else:
-                usable.append(port)
-        if problems and not usable:
-            raise problems[0]
-        if problems:
-            logger.info("Left out %d matching layers that cannot be tapped. %s", len(problems), problems[0])
-        return usable
-
-    def _why_nothing_matches(self, pattern: str) -> str:
-        """Return the end of the message for a pattern that matches no call."""
-        n_calls = self._traced.n_calls
-        path = pattern.partition("@")[0]
-        if path in n_calls:
-            return f": {path} has calls @1 to @{n_calls[path]}, and the side {_INPUT_SUFFIX}."
-        running = list(map(_storable_name, n_calls))
-        if path and path in dict(self._traced.backbone.module.named_modules()):
-            its_parts_run = any(name.startswith(f"{path}.") for name in running)
-            hint = f"Its parts do: try '{path}.*'." if its_parts_run else suggest(path, running)
-            return f": this module of {self._spec} never runs in a forward pass. {hint}"
-        return f" matches no module of {self._spec}. {suggest(path, running)}"
-
-
 def _parse_layouts(text: str | None) -> list[str]:
     """Return the layouts that `--layout` lists, such as `BHWC,BTC`."""
     if not text:
@@ -440,12 +275,6 @@ def _parse_layouts(text: str | None) -> list[str]:
     if not set(layouts) <= set(LAYOUTS):
         raise InputError(Flag("layout"), f" {text} is not a layout. Choose from {', '.join(LAYOUTS)}.")
     return layouts
-
-
-def _storable_name(path: str) -> str:
-    """Return a module's path in a form that can name a file and a Zarr node."""
-    name = re.sub(r"[^\w.-]", "_", path)
-    return re.sub(r"^__", "_", name)  # Zarr reserves the names that begin so
 
 
 def _check_names_differ(layers: list[Layer]) -> None:

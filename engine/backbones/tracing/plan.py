@@ -31,6 +31,8 @@ class Layer:
         token_rows: The number of rows of patches, if tokens are pooled on a grid.
         any_length: Whether its T follows the length of a text or a clip. `shape` then has the trial's.
         embedding: A sentence model's way to embed the tensor, which takes the place of `pooling`.
+        channels: The only channels of the tensor that are read, if the layer is one head.
+        is_flattened: Whether the module gives batch and tokens as one axis, which `shape` has apart.
         place: Its depth, its part and perhaps its head, if it is such a part of a transformer.
     """
 
@@ -47,10 +49,18 @@ class Layer:
     token_rows: int = 1
     any_length: bool = False
     embedding: SentenceEmbedding | None = None
+    channels: range | None = None
+    is_flattened: bool = False
     place: Place | None = None
+
+    def unflattened(self, tensor: Tensor, n_rows: int) -> Tensor:
+        """Return a module's tensor for a batch of so many inputs, with the axes of `layout`."""
+        return tensor.unflatten(0, (n_rows, -1)) if self.is_flattened else tensor
 
     def pooled(self, tensor: Tensor, mask: Tensor | None) -> Tensor:
         """Return batch × width for the layer's tensor. `mask` is batch × tokens, and false at padding."""
+        if self.channels is not None:
+            tensor = tensor.narrow(self.layout.index("C"), self.channels.start, len(self.channels))
         if self.embedding is not None:
             return self.embedding(rearrange(tensor, self.layout, "BTC"), mask)
         if "S" in self.layout:  # a token's streams are laid side by side, as more channels

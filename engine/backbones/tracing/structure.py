@@ -25,7 +25,7 @@ from torch import nn
 from tunnelprobe.backbones.tracing.axes import LAYOUTS, N_TRIAL_INPUTS, layout_fits
 from tunnelprobe.backbones.tracing.trace import CONCATENATIONS, Call, Node, Port, Trace, deepest_node
 
-_SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__", "addcmul")
+SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__", "addcmul")
 # These three match any part of an operation's name: "elu" matches relu and gelu.
 _ACTIVATIONS = ("elu", "tanh", "sigmoid", "silu", "swish", "mish", "softplus")
 _NOT_IN_UNIT = ("pool", "drop", "pad")
@@ -70,7 +70,7 @@ def find_structure(trace: Trace) -> Structure:
 
 def is_join(node: Node) -> bool:
     """Return whether a node adds or concatenates tensors that have passed different products."""
-    if node.op not in _SUMS and node.op not in CONCATENATIONS:
+    if node.op not in SUMS and node.op not in CONCATENATIONS:
         return False
     return len({parent.last_product for parent in node.parents}) > 1
 
@@ -195,12 +195,12 @@ class _StructureFinder:
             if self._is_residual(inner):
                 residual_classes[type(inner.module)] += 1
         repeats_a_class = max(residual_classes.values(), default=0) > 1
-        n_sums = sum(node.op in _SUMS for node in joins_in_series)
+        n_sums = sum(node.op in SUMS for node in joins_in_series)
         return not repeats_a_class and n_sums <= _MOST_SUMS_IN_BLOCK
 
     def _is_residual(self, call: Call) -> bool:
         """Return whether a call adds a branch to a shortcut, and gives maps or tokens."""
-        has_sum = any(node.op in _SUMS for node in self._joins.get(call, []))
+        has_sum = any(node.op in SUMS for node in self._joins.get(call, []))
         return has_sum and _is_spatial(call.output.node)
 
     def _is_plain_block(self, call: Call, block_classes: set[type[nn.Module]]) -> bool:

@@ -38,6 +38,11 @@ from tunnelprobe.data.encoders.encoder import Inputs
 from tunnelprobe.errors import InputError, warn
 
 CONCATENATIONS = ("cat", "concat", "concatenate")
+# The operations that hand on the values of one tensor, at most rearranged or without their padding.
+PASSING_ON = (
+    "view", "reshape", "permute", "transpose", "contiguous", "clone", "detach", "to", "float", "type_as",
+    "dropout", "__getitem__",
+)  # fmt: skip
 # The starts of the names of products.
 _PRODUCTS = (
     "conv", "linear", "addmm", "matmul", "__matmul__", "bmm", "einsum", "multi_head_attention_forward",
