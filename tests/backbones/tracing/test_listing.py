@@ -8,7 +8,7 @@ def test_resnet_18_is_listed_without_its_weights(monkeypatch):
     monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: pytest.fail("a download"))
     table = list_layers("timm:resnet18.a1_in1k", size=64, images=1000)
     assert table["n_features"].to_list() == [256] * 3 + [512] * 2 + [1024] * 2 + [2048] * 2
-    assert table.row(0) == (1, "act1", "64×32×32", "CHW", "grid:2", 256, False, 512_000, "images")
+    assert table.row(0) == (1, "act1", "64×32×32", "CHW", "grid:2", 256, False, 512_000, "images", None, None)
     assert table.filter("is_last")["layer"].to_list() == ["layer4.1"]
 
 
