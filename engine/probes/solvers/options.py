@@ -19,7 +19,9 @@ DEFAULT_GRID = (1.0, 0.1, 0.01, 1e-3, 1e-4)
 WIDEST_GRID = (1000.0, 100.0, 10.0, *DEFAULT_GRID, 1e-5, 1e-6, 1e-7)  # all that the default grid can grow to
 
 # The fields that `describe` gives even at their defaults, and those that it never gives by name.
-_ALWAYS_DESCRIBED = ("metric", "neighbors", "preset", "learning_rate", "weight_decay", "batch_size", "epochs")
+_ALWAYS_DESCRIBED = (
+    "metric", "neighbors", "preset", "learning_rate", "weight_decay", "batch_size", "epochs", "features",
+)  # fmt: skip
 _NEVER_DESCRIBED = ("name", "grid", "precision")
 
 
@@ -175,7 +177,15 @@ class AdamWOptions(EpochOptions):
     smoothing: float = 0.1  # of the labels
 
 
-SolverOptions = LogisticOptions | RidgeOptions | NeighborOptions | AdamWOptions
+@dataclass(frozen=True, kw_only=True)
+class MeanDifferenceOptions(Options):
+    """What the mean-difference solver receives. The user has nothing to choose."""
+
+    name: ClassVar[str] = "mean-difference"
+    features: str = "raw"  # as the table's settings say of it
+
+
+SolverOptions = LogisticOptions | RidgeOptions | NeighborOptions | AdamWOptions | MeanDifferenceOptions
 
 PRESETS = {
     "cnn": AdamWOptions(),

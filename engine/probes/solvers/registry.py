@@ -34,6 +34,7 @@ from tunnelprobe.probes.solvers.options import (
     DescentOptions,
     EpochOptions,
     LogisticOptions,
+    MeanDifferenceOptions,
     NeighborOptions,
     PenaltyOptions,
     ProductOptions,
@@ -124,6 +125,15 @@ SOLVERS = {
         has_probabilities=False,
         leaves_one_out=True,
         follows_shares=True,
+    ),
+    "mean-difference": Solver(
+        module="tunnelprobe.probes.solvers.mean_difference",
+        revision=1,
+        tasks=("classes", "multilabel"),
+        options=(),
+        with_defaults=lambda *_: MeanDifferenceOptions(),
+        has_probabilities=False,
+        weighs_rows=True,
     ),
     "knn": Solver(
         module="tunnelprobe.probes.solvers.neighbors",
