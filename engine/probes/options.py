@@ -228,7 +228,8 @@ class FitOptions(ClusterOptions, ProbeOptions):
         Option(NAMES, "Probe only these layers. A+B puts two layers' features side by side. Default: all."),
     ] = None
     datasets: Annotated[
-        Names | None, Option(NAMES, "Probe only these datasets. Default: all.", study=False)
+        Names | None,
+        Option(NAMES, "Probe only these datasets. A+B trains one probe on both. Default: all.", study=False),
     ] = None
     out: Annotated[
         PathLike | None,

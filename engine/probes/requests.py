@@ -18,11 +18,12 @@ from tunnelprobe.depth_order import layer_order
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import fingerprint
 from tunnelprobe.options.parsing import as_names, match_names
-from tunnelprobe.probes.design.designs import Design, open_designs
+from tunnelprobe.probes.design.designs import Design, MemberTest, TransferTest, open_designs
 from tunnelprobe.probes.design.evaluations import Evaluation, plan_evaluations
 from tunnelprobe.probes.design.problems import TrainingSettings
 from tunnelprobe.probes.design.small_data import datasets_seen_in_training
 from tunnelprobe.probes.design.targets import Target
+from tunnelprobe.probes.design.unions import match_datasets, match_test_sets, members_of
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.runtime.batching import FitTemplate, LayerFit, PlannedProbe, ProbedLayer
 from tunnelprobe.probes.runtime.reading import features_of
@@ -67,20 +68,23 @@ def list_probes(
     where = caches[0].path if len(caches) == 1 else "any of the caches"
     layer_choice = _LayerChoice(options, caches, where)
     all_datasets = [name for cache in caches for name in cache.datasets]
-    datasets = match_names(options.datasets, all_datasets, "dataset", where)
-    test_on = match_names(options.test_on or (), all_datasets, "dataset", where)
+    datasets = match_datasets(options.datasets, all_datasets, where)
+    unions = [name for name in datasets if name not in all_datasets]
+    _check_unions(unions, caches)
+    test_on = match_test_sets(options.test_on, all_datasets, where)
+    in_use = [member for name in (*datasets, *test_on) for member in members_of(name, all_datasets)]
 
     probes: list[PlannedProbe] = []
     warned: set[str] = set()
     for cache in caches:
         layers = layer_choice.layers_of(cache)
-        for dataset in cache.datasets:
-            if dataset not in datasets or not layers:
+        for dataset in (*cache.datasets, *unions):
+            members = members_of(dataset, cache.datasets)
+            if dataset not in datasets or not members or not layers:
                 continue
             others = [name for name in cache.datasets if name in test_on and name != dataset]
-            designs = open_designs(
-                cache, dataset, options, others, [*datasets, *test_on], kept_splits.get(dataset)
-            )
+            reason_to_keep_split = next(filter(None, map(kept_splits.get, members)), None)
+            designs = open_designs(cache, dataset, options, others, in_use, reason_to_keep_split)
             templates: list[_ProbeTemplate] = []
             for design in designs:
                 templates += _probe_templates(cache, design, options)
@@ -92,6 +96,13 @@ def list_probes(
     if test_on and not any(probe.row["test_on"] for probe in probes):
         raise InputError(Flag("test_on"), " needs another dataset in the cache of the one that is fitted.")
     return probes
+
+
+def _check_unions(unions: Sequence[str], caches: Sequence[Cache]) -> None:
+    """Raise InputError if no one cache has all the members of some union."""
+    for name in unions:
+        if not any(members_of(name, cache.datasets) for cache in caches):
+            raise InputError(Flag("datasets"), f" {name}: no cache has all of these. Extract them into one.")
 
 
 class _LayerChoice:
@@ -235,7 +246,8 @@ def _evaluation_cells(
     new_caveats: Sequence[str],
 ) -> Record:
     """Return the table's cells that describe one evaluation. `test_on` is None for the design's dataset."""
-    tested = design if test_on is None else design.transfer_tests[test_on]
+    tests: dict[str, TransferTest | MemberTest] = {**design.transfer_tests, **design.member_tests}
+    tested = design if test_on is None else tests[test_on]
     caveats = dict.fromkeys([*design.caveats, *tested.caveats, *new_caveats])
     n_folds = len(evaluation.problems)
     return {

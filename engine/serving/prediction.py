@@ -44,7 +44,7 @@ class Predictor:
         embedder = Embedder.of(
             probe.cache,
             row["layer"],
-            dataset=row["dataset"] if row["dataset"] in probe.cache.datasets else None,
+            dataset=probe.input_dataset,
             model=options.model,
             weights=options.weights,
             tokenizer=options.tokenizer,

@@ -26,8 +26,9 @@ from torch import Tensor, nn
 
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.data.groups import NONE
-from tunnelprobe.errors import Flag, InputError, TunnelprobeError, TunnelprobeWarning, warn
+from tunnelprobe.errors import Flag, InputError, TunnelprobeError, TunnelprobeWarning, some_of, warn
 from tunnelprobe.files import PathLike
+from tunnelprobe.probes.design.unions import members_of
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.requests import list_probes
 from tunnelprobe.probes.runtime.batching import PlannedProbe
@@ -87,6 +88,35 @@ class LinearProbe(nn.Linear):
         outputs = nn.functional.linear(torch.as_tensor(features).double(), *self._exact_parameters())
         return outputs if self.task == "regression" else outputs.to(self.weight.dtype)
 
+    @property
+    def direction(self) -> Tensor:
+        """The directions in which the outputs rise fastest, as (outputs, width), each of length 1.
+
+        They are in the coordinates of the layer's own features, with any standardisation undone, so a
+        multiple of one can be added to that layer's output to steer the model. Layers that were put side by
+        side each have their slice, in order.
+
+        Two classes have one row, which points from `classes[0]` to `classes[1]`. With more, row k points to
+        `classes[k]` from the average of the classes. A label's row points to where it holds, and a
+        regression's to higher values. An output that no feature moves has a row of zeros, and a warning.
+        """
+        weight = self._exact_parameters()[0].detach()
+        names = self.classes
+        if self.task == "classes":  # only the differences between the classes' outputs count
+            weight = weight - weight.mean(0)
+            if len(weight) == 2:
+                weight = weight[1:]
+                names = names[1:]
+        lengths = weight.norm(dim=1, keepdim=True)
+        flat = [name for name, length in zip(names, lengths[:, 0].tolist(), strict=True) if length == 0]
+        if flat:
+            where = "" if self.layer is None else f" at {self.layer}"
+            warn(
+                f"The probe{where} has no direction for {some_of(flat, 3)}, and gives zeros. It has learnt "
+                "nothing from the features, which may be constant. Choose another layer."
+            )
+        return (weight / lengths.where(lengths > 0, 1)).to(self.weight.dtype)
+
     def rounded(self, dtype: torch.dtype) -> "LinearProbe":
         """Return a frozen copy with parameters of another type. Unlike `to`, it keeps the remainders."""
         rounded = copy.deepcopy(self)
@@ -132,10 +162,12 @@ def load_probe(
 
     The result's `task` tells whether it gives a logit for each class or label, or a regression's one value,
     and its `classes` names those outputs. If it is from a table, its `layer` is the name to give `embed`. It
-    sums in float64, as `predict` does, and returns a regression's values in float64.
+    sums in float64, as `predict` does, and returns a regression's values in float64. Its `direction` has a
+    vector of length 1 for each output, or one for two classes, by which to steer the backbone.
 
     Its logits are calibrated: the weight and bias are already divided by its `temperature`. That is None for
-    ridge and regression, which give no logits, and for a probe that has none, of which a warning tells.
+    ridge, mean-difference and regression, which give no logits, and for a probe that has none, of which a
+    warning tells.
     """
     if not isinstance(probes, pl.DataFrame) and Path(probes).suffix == ".safetensors":
         entry = _with_weights(read_entry(Path(probes)))
@@ -173,7 +205,8 @@ class ListedProbe:
         """Return the probe as a torch layer. If its weights were not kept, it is fitted on `device`."""
         solver = self.row["solver"]
         if solver in SOLVERS and not SOLVERS[solver].has_weights:
-            raise InputError(f"A {solver} probe has no weights. Fit and choose another ", Flag("solver"), ".")
+            problem = f"A {solver} probe has no weights, and so no direction."
+            raise InputError(f"{problem} Fit and choose another ", Flag("solver"), ".")
         self.check_not_lost()
         arrays, record = self._kept_weights() or self._fit_again(device, progress)
         if solver in SOLVERS and SOLVERS[solver].has_probabilities:
@@ -231,9 +264,24 @@ class ListedProbe:
                 f"The cache behind the probe of {name_of(self.row)} {fate}. Give it as ", Flag("cache"), "."
             )
         for cache in suitable:
-            if self.row["dataset"] in cache.datasets:
+            if members_of(self.row["dataset"], cache.datasets):
                 return cache
         return suitable[0]
+
+    @property
+    def input_dataset(self) -> str | None:
+        """A dataset of the cache whose inputs were prepared as the probe's, or None if it lacks the probe's.
+
+        Raise InputError for a union whose members' inputs were prepared in different ways.
+        """
+        members = members_of(self.row["dataset"], self.cache.datasets)
+        ways = [self.cache.dataset(name).attributes["settings"].get("preprocessing") for name in members]
+        if any(way != ways[0] for way in ways):
+            raise InputError(
+                f"The datasets of {self.row['dataset']} differ in their preprocessing, so no one way of "
+                "preparing new inputs suits their probe. Extract them alike, and fit it again."
+            )
+        return members[0] if members else None
 
     @cached_property
     def stores(self) -> list[Store]:

@@ -13,9 +13,11 @@ from tunnelprobe.data.groups import NONE
 from tunnelprobe.data.splits import MIN_EXPECTED_TEST_ROWS, large_untested_class
 from tunnelprobe.errors import Flag, InputError, noted_warnings, some_of, warn
 from tunnelprobe.probes.design.leaks import Copies, LeftOut
+from tunnelprobe.probes.design.members import check_members_agree, open_rows
 from tunnelprobe.probes.design.partition import Partition
 from tunnelprobe.probes.design.rows import CachedRows
-from tunnelprobe.probes.design.sampling import Indices, Mask, TrainingSample
+from tunnelprobe.probes.design.sampling import DEFAULT_FOLDS, Indices, Mask, TrainingSample
+from tunnelprobe.probes.design.small_data import lacking_in
 from tunnelprobe.probes.design.splits import Splitter
 from tunnelprobe.probes.design.targets import (
     Target,
@@ -51,6 +53,16 @@ class TransferTest:
 
 
 @dataclass(frozen=True, eq=False)
+class MemberTest:
+    """A member of a union that `--test-on` names. It is scored by its share of the union's tested rows."""
+
+    is_member: Mask  # for each of the partition's tested rows
+    test_fingerprint: str | None  # the table's `test_rows`, as the member has it when it is fitted alone
+    n_copies: int
+    caveats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class Design:
     """How one target of one dataset is probed. It is the same for every layer, solver and seed."""
 
@@ -60,6 +72,7 @@ class Design:
     transfer_tests: Mapping[str, TransferTest]  # by the datasets of `--test-on`
     caveats: tuple[str, ...]  # that hold for all its probes
     n_copies: int  # rows that would have been tested, but are copies of training rows
+    member_tests: Mapping[str, MemberTest]  # by those datasets of `--test-on` that are its own members
 
     @property
     def row_sets(self) -> dict[str, list[CachedSplit]]:
@@ -113,39 +126,39 @@ def open_designs(
     all_datasets: Sequence[str] = (),
     reason_to_keep_split: str | None = None,
 ) -> list[Design]:
-    """Return a design for each target of a dataset, and warn of their caveats.
+    """Return a design for each target of a dataset or a union, and warn of their caveats.
 
     Its probes are also tested on the datasets `test_on`. `all_datasets` are those of the whole call, all of
     which share one `--targets`. With a `reason_to_keep_split`, folds do not replace it for being small.
     """
-
-    def rows_of(name: str) -> CachedRows:
-        """Return a dataset's cached rows, with the values that `--targets` gives for that dataset."""
-        others = [other for other in all_datasets if other != name]
-        return CachedRows(cache.dataset(name), options.targets, others)
-
-    rows = rows_of(dataset)
+    rows = open_rows(cache, dataset, options.targets, all_datasets)
     splitter = Splitter(rows, options, reason_to_keep_split)
     with noted_warnings() as label_caveats:
         targets = read_targets(rows, options)
     announce_tasks(targets)
-    cache_caveats = stored_caveats(cache, rows.dataset)
+    members = {member.dataset.name: member.dataset for member, _ in rows.members}
+    cache_caveats = [caveat for member in members.values() for caveat in stored_caveats(cache, member)]
     transfers = {}
     for name in test_on:
-        transfers[name] = _TransferDataset(cache, rows_of(name), splitter.copies, options)
+        if name not in members:
+            tested_rows = open_rows(cache, name, options.targets, all_datasets)
+            transfers[name] = _TransferDataset(cache, tested_rows, splitter.copies, options)
 
     designs = []
     all_split_caveats: list[str] = []
     for target in targets:
+        check_members_agree(target)
         partition = splitter.partition(target)
-        check_learnable(target, partition.labelled_rows(target), folded=partition.is_folded)
-        scored, n_copies = _without_copies(target, partition.unscored, partition.tested)
+        learnt = _without_withheld(target, partition)
+        check_learnable(learnt, partition.labelled_rows(learnt), folded=partition.is_folded)
+        scored, n_copies = _without_copies(learnt, partition.unscored, partition.tested)
         split_caveats = [*partition.caveats, *_check_untested_classes(target, partition, options)]
         all_split_caveats += split_caveats
         caveats = (*cache_caveats, *_caveats_about(target, targets, label_caveats), *split_caveats)
         tests = {name: transfer.test_of(target, partition) for name, transfer in transfers.items()}
         score = _choose_score(scored, partition, options, tests.values())
-        designs.append(Design(partition, scored, score, tests, caveats, n_copies))
+        member_tests = _member_tests(target, scored, partition, test_on)
+        designs.append(Design(partition, scored, score, tests, caveats, n_copies, member_tests))
     for caveat in dict.fromkeys(all_split_caveats):
         warn(caveat)
     _announce_scores(designs, options)
@@ -172,15 +185,54 @@ def _without_copies(target: Target, unscored: Mask, tested: Indices) -> tuple[Ta
     """
     if not unscored.any():
         return target, 0
-    values = target.values.copy()
-    values[:, unscored] = target.unknown
-    scored = replace(target, values=values)
+    scored = target.without(unscored)
     if not scored.known[tested].any():
         raise InputError(
             f"Every test row of {target.rows.dataset.path} is a copy of one that the probe trains on, so "
             "none can be scored. Test on other rows."
         )
     return scored, int((unscored & target.known)[tested].sum())
+
+
+def _without_withheld(target: Target, partition: Partition) -> Target:
+    """Return the target with the rows that would leak between a union's members marked unknown.
+
+    Raise InputError if the others cannot teach it.
+    """
+    if not partition.withheld.any():
+        return target
+    learnt = target.without(partition.withheld)
+    lacking = lacking_in(partition.labelled_rows(learnt), target)
+    if lacking:
+        raise InputError(
+            f"{target.rows.dataset.name}: its datasets hold out so much of each other's training rows that a "
+            f"probe would train without {lacking}. Give ",
+            Flag("folds"),
+            f" {DEFAULT_FOLDS}, to deal all the rows anew.",
+        )
+    return learnt
+
+
+def _member_tests(
+    target: Target, scored: Target, partition: Partition, test_on: Sequence[str]
+) -> dict[str, MemberTest]:
+    """Return the tests on those datasets of `test_on` that are members. `scored` is without copies."""
+    tests = {}
+    for member, rows in target.rows.members:
+        name = member.dataset.name
+        if name not in test_on:
+            continue
+        is_member = np.isin(partition.tested, rows)
+        tested = partition.tested[is_member]
+        if not scored.known[tested].any():
+            problem = (
+                f' {name}: none of its test rows has a "{target.name}" and is no copy of a training row.'
+            )
+            raise InputError(Flag("test_on"), f"{problem} Leave it out, or give ", Flag("folds"), " a count.")
+        alone = scored.of_member(member, rows)
+        n_copies = int((partition.unscored & target.known)[tested].sum())
+        tests[name] = MemberTest(is_member, alone.fingerprint_of(rows.searchsorted(tested)), n_copies)
+    return tests
 
 
 class _TransferDataset:

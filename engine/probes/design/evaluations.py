@@ -2,6 +2,7 @@
 
 On the dataset's split, one problem predicts all the test rows. Under outer folds there is a problem for each
 fold, and their predictions are pooled into one score. Each dataset of `--test-on` is one more evaluation.
+That of a union's own member has the union's problems, and only the member's share of the tested rows.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.design.class_shares import evened_training_labels, uneven_labels
 from tunnelprobe.probes.design.designs import Design, transfer_row_set
 from tunnelprobe.probes.design.problems import LabelledRows, Problem, TrainingSettings, pose_problem
-from tunnelprobe.probes.design.sampling import Indices
+from tunnelprobe.probes.design.sampling import Indices, Mask
 from tunnelprobe.probes.design.targets import Target, digest_arrays
 from tunnelprobe.scores import SCORES, Array, Predictions, is_known, predict
 
@@ -101,8 +102,7 @@ class _Planner:
         problem = self._pose(self._train, parts | self._transfer_parts)
         training = _Training([problem], self._train, problem)
         one_fold = np.zeros(len(spans["test"]), np.int64)
-        evaluation = self._evaluation(training, "test", parts["test"], one_fold, self._groups_of_tested())
-        return {None: evaluation, **self._transfer_evaluations(training)}
+        return self._own_evaluations(training, parts["test"], one_fold) | self._transfer_evaluations(training)
 
     def on_folds(self) -> dict[str | None, Evaluation]:
         """Return the evaluation by outer folds. One more problem serves transfer tests, and the export."""
@@ -127,10 +127,10 @@ class _Planner:
             exported = self._pose(self._train, {})
 
         training = _Training(problems, self._train, exported)
-        evaluation = self._evaluation(training, "test", tested, folds, self._groups_of_tested())
+        evaluations = self._own_evaluations(training, tested, folds)
         if transfer_training is None:
-            return {None: evaluation}
-        return {None: evaluation, **self._transfer_evaluations(transfer_training)}
+            return evaluations
+        return evaluations | self._transfer_evaluations(transfer_training)
 
     def _fold_problems(self, tested: LabelledRows, folds: Indices) -> list[Problem]:
         """Return, for each outer fold, the problem that trains on the other folds."""
@@ -165,9 +165,17 @@ class _Planner:
     def _pose(self, train: Indices, other_parts: dict[str, LabelledRows]) -> Problem:
         return pose_problem(self._design, self._target, train, other_parts, self._settings)
 
-    def _groups_of_tested(self) -> Indices | None:
-        groups = self._partition.groups
-        return None if groups is None else groups[self._partition.tested]
+    def _own_evaluations(
+        self, training: _Training, tested: LabelledRows, folds: Indices
+    ) -> dict[str | None, Evaluation]:
+        """Return the evaluation on the dataset's own tested rows, and those on its members' shares."""
+        partition = self._partition
+        groups = None if partition.groups is None else partition.groups[partition.tested]
+        evaluations: dict[str | None, Evaluation] = {}
+        evaluations[None] = self._evaluation(training, "test", tested, folds, groups)
+        for member, test in self._design.member_tests.items():
+            evaluations[member] = self._evaluation(training, "test", tested, folds, groups, test.is_member)
+        return evaluations
 
     def _transfer_evaluations(self, training: _Training) -> dict[str | None, Evaluation]:
         """Return one problem's evaluation on each dataset of `--test-on`."""
@@ -180,10 +188,16 @@ class _Planner:
         return evaluations
 
     def _evaluation(
-        self, training: _Training, part: str, rows: LabelledRows, folds: Indices, groups: Indices | None
+        self,
+        training: _Training,
+        part: str,
+        rows: LabelledRows,
+        folds: Indices,
+        groups: Indices | None,
+        is_chosen: Mask | bool = True,
     ) -> Evaluation:
-        """Return the evaluation on those `rows` that have a target and a fold. `groups` are of all."""
-        known = np.asarray(is_known(rows.labels).any(0) & (folds >= 0))
+        """Return the evaluation on the chosen `rows` that have a target and a fold. `groups` are of all."""
+        known = np.asarray(is_known(rows.labels).any(0) & (folds >= 0) & is_chosen)
         tested = rows.where(known)
         tested_folds = folds[known]
         values = self._target.values

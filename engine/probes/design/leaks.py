@@ -3,7 +3,7 @@
 - A test row is an exact *copy* of a training row, as oversampling or a careless merge leaves them.
 - A *group*, such as a patient's rows, is divided between the two sides, and tells much of the target.
 
-partition.py decides what to do about them.
+partition.py decides what to do about them. Either may also lie between two members of a union.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tunnelprobe.cache.reading import CachedSplit
 from tunnelprobe.data.groups import Grouping
 from tunnelprobe.probes.design.rows import CachedRows
-from tunnelprobe.probes.design.sampling import Indices, Mask
+from tunnelprobe.probes.design.sampling import Indices, Mask, first_equal
 from tunnelprobe.probes.design.targets import Target
 from tunnelprobe.probes.runtime.reading import LayerFeatures, features_of
 from tunnelprobe.scores import is_known
@@ -35,7 +35,7 @@ _PREDICTIVE_P_VALUE = 0.01
 
 @dataclass(frozen=True)
 class LeftOut:
-    """The copies that are not scored, and the caveats that say what was found."""
+    """The rows that are not scored, or not learnt from, and the caveats that say what was found."""
 
     rows: Mask  # over all the rows of a dataset
     caveats: tuple[str, ...] = ()
@@ -46,15 +46,23 @@ class Copies:
 
     def __init__(self, rows: CachedRows) -> None:
         self._rows = rows
+        # A union's split is no published one, so it has no reason to score the few copies that one may.
+        self._is_union = len(rows.members) > 1
 
     @cached_property
     def first(self) -> Indices:
         """For each row, the first row that is the same, which is itself unless it is a copy."""
         return _first_copies(list(self._rows.splits.values()))
 
+    @cached_property
+    def _first_in_member(self) -> Indices:
+        """As `first`, but within each member of a union. Copies between them are for `across_members`."""
+        return self._rows.within_members(self.first)
+
     def of_train(self, split: str) -> Mask:
         """Return which rows of a split are copies of train's."""
-        return np.asarray(self.first[self._rows.spans[split]] < len(self._rows.spans["train"]), np.bool_)
+        spans = self._rows.spans
+        return np.asarray(self._first_in_member[spans[split]] < len(spans["train"]), np.bool_)
 
     def are_nearly_all_of(self, split: str) -> bool:
         """Return whether nearly every row of val or test is a copy that leaks."""
@@ -70,7 +78,8 @@ class Copies:
                 continue
             originals = "train or test" if split == "val" else "training"
             what = f"{split} rows are copies of {originals} rows"
-            of_split = self._leave_out(rows, span, self._leaking(split), what, strict=rows.split_was_drawn)
+            strict = rows.split_was_drawn or self._is_union
+            of_split = self._leave_out(rows, span, self._leaking(split), what, strict=strict)
             left_out |= of_split.rows
             caveats += of_split.caveats
         return LeftOut(left_out, tuple(caveats))
@@ -82,7 +91,33 @@ class Copies:
         """
         is_apart = folds.numbers != folds.numbers[self.first]
         what = f'rows are copies of rows in other folds of "{folds.name}"'
-        return self._leave_out(self._rows, np.arange(self._rows.n_rows), is_apart, what, strict=strict)
+        all_rows = np.arange(self._rows.n_rows)
+        return self._leave_out(self._rows, all_rows, is_apart, what, strict=strict or self._is_union)
+
+    def across_members(self, group: Grouping | None) -> LeftOut:
+        """Return the rows that a union must not learn from, when its members' splits are used.
+
+        They are those whose group, or a copy of which, another member holds out.
+        """
+        rows = self._rows
+        left_out = np.zeros(rows.n_rows, bool)
+        if not self._is_union:
+            return LeftOut(left_out)
+        leaks = {}
+        if not self._may_be_equal_by_chance:
+            leaks["a copy of them"] = self.first
+        if group is not None:
+            leaks[f'their "{group.name}"'] = group.numbers
+        caveats = []
+        for what, units in leaks.items():
+            is_leak = _held_out_by_another_member(rows, units) & ~left_out
+            if is_leak.any():
+                caveats.append(
+                    f"{rows.dataset.name}: {is_leak.sum():,} rows are not learnt from, since another of its "
+                    f"datasets holds out {what}. One is {rows.describe(int(is_leak.argmax()))}."
+                )
+            left_out |= is_leak
+        return LeftOut(left_out, tuple(caveats))
 
     def across_datasets(self, trained_splits: list[str], other: CachedRows) -> LeftOut:
         """Return those of another dataset's test rows that are copies of rows in the `trained_splits`."""
@@ -97,7 +132,7 @@ class Copies:
         is_copy = self.of_train(split)
         if split == "val":  # a choice of penalty or layer on these would be a choice on test
             spans = self._rows.spans
-            is_copy |= np.isin(self.first[spans["val"]], self.first[spans["test"]])
+            is_copy |= np.isin(self._first_in_member[spans["val"]], self._first_in_member[spans["test"]])
         return is_copy
 
     def _leave_out(
@@ -149,11 +184,11 @@ def _first_copies_by_digest(splits: Sequence[CachedSplit]) -> Indices:
     """Find copies by the digest that the cache has of each row."""
     digests = np.vstack([split.read("digests", 0, split.n_rows) for split in splits])  # (rows, bytes)
     # Numbers sort far faster than bytes, and the first eight bytes almost always tell digests apart.
-    first = _first_equal(np.ascontiguousarray(digests[:, :8]).view(np.uint64).ravel())
+    first = first_equal(np.ascontiguousarray(digests[:, :8]).view(np.uint64).ravel())
     copies = np.flatnonzero(first != np.arange(len(first)))
     if (digests[copies] == digests[first[copies]]).all():
         return first
-    return _first_equal(digests.view(f"V{digests.shape[1]}").ravel())
+    return first_equal(digests.view(f"V{digests.shape[1]}").ravel())
 
 
 def _first_copies_by_features(splits: Sequence[CachedSplit]) -> Indices:
@@ -168,7 +203,7 @@ def _first_copies_by_features(splits: Sequence[CachedSplit]) -> Indices:
     first = np.zeros(n_rows, np.int64)
     for features in layers:
         # Rows stay together only if they were equal so far, and are equal in this layer too.
-        first = _first_equal(first * n_rows + _first_equal(_row_hashes(features)))
+        first = first_equal(first * n_rows + first_equal(_row_hashes(features)))
         if (first == np.arange(n_rows)).all():
             break
     return first
@@ -180,10 +215,17 @@ def _row_hashes(features: LayerFeatures) -> NDArray[np.int64]:
     return np.fromiter((hash(row.tobytes()) for block in blocks for row in block), np.int64)
 
 
-def _first_equal(keys: NDArray[np.generic]) -> Indices:
-    """Return, for each key, the position of the first that equals it."""
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    return first[inverse]
+def _held_out_by_another_member(rows: CachedRows, units: Indices) -> Mask:
+    """Return which rows have their unit in a later split of another member, in the order train, val, test."""
+    splits = rows.split_numbers
+    is_held_out = np.zeros(rows.n_rows, bool)
+    for _, member_rows in rows.members:
+        of_others = splits.copy()
+        of_others[member_rows] = 0
+        latest_split = np.zeros(units.max() + 1, np.int64)
+        np.maximum.at(latest_split, units, of_others)
+        is_held_out[member_rows] = latest_split[units[member_rows]] > splits[member_rows]
+    return is_held_out
 
 
 def divided_rows(groups: Indices, sides: Indices) -> Mask:

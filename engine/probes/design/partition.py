@@ -49,6 +49,7 @@ class Partition:
         trainable: the rows that may be trained on: train's, or all under folds. They are the first rows.
         groups: each row's group, if there are groups.
         unscored: a mask of the copies that are left out, as the probe that would test them trains on them.
+        withheld: a mask of the rows of a union that are not learnt from, as they would leak another member's.
         has_val: whether the val split chooses penalties, so that no training row is held out.
     """
 
@@ -59,14 +60,17 @@ class Partition:
         self.is_folded = plan.folds is not None
         self.trainable = np.arange(rows.n_rows) if self.is_folded else rows.spans["train"]
         self.groups = None if plan.group is None else plan.group.numbers
+        no_rows = LeftOut(np.zeros(rows.n_rows, bool))
         if plan.folds is None:
             left_out = copies.across_split()
         elif isinstance(plan.folds, Grouping):
             left_out = copies.across_folds(plan.folds, strict=not plan.is_asked_for)
         else:  # the folds that we deal keep copies together
-            left_out = LeftOut(np.zeros(rows.n_rows, bool))
+            left_out = no_rows
+        withheld = no_rows if self.is_folded else copies.across_members(plan.group)
         self.unscored = left_out.rows
-        self.caveats = (*plan.caveats, *left_out.caveats)
+        self.withheld = withheld.rows
+        self.caveats = (*plan.caveats, *left_out.caveats, *withheld.caveats)
         offers_val = "val" in rows.splits and plan.may_use_val and not self.is_folded
         self.has_val = offers_val and not copies.are_nearly_all_of("val")
 
@@ -105,10 +109,10 @@ class Partition:
             if not folds.max():
                 raise InputError(Flag("folds"), f" {column.name} gives {target} one fold. Give two or more.")
             return folds
-        units = self._units[rows]
         n_folds = self._count_folds(target, self.count_units(target))
-        strata = None if target.task == "regression" else _strata(target, rows)
-        folds[rows] = deal_folds(n_folds, seed, units, strata)
+        for dealt in self._dealt_apart(rows, n_folds):
+            strata = None if target.task == "regression" else _strata(target, dealt)
+            folds[dealt] = deal_folds(n_folds, seed, self._units[dealt], strata)
         return folds
 
     def draw_sample(
@@ -127,6 +131,20 @@ class Partition:
         is_drawn = np.isin(rows, sample.train)
         drawn = rows[is_drawn]
         return with_grouped_folds(sample, drawn, self._units[drawn], strata[is_drawn], seed, inner_folds)
+
+    def _dealt_apart(self, rows: Indices, n_folds: int) -> list[Indices]:
+        """Return the rows in the sets that are dealt into outer folds by themselves.
+
+        Those are the members of a union, which then get the folds that they have alone. All the rows are one
+        set if members share a unit, or if one has too few.
+        """
+        members = self.rows.members
+        if len(members) == 1:
+            return [rows]
+        by_member = [rows[np.isin(rows, member_rows)] for _, member_rows in members]
+        n_units = [len(np.unique(self._units[member_rows])) for member_rows in by_member]
+        are_unrelated = sum(n_units) == len(np.unique(self._units[rows]))
+        return by_member if are_unrelated and min(n_units) >= n_folds else [rows]
 
     def _is_tested_by_folds(self, target: Target) -> Mask:
         """Return which rows the outer folds test, which is those whose target is known.

@@ -66,7 +66,7 @@ class Column:
         return cells.rank("dense").to_numpy().astype(np.int64) - 1
 
 
-class _AlignedTable(NamedTuple):
+class AlignedTable(NamedTuple):
     """The columns of one table, in the order of the cached rows. The other fields are those of `Column`."""
 
     columns: list[pl.Series]
@@ -94,6 +94,17 @@ class CachedRows:
         ends = np.cumsum([split.n_rows for split in self.splits.values()])
         self.n_rows = int(ends[-1])
         self.spans = dict(zip(self.splits, np.split(np.arange(self.n_rows), ends[:-1]), strict=True))
+
+    @property
+    def members(self) -> Sequence[tuple["CachedRows", Indices]]:
+        """Each dataset that the rows come from, with the numbers of its rows. Only a union has several."""
+        return [(self, np.arange(self.n_rows))]
+
+    @property
+    def split_numbers(self) -> Indices:
+        """Each row's split, numbered from 0 in the order of `spans`."""
+        sizes = [len(span) for span in self.spans.values()]
+        return np.repeat(np.arange(len(sizes)), sizes)
 
     @cached_property
     def id_array(self) -> NDArray[np.object_]:
@@ -158,6 +169,17 @@ class CachedRows:
         is_chosen[rows] = True
         return self.id_order[is_chosen[self.id_order]]
 
+    def within_members(self, numbers: Indices) -> Indices:
+        """Return each row's number, such as that of its group, changed so that no two members share one.
+
+        Numbers that are each row's first copy become its first copy within its member.
+        """
+        return numbers
+
+    def number_named_groups(self, column: Column) -> Indices:
+        """Return each row's group in the column that `--group` names, where an empty cell is an error."""
+        return column.numbered("group")
+
     def split_of(self, row: int) -> str:
         """Return the name of the split that has a row."""
         return next(name for name, span in self.spans.items() if row <= span[-1])
@@ -217,7 +239,7 @@ class CachedRows:
             " adds the columns of a table. Lists of real numbers are not read: give each place a column.",
         )
 
-    def _as_columns(self, table: _AlignedTable) -> dict[str, Column]:
+    def _as_columns(self, table: AlignedTable) -> dict[str, Column]:
         """Return a table's columns by name.
 
         They are made anew each time. Each refers to this object, so keeping them here would make a cycle of
@@ -226,7 +248,7 @@ class CachedRows:
         return {cells.name: Column(cells, table.table, self, table.table_rows) for cells in table.columns}
 
     @cached_property
-    def _stored_table(self) -> _AlignedTable:
+    def _stored_table(self) -> AlignedTable:
         """The cache's columns. One that some splits lack is empty in their rows."""
         frames = []
         for name, split in self.splits.items():
@@ -235,13 +257,13 @@ class CachedRows:
         columns = {cells.name: cells for cells in pl.concat(frames, how="diagonal") if cells.name}
         if self.dataset.classes:
             columns.setdefault(LABEL, pl.Series(LABEL, self.dataset.classes, pl.String).gather(self.labels))
-        return _AlignedTable(list(columns.values()), str(self.dataset.path))
+        return AlignedTable(list(columns.values()), str(self.dataset.path))
 
     @cached_property
-    def _given_table(self) -> _AlignedTable:
+    def _given_table(self) -> AlignedTable:
         """The columns of `--targets`, in whichever form they came."""
         if self._targets is None:
-            return _AlignedTable([], "targets")
+            return AlignedTable([], "targets")
         if isinstance(self._targets, Path):
             return self._join_by_id(read_cells(self._targets, KEY_COLUMNS), str(self._targets))
         targets = without_pandas(self._targets, self.splits, ids_are_positions=self.ids_are_positions)
@@ -251,7 +273,7 @@ class CachedRows:
             return self._align_arrays({"target": targets})
         return self._join_by_id(as_text(read_table(targets, optional=KEY_COLUMNS)), "the table")
 
-    def _align_arrays(self, arrays: Mapping[str, Any]) -> _AlignedTable:
+    def _align_arrays(self, arrays: Mapping[str, Any]) -> AlignedTable:
         """Return arrays, named by column or by split, as a table. With no ids, their order decides."""
         id_column = _id_column_of(list(arrays))
         if id_column is not None:
@@ -261,9 +283,9 @@ class CachedRows:
             return self._align_splits(arrays)
         if arrays.keys() & self.splits.keys():
             raise InputError(Flag("targets"), f" must give each split: {', '.join(self.splits)}.")
-        return _AlignedTable(array_columns(arrays, self.n_rows, "targets").get_columns(), "targets")
+        return AlignedTable(array_columns(arrays, self.n_rows, "targets").get_columns(), "targets")
 
-    def _align_splits(self, by_split: Mapping[str, Any]) -> _AlignedTable:
+    def _align_splits(self, by_split: Mapping[str, Any]) -> AlignedTable:
         """Return as one table an array, or a mapping of arrays, for each split."""
         frames = []
         for split, span in self.spans.items():
@@ -271,11 +293,11 @@ class CachedRows:
             frames.append(array_columns(arrays, len(span), f"targets, {split}"))
         table = pl.concat(frames, how="diagonal")
         if _id_column_of(table.columns) is None:
-            return _AlignedTable(table.get_columns(), "targets")
+            return AlignedTable(table.get_columns(), "targets")
         splits = pl.Series(map(self.split_of, range(self.n_rows)))
         return self._join_by_id(table.with_columns(split=splits), "targets")
 
-    def _join_by_id(self, table: pl.DataFrame, where: str) -> _AlignedTable:
+    def _join_by_id(self, table: pl.DataFrame, where: str) -> AlignedTable:
         """Return the table's row for each cached row. `where` names the table in messages."""
         id_column = _id_column_of(table.columns)
         if id_column is None:
@@ -292,7 +314,7 @@ class CachedRows:
             _log.info(f"{where}: {n_unused:,} of its rows are not in {self.dataset.path}, and are not used.")
         indices = pl.Series(table_rows, dtype=pl.UInt32)
         columns = [cells.gather(indices) for cells in table if cells.name not in ID_COLUMNS]
-        return _AlignedTable(columns, where, table_rows)
+        return AlignedTable(columns, where, table_rows)
 
     def _ids_of_this_dataset(self, table: pl.DataFrame, id_column: str, where: str) -> pl.Series:
         """Return the table's ids, with null where its column `dataset` names another of our datasets."""

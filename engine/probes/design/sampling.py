@@ -73,6 +73,12 @@ class TrainingSample:
         return replace(self, train=np.arange(n_rows), fold=fold, original=original)
 
 
+def first_equal(keys: NDArray[np.generic]) -> Indices:
+    """Return, for each key, the position of the first that equals it."""
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
 def take_shots(rows_by_class: list[Indices], shots: int | None, seed: int) -> list[Indices]:
     """Return `shots` random rows of each class, or all of them shuffled for None.
 

@@ -53,6 +53,8 @@ class Splitter:
 
     def partition(self, target: Target) -> Partition:
         """Return the partition by which a target is tested."""
+        if len(self._rows.members) > 1 and not self._options.group:
+            self._check_groups_of_members(target)
         plan = self._without_useless_val(self._plan(target), target)
         if plan.group is None and self._options.group not in (None, NONE):
             caveat = (
@@ -102,8 +104,7 @@ class Splitter:
         if was_drawn_by_groups and _has_class_outside_train(target):
             cause = f'a split of whole groups leaves train without a class of "{target.name}".'
             return _folds_in_place_of_split(group, f"{self._dataset_name}: {cause}")
-        is_small = target.known[self._rows.spans["test"]].sum() < FEWEST_TEST_ROWS
-        if is_small and may_be_tested_whole(selection, self._options.conventions):
+        if _is_small(target) and may_be_tested_whole(selection, self._options.conventions):
             return self._plan_for_small_data(group, target)
         return SplitPlan(group)
 
@@ -202,11 +203,13 @@ class Splitter:
         """For each row, its fold if a column of folds was asked for, and else its split."""
         if self._asked_folds is not None:
             return self._asked_folds.numbers
-        sizes = [len(span) for span in self._rows.spans.values()]
-        return np.repeat(np.arange(len(sizes)), sizes)
+        return self._rows.split_numbers
 
     def _divided_rows(self, group: Grouping) -> Mask:
-        return divided_rows(group.numbers, self._sides)
+        """Return which rows' groups are divided. Between a union's members, `Partition` mends a split."""
+        if self._asked_folds is not None:
+            return divided_rows(group.numbers, self._sides)
+        return divided_rows(self._rows.within_members(group.numbers), self._sides)
 
     def _divided_share(self, group: Grouping) -> float:
         """Return the share of the tested rows whose group is divided."""
@@ -232,6 +235,19 @@ class Splitter:
 
     # Columns of groups and of folds
 
+    def _check_groups_of_members(self, target: Target) -> None:
+        """Raise InputError if a member of a union has groups when it is alone, which the union's divide."""
+        group = self.group(target)
+        numbers = np.arange(self._rows.n_rows) if group is None else group.numbers
+        for member, rows in self._rows.members:
+            alone = Splitter(member, self._options).group(target.of_member(member, rows))
+            if alone is not None and not groups.lies_within(alone.numbers, numbers[rows]):
+                raise InputError(
+                    f'{member.dataset.name} has groups of "{alone.name}", which {self._dataset_name} would '
+                    "not keep whole. Name the column of groups with ", Flag("group"), ", or give ",
+                    Flag("group"), f" {NONE}.",
+                )  # fmt: skip
+
     def _candidate_groups(self, target: Target) -> list[Grouping]:
         return [candidate for candidate in self._group_columns if _can_separate(candidate, target)]
 
@@ -242,13 +258,21 @@ class Splitter:
             return []
         if self._group_name:
             column = self._column(self._group_name, "group")
+            if self._options.group:
+                return [Grouping(column.name, self._rows.number_named_groups(column))]
             # `extract` may have found the column itself, and then allowed empty cells.
-            numbers = column.numbered("group") if self._options.group else groups.number_groups(column.cells)
-            return [Grouping(column.name, numbers)]
+            return [Grouping(column.name, groups.number_groups(column.cells))]
         given = self._rows.given_columns
         columns = [cells for cells in self._columns_of_every_split if cells.name not in given]
         columns += [given[name].cells for name in given if groups.is_named_for_groups(name)]
-        return groups.likely_groups(columns, self._rows.labels)
+        likely = groups.likely_groups(columns, self._rows.labels)
+        return [group for group in likely if not self._only_numbers_rows(group)]
+
+    def _only_numbers_rows(self, group: Grouping) -> bool:
+        """Return whether a column such as `id` repeats only because each member of a union begins anew."""
+        if group.evidence != GroupEvidence.PATTERN:
+            return False
+        return len(np.unique(self._rows.within_members(group.numbers))) == self._rows.n_rows
 
     @cached_property
     def _asked_folds(self) -> Grouping | None:
@@ -324,6 +348,12 @@ def _can_separate(column: Grouping, target: Target) -> bool:
     if target.task != "classes" or not known.any():
         return True
     return not groups.names_the_classes(column.numbers[known], target.values[0, known])
+
+
+def _is_small(target: Target) -> bool:
+    """Return whether the split tests few rows of a target. In a union, it must do so in every member."""
+    is_tested = target.known & (np.arange(target.rows.n_rows) >= target.rows.spans["test"][0])
+    return all(is_tested[rows].sum() < FEWEST_TEST_ROWS for _, rows in target.rows.members)
 
 
 def _has_class_outside_train(target: Target) -> bool:

@@ -57,6 +57,16 @@ class Target:
     def __str__(self) -> str:
         return str(self.columns[0]) if len(self.columns) == 1 else str(self.rows.dataset.path)
 
+    def without(self, rows: Array) -> "Target":
+        """Return the target with the values of the rows in a mask made unknown."""
+        values = self.values.copy()
+        values[:, rows] = self.unknown
+        return replace(self, values=values)
+
+    def of_member(self, member: CachedRows, rows: Indices) -> "Target":
+        """Return a union's target for one of its members, which has these rows."""
+        return replace(self, rows=member, values=self.values[:, rows])
+
     def at(self, row: int) -> str:
         """Return the words that lead a user to a row's value."""
         return self.columns[0].at(row) if self.columns else f"{self}, {self.rows.describe(row)}"
@@ -307,7 +317,7 @@ def _in_classes_of(trained: Target, tested: Target) -> Target:
     """Return `tested` with the trained classes or labels. One that either lacks becomes unknown."""
     if tested.task == "regression":
         return tested
-    names = _respelled(tested.names, trained.names)
+    names = respelled(tested.names, trained.names)
     if tested.task == "multilabel":
         flags_of = dict(zip(names, tested.values, strict=True))
         all_unknown = np.full_like(tested.values[0], -1)
@@ -319,12 +329,12 @@ def _in_classes_of(trained: Target, tested: Target) -> Target:
     return replace(tested, names=trained.names, values=values, cache_classes=trained.cache_classes)
 
 
-def _respelled(names: Sequence[str], others: Sequence[str]) -> list[str]:
+def respelled(names: Sequence[str], others: Sequence[str]) -> list[str]:
     """Return the names, each as the others spell its number or truth value: 01 and True may be their 1."""
     meaning_of = meanings([*names, *others])
     spelling_of = {meaning_of[name]: name for name in others if isinstance(meaning_of[name], int)}
     exact = set(others)
-    respelled = []
+    spellings = []
     for name in names:
-        respelled.append(name if name in exact else spelling_of.get(meaning_of[name], name))
-    return respelled
+        spellings.append(name if name in exact else spelling_of.get(meaning_of[name], name))
+    return spellings

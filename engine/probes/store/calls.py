@@ -18,6 +18,7 @@ import torch
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.files import fingerprint, write_file
 from tunnelprobe.options.command_lines import flags, versions, word
+from tunnelprobe.probes.design.unions import members_of
 from tunnelprobe.probes.options import FitOptions, ProbeOptions
 from tunnelprobe.probes.store.entries import DiskStore
 
@@ -36,7 +37,7 @@ def record_call(
     `python` is the text of a call that made its features in memory, to which no command or path leads back.
     """
     probe_keys = sorted(set(table["probe_key"]))
-    datasets = {*table["dataset"], *table["test_on"]}
+    datasets = {*table["dataset"], *table["test_on"].drop_nulls()}
     # `targets` may be arrays, which JSON cannot hold. A file of targets is among the places instead.
     probe_options: dict[str, Any] = {**options.values(ProbeOptions), "targets": None}
     call = {
@@ -65,9 +66,10 @@ def _command(options: FitOptions, caches: Sequence[Cache]) -> list[str]:
 
 def describe_cache(cache: Cache, datasets: Collection[str]) -> dict[str, Any]:
     """Return a cache's attributes, name and path, with the settings and provenance of some datasets."""
+    members = {member for name in datasets for member in members_of(name, cache.datasets)}
     described = {}
     for name in cache.datasets:
-        if name in datasets:
+        if name in members:
             attributes = cache.dataset(name).attributes
             described[name] = {key: attributes.get(key, {}) for key in ("settings", "provenance")}
     return cache.attributes | {"name": cache.backbone, "path": word(cache.path), "datasets": described}

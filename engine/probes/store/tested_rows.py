@@ -29,6 +29,7 @@ from tunnelprobe.files import fingerprint
 from tunnelprobe.probes.design.evaluations import Evaluation
 from tunnelprobe.probes.design.sampling import Indices
 from tunnelprobe.probes.design.targets import digest_arrays
+from tunnelprobe.probes.design.unions import UnitedDataset, members_of, open_dataset, rows_of_member
 from tunnelprobe.probes.runtime.batching import PlannedProbe
 from tunnelprobe.probes.store.entries import Arrays, Entry, Record, Store
 
@@ -42,7 +43,8 @@ class TestedRows:
 
     `origin` says how the rows' inputs were read, and is None if the features were imported or given as
     arrays. It has the dataset's `preprocessing` and `selection`, the `source` and `flags` that `extract` was
-    given, and the paths that the `cache`, the `store` and the working `folder` had during the fit.
+    given, and the paths that the `cache`, the `store` and the working `folder` had during the fit. That of
+    a union has the origin of each of its `members` by name, and its rows' ids are MEMBER/ID.
     """
 
     names: tuple[str, ...]  # of the classes, of the labels, or of a regression's one number
@@ -64,9 +66,8 @@ def record_tested_rows(store: Store, probes: Sequence[PlannedProbe], caches: Seq
         first = alike[0]
         cache = _cache_of(first, caches)
         cells = {name: first.row[name] for name in _LISTED_CELLS}
-        dataset = cells["test_on"] or cells["dataset"]
         tested = evaluation.tested
-        same_rows = (cache, dataset, tested.row_set == "all", tested.rows.tobytes())
+        same_rows = (cache, cells["dataset"], cells["test_on"], tested.row_set, tested.rows.tobytes())
         if same_rows not in rows_keys:
             rows_keys[same_rows] = _write_rows(store, *_entry_of_probe(first, cache, store.name))
         listing = cells | {"rows": rows_keys[same_rows], "names": list(first.output_names), "probe_keys": []}
@@ -110,17 +111,21 @@ def whole_test_split(cache: Cache, dataset_name: str) -> TestedRows:
 def _cache_of(probe: PlannedProbe, caches: Sequence[Cache]) -> Cache:
     """Return a probe's cache. No two caches of one call have both a backbone and a dataset in common."""
     row = probe.row
-    return next(
-        cache for cache in caches if cache.backbone == row["backbone"] and row["dataset"] in cache.datasets
-    )
+    of_backbone = [cache for cache in caches if cache.backbone == row["backbone"]]
+    return next(cache for cache in of_backbone if members_of(row["dataset"], cache.datasets))
 
 
 def _entry_of_probe(probe: PlannedProbe, cache: Cache, store_name: str | None) -> Entry:
     """Return the entry of the rows that a probe tests."""
-    dataset = cache.dataset(probe.row["test_on"] or probe.row["dataset"])
+    trained = open_dataset(cache, probe.row["dataset"])
+    test_on = probe.row["test_on"]
+    dataset = trained if test_on is None else cache.dataset(test_on)
     tested = probe.evaluation.tested
-    split_names = dataset.splits if tested.row_set == "all" else ["test"]
-    return _entry_of_rows(cache, dataset, split_names, tested.rows, store_name)
+    is_folded = tested.row_set == "all"
+    rows = tested.rows
+    if isinstance(trained, UnitedDataset) and dataset in trained.members:  # they are numbered as the union's
+        rows = rows_of_member(trained, test_on, trained.splits if is_folded else ["test"]).searchsorted(rows)
+    return _entry_of_rows(cache, dataset, dataset.splits if is_folded else ["test"], rows, store_name)
 
 
 def _entry_of_rows(
@@ -137,20 +142,28 @@ def _entry_of_rows(
         "are_numbers": all(split.sort_keys is not None for split in splits.values()),
         "origin": None,
     }
-    settings = dataset.attributes["settings"]
-    if "preprocessing" in settings:
-        provenance = dataset.attributes.get("provenance", {})
+    if "preprocessing" in dataset.attributes["settings"]:
         arrays["digests"] = _read_through(splits, "digests")[rows]
-        record["origin"] = {
-            "preprocessing": settings["preprocessing"],
-            "selection": settings.get("selection"),
-            "source": provenance.get("source"),
-            "flags": provenance.get("flags", []),
-            "cache": str(cache.path.absolute()),
-            "store": store_name,
-            "folder": str(Path.cwd()),
-        }
+        record["origin"] = _origin_of(cache, dataset, store_name)
     return arrays, record
+
+
+def _origin_of(cache: Cache, dataset: CachedDataset, store_name: str | None) -> Record:
+    """Return how the inputs of an extracted dataset were read, as `TestedRows` describes it."""
+    settings = dataset.attributes["settings"]
+    provenance = dataset.attributes.get("provenance", {})
+    origin = {
+        "preprocessing": settings["preprocessing"],
+        "selection": settings.get("selection"),
+        "source": provenance.get("source"),
+        "flags": provenance.get("flags", []),
+        "cache": str(cache.path.absolute()),
+        "store": store_name,
+        "folder": str(Path.cwd()),
+    }
+    if isinstance(dataset, UnitedDataset):
+        origin["members"] = {member.name: _origin_of(cache, member, store_name) for member in dataset.members}
+    return origin
 
 
 def _read_through(splits: Mapping[str, CachedSplit], name: str) -> NDArray[Any]:

@@ -1,0 +1,273 @@
+"""Several datasets of a cache, seen as one: the *union* that `--datasets A+B` names. A and B are *members*.
+
+A union reads as any cached dataset does, so the rest of `fit` serves it unchanged. Each of its splits is the
+members' splits of that name, one after another, so a member's test rows are those that it has alone. A row's
+id is MEMBER/ID. Classes and columns are matched by name.
+
+members.py has what is special about probing a union.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tunnelprobe.cache.layout import Grid
+from tunnelprobe.cache.reading import Cache, CachedDataset, CachedSplit
+from tunnelprobe.cache.shards import ShardRecord
+from tunnelprobe.data.groups import NONE
+from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.options.parsing import Names, as_names, match_names
+from tunnelprobe.probes.design.sampling import Indices
+from tunnelprobe.probes.design.targets import respelled
+from tunnelprobe.tables.schemas import column_key
+
+PLUS = "+"
+ID_SEPARATOR = "/"  # which no dataset's name has, since that is the name of a folder
+
+
+# Names
+
+
+def match_datasets(patterns: Names | None, datasets: Sequence[str], where: object) -> list[str]:
+    """Return the datasets that the patterns name, or all for None, and then the unions that they name.
+
+    A pattern with a plus is a union unless it matches a dataset. Its terms may be globs, which the union's
+    name spells out. `where` says in an error where the datasets are.
+    """
+    if patterns is None:
+        return list(dict.fromkeys(datasets))
+    sums = [pattern for pattern in as_names(patterns) if _is_union_pattern(pattern, datasets)]
+    singles = [pattern for pattern in as_names(patterns) if pattern not in sums]
+    unions = [_union_name(pattern, datasets, where) for pattern in sums]
+    return [*match_names(singles, datasets, "dataset", where), *dict.fromkeys(unions)]
+
+
+def match_test_sets(patterns: Names | None, datasets: Sequence[str], where: object) -> list[str]:
+    """Return the datasets that `--test-on` names. Raise InputError if it names a union."""
+    names = match_datasets(patterns or (), datasets, where)
+    for name in names:
+        if name not in datasets:
+            members = ",".join(members_of(name, datasets))
+            raise InputError(Flag("test_on"), f" {name}: each dataset is tested by itself. Give {members}.")
+    return names
+
+
+def _is_union_pattern(pattern: str, datasets: Collection[str]) -> bool:
+    """Return whether a pattern has a plus that is not part of a name which it matches."""
+    matches_one = pattern in datasets or any(fnmatchcase(name, pattern) for name in datasets)
+    return PLUS in pattern and not matches_one
+
+
+def members_of(name: str, datasets: Collection[str]) -> list[str]:
+    """Return the datasets that a name stands for: itself, a union's members, or none if any is missing.
+
+    A dataset's own name may hold a plus, so the longest names that fit are taken.
+    """
+    if name in datasets:
+        return [name]
+    for first in sorted(datasets, key=len, reverse=True):
+        if name.startswith(first + PLUS):
+            others = members_of(name.removeprefix(first + PLUS), datasets)
+            if others:
+                return [first, *others]
+    return []
+
+
+def _union_name(pattern: str, datasets: Sequence[str], where: object) -> str:
+    """Return the name of the union that a pattern asks for, or raise InputError if it is no union."""
+    members = []
+    for term in members_of(pattern, datasets) or pattern.split(PLUS):
+        if not term.strip():
+            raise InputError(f'"{pattern}" has a plus with no dataset beside it. Write a union as A+B.')
+        members += match_names([term], datasets, "dataset", where)
+    members = list(dict.fromkeys(members))
+    if len(members) < 2:
+        raise InputError(f'"{pattern}" names only {members[0]}. Join two or more different datasets.')
+    name = PLUS.join(members)
+    if members_of(name, datasets) != members:
+        raise InputError(
+            f'The union "{pattern}" would be called {name}, which in {where} means other datasets. '
+            "Name its members in another order."
+        )
+    return name
+
+
+# The view
+
+
+def open_dataset(cache: Cache, name: str) -> CachedDataset:
+    """Return a dataset of the cache, or the union of several."""
+    members = members_of(name, cache.datasets)
+    if len(members) < 2:
+        return cache.dataset(name)
+    return UnitedDataset(cache.path / name, list(map(cache.dataset, members)))
+
+
+class _Piece(NamedTuple):
+    """One split of one member, as a part of a union's split."""
+
+    member: str
+    split: CachedSplit
+    class_numbers: Indices  # for each of the member's classes, its number in the union
+
+
+class UnitedDataset(CachedDataset):
+    """The union of some datasets of one cache.
+
+    It has a val split only if every member does. Otherwise one member's val rows would choose the penalty
+    for all, so they join train.
+    """
+
+    def __init__(self, path: Path, members: Sequence[CachedDataset]) -> None:
+        self.members = members
+        classes, class_numbers = _united_classes(members)
+        has_val = all("val" in member.splits and member.split("val").n_rows for member in members)
+
+        self.pieces: dict[str, list[_Piece]] = {"train": [], "val": [], "test": []}
+        for member, numbers in zip(members, class_numbers, strict=True):
+            for name in member.splits:
+                destination = "train" if name == "val" and not has_val else name
+                if member.split(name).n_rows:
+                    self.pieces[destination].append(_Piece(member.name, member.split(name), numbers))
+        splits = {}
+        for name, pieces in self.pieces.items():
+            if pieces:
+                splits[name] = StackedSplit(path / name, pieces)
+
+        settings = members[0].attributes["settings"] | {"selection": _united_selection(members)}
+        super().__init__(path, {"classes": classes, "settings": settings}, splits, members[0].siblings)
+
+
+def rows_of_member(union: UnitedDataset, member: str, split_names: Sequence[str]) -> Indices:
+    """Return the rows that are a member's, in its own order, among those of some splits of the union."""
+    is_of_member = []
+    for name in split_names:
+        for piece in union.pieces[name]:
+            is_of_member.append(np.full(piece.split.n_rows, piece.member == member))
+    return np.flatnonzero(np.concatenate(is_of_member))
+
+
+class StackedSplit(CachedSplit):
+    """Splits of several datasets, one after another.
+
+    A layer is read as float16 if they all store it so, and else as float32, since uint8 has scales that hold
+    only for one split's own chunks.
+    """
+
+    def __init__(self, path: Path, pieces: Sequence[_Piece]) -> None:
+        self.pieces = pieces
+        self._bounds: list[int] = np.cumsum([0, *(piece.split.n_rows for piece in pieces)]).tolist()
+        n_rows = self._bounds[-1]
+        chunk_rows = max(piece.split.grid.chunk_rows for piece in pieces)
+        super().__init__(path, pieces[0].split.layers, Grid(n_rows, chunk_rows, n_rows), skipped={})
+
+    @cached_property
+    def records(self) -> list[ShardRecord]:
+        """The record of one shard with all the rows. A layer's entry has the hash of each piece's."""
+        splits = [piece.split for piece in self.pieces]
+        entries: dict[str, Any] = {"labels": {}}
+        if all("digests" in split.records[0].arrays for split in splits):
+            entries["digests"] = {}
+        for layer in self.layers:
+            parts = [split.features(layer) for split in splits]
+            entries[f"features/{layer}"] = {
+                "dtype": "float16" if all(part.dtype == np.float16 for part in parts) else "float32",
+                "width": parts[0].shape[1],
+                "parts": [part.fingerprint for part in parts],
+            }
+        return [ShardRecord(self.n_rows, settings="", arrays=entries)]
+
+    def columns(self) -> dict[str, pl.Series]:
+        """Return the pieces' columns. One that a piece lacks is empty in its rows."""
+        splits = [piece.split for piece in self.pieces]
+        return stack_columns([(split.columns(), split.n_rows) for split in splits])
+
+    def read(
+        self, name: str, start: int, stop: int, dtype: Any = None, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
+        """Return the rows `start:stop` of an array, from the pieces that hold them."""
+        parts = []
+        for piece, (first, end) in zip(self.pieces, pairwise(self._bounds), strict=True):
+            if first < stop and start < end:
+                parts.append(_read_piece(piece, name, max(start, first) - first, min(stop, end) - first))
+        parts = parts or [_read_piece(self.pieces[0], name, 0, 0)]
+        return np.concatenate(parts, dtype=dtype) if out is None else np.concatenate(parts, out=out)
+
+
+def _read_piece(piece: _Piece, name: str, start: int, stop: int) -> NDArray[Any]:
+    """Return some rows of one of a piece's arrays, with the union's classes and ids."""
+    if name.startswith("features/"):
+        return piece.split.features(name.removeprefix("features/")).read(start, stop)
+    values = piece.split.read(name, start, stop)
+    if name == "labels":
+        return np.asarray(piece.class_numbers[values])
+    if name == "sample_ids":
+        return np.array([f"{piece.member}{ID_SEPARATOR}{row_id}" for row_id in values], object)
+    return values
+
+
+def stack_columns(tables: Sequence[tuple[Mapping[str, pl.Series], int]]) -> dict[str, pl.Series]:
+    """Return the columns of some tables, each given with its height, one table after another.
+
+    A column is matched whatever its case, and is empty in the rows of a table that lacks it.
+    """
+    spelling_of: dict[str, str] = {}
+    frames = []
+    for columns, n_rows in tables:
+        frame: dict[str, Any] = {"": np.arange(n_rows)}  # which gives it its height, even with no columns
+        for name, cells in columns.items():
+            spelling = spelling_of.setdefault(column_key(name), name)
+            frame[name if spelling in columns else spelling] = cells
+        frames.append(pl.DataFrame(frame))
+    return {cells.name: cells for cells in pl.concat(frames, how="diagonal") if cells.name}
+
+
+def _united_classes(members: Sequence[CachedDataset]) -> tuple[list[str], list[Indices]]:
+    """Return the classes of any member, and each member's classes as positions among those.
+
+    If some member has no classes then neither has the union, and every label is 0.
+    """
+    if not all(member.classes for member in members):
+        return [], [np.zeros(max(1, len(member.classes)), np.int64) for member in members]
+    number_of: dict[str, int] = {}
+    class_numbers = []
+    for member in members:
+        names = respelled(member.classes, list(number_of))
+        class_numbers.append(np.array([number_of.setdefault(name, len(number_of)) for name in names]))
+    return list(number_of), class_numbers
+
+
+def _united_selection(members: Sequence[CachedDataset]) -> dict[str, Any]:
+    """Return how `extract` chose and split the union's rows, from what it did for each member.
+
+    Its split counts as drawn only if all of theirs were. Its group is the column of theirs or, if they have
+    several, the names of those with a plus between them.
+    """
+    selections = [member.attributes["settings"].get("selection", {}) for member in members]
+    united: dict[str, Any] = {}
+    for selection in selections:
+        united |= selection
+    for key in ("test", "group"):
+        if any(selection.get(key) != united.get(key) for selection in selections):
+            del united[key]
+    columns = recorded_groups(members)
+    if columns:
+        united["group"] = PLUS.join(columns)
+    return united
+
+
+def recorded_groups(members: Sequence[CachedDataset]) -> list[str]:
+    """Return the distinct columns whose groups `extract` kept whole in any of the members."""
+    name_of_key: dict[str, str] = {}
+    for member in members:
+        name = member.attributes["settings"].get("selection", {}).get("group", NONE)
+        if name != NONE:
+            name_of_key.setdefault(column_key(name), name)
+    return list(name_of_key.values())
