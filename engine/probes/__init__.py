@@ -4,6 +4,7 @@ Start at `fit`, in run.py. A probe is one row of its table. In the order in whic
 
 What to measure (design/). No layer is involved yet, so all of this is found once for a dataset.
 
+    Union           Several datasets seen as one, which all that follows takes for a dataset.
     Target          What to predict: classes, several labels, or a number for each row.
     Partition       Which rows may be trained on and which are tested: the dataset's split, or outer folds.
     Design          A target with its partition, its score and any other datasets that it is tested on.

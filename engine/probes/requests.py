@@ -83,7 +83,7 @@ def list_probes(
             if dataset not in datasets or not members or not layers:
                 continue
             others = [name for name in cache.datasets if name in test_on and name != dataset]
-            reason_to_keep_split = next(filter(None, map(kept_splits.get, members)), None)
+            reason_to_keep_split = next(filter(None, map(kept_splits.get, [dataset, *members])), None)
             designs = open_designs(cache, dataset, options, others, in_use, reason_to_keep_split)
             templates: list[_ProbeTemplate] = []
             for design in designs:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunnelprobe.analysis.recipes import Row
+from tunnelprobe.probes.design.unions import ID_SEPARATOR
 from tunnelprobe.report.examined import Examination, ExaminedProbe
 from tunnelprobe.report.inputs import FoundInputs, Preview, Whereabouts, find_inputs
 from tunnelprobe.report.markup import Html, aside, bullet_list, details, fact_list, tag
@@ -79,7 +80,19 @@ def _find_inputs(probe: ExaminedProbe, n_shown: int, sources: Mapping[str, Any])
         for position in mistakes.positions[:n_shown].tolist():
             digests[tested.sample_ids[position]] = tested.digests[position].tobytes()
     dataset = mistakes.row["test_on"] or mistakes.row["dataset"]
-    return find_inputs(tested.origin, digests, Whereabouts(dataset, probe.stores, sources.get(dataset)))
+    if tested.origin is None or "members" not in tested.origin:
+        return find_inputs(tested.origin, digests, Whereabouts(dataset, probe.stores, sources.get(dataset)))
+
+    previews = {}
+    remarks = []
+    for member, origin in tested.origin["members"].items():  # of a union, each with a source of its own
+        prefix = member + ID_SEPARATOR
+        of_member = {name.removeprefix(prefix): digests[name] for name in digests if name.startswith(prefix)}
+        if of_member:
+            found = find_inputs(origin, of_member, Whereabouts(member, probe.stores, sources.get(member)))
+            previews |= {prefix + name: preview for name, preview in found.previews.items()}
+            remarks.append(found.remark)
+    return FoundInputs(previews, " ".join(filter(None, dict.fromkeys(remarks))))
 
 
 def _card(mistake: Row, preview: Preview, name: str) -> Html:

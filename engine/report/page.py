@@ -118,7 +118,7 @@ def _check_sources_are_named(options: PageOptions, results: Results) -> None:
     """Raise InputError if `--data` names a dataset that no probe was fitted or tested on."""
     known = sorted({*results.probes["dataset"].unique(), *results.probes["test_on"].drop_nulls().unique()})
     for name in options.data or {}:
-        if name not in known:
+        if not any(f"+{name}+" in f"+{dataset}+" for dataset in known):  # it may be a union's member
             raise InputError(Flag("data"), f" {name} is not a dataset of the probes. {suggest(name, known)}")
 
 

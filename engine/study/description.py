@@ -13,6 +13,7 @@ from tunnelprobe.errors import InputError
 from tunnelprobe.files import PathLike
 from tunnelprobe.options.declaring import ProtocolOptions
 from tunnelprobe.options.kinds import COUNT, FLAG, NAMES, PATH, TEXT, whole
+from tunnelprobe.probes.design.unions import members_of
 from tunnelprobe.report.options import MOST_MISTAKES
 from tunnelprobe.study.fits import StudyFit, read_fits
 from tunnelprobe.study.grids import MAX_BACKBONES, BackboneGrid, StudyBackbone, stage_settings
@@ -70,6 +71,16 @@ class Study:
     comparisons: list[Table]
     slopes: list[Table]
     report: Table
+
+    def members_of(self, dataset: str) -> list[str]:
+        """Return the datasets that a fit's dataset stands for: itself, or the members of a union."""
+        return members_of(dataset, self.datasets)
+
+    def fitted_datasets(self, backbone: StudyBackbone) -> list[str]:
+        """Return a backbone's datasets, and then each of the fits' unions whose members it all has."""
+        unions = [name for fit in self.fits for name in fit.datasets if name not in self.datasets]
+        its_unions = [name for name in unions if set(self.members_of(name)) <= set(backbone.datasets)]
+        return [*backbone.datasets, *dict.fromkeys(its_unions)]
 
     @cached_property
     def id_datasets(self) -> frozenset[str]:

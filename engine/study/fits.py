@@ -10,6 +10,7 @@ from tunnelprobe.errors import InputError
 from tunnelprobe.files import fingerprint
 from tunnelprobe.options.declaring import given_identity
 from tunnelprobe.options.parsing import match_names
+from tunnelprobe.probes.design.unions import match_datasets, match_test_sets
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.solvers.options import describe
 from tunnelprobe.probes.solvers.registry import solver_identity
@@ -46,7 +47,7 @@ class StudyFit:
     options: Table  # the keywords of `fit`
     solvers: list[list[object]]  # the identity of each solver that it may use
     variants: list[ProbeVariant]
-    datasets: list[str]  # those of the study that it applies to
+    datasets: list[str]  # those of the study that it applies to, and any unions of them
 
     @property
     def layer_patterns(self) -> Sequence[str]:
@@ -62,7 +63,7 @@ class StudyFit:
     def test_sets(self, datasets: Sequence[str], backbone: str) -> list[str]:
         """Return those of a backbone's `datasets` that its `test_on` names."""
         with at_key(f"{self.key}.test_on"):
-            return match_names(self.options.get("test_on", ()), datasets, "dataset", backbone)
+            return match_test_sets(self.options.get("test_on"), datasets, backbone)
 
 
 def read_fits(tables: Any, protocol: str | None, folder: Path, datasets: list[str]) -> list[StudyFit]:
@@ -84,7 +85,7 @@ def read_fits(tables: Any, protocol: str | None, folder: Path, datasets: list[st
 def _read_fit(key: str, options: Table, protocol: str | None, datasets: list[str], room: int) -> StudyFit:
     """Return one call of `fit`, which may give a layer at most `room` probes."""
     with at_key(f"{key}.datasets"):
-        applied = match_names(options.pop("datasets", None), datasets, "dataset", "[datasets]")
+        applied = match_datasets(options.pop("datasets", None), datasets, "[datasets]")
     with at_key(key):
         request = FitOptions((), protocol=protocol, **options)
         solvers = [request.for_solver(name, None) for name in request.solvers]

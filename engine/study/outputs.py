@@ -81,7 +81,7 @@ class StudyOutputs:
         """Gather every backbone's probes into one table."""
         tables = []
         for backbone in self.study.backbones:
-            for dataset in backbone.datasets:
+            for dataset in self.study.fitted_datasets(backbone):
                 if (backbone.name, dataset) in self.fitted:
                     tables.append(self._read_probes(backbone, self.folder.probes(backbone.name, dataset)))
         write_table(stack(tables), self._probes_path)

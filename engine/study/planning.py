@@ -7,6 +7,7 @@ run. Keys read no image, so they may change when nothing did; the job then finds
 To know today's weights, planning loads each finished backbone that the study did not train, in a dry run too.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -75,7 +76,7 @@ def plan_study(
     study: Study, inputs: StudyInputs, folder: StudyFolder, *, drop_caches: bool
 ) -> list[PlannedJob]:
     """Return every job. A backbone's come together, so that its cache can go before the next is made."""
-    identities: dict[str, list[object]] = {name: [] for name in study.datasets}
+    identities: dict[str, list[object]] = defaultdict(list)
     for fit in study.fits:
         identity = [fit.solvers, inputs.identity(FitOptions, fit.options)]
         for dataset in fit.datasets:
@@ -129,8 +130,9 @@ class _BackbonePlanner:
         extracted, if it was not yet, and fitted. The first dataset also has its features' rank measured.
         With `drop_caches`, a last job deletes the cache.
         """
-        datasets = self._backbone.datasets
-        feature_keys = {dataset: self._feature_key(dataset) for dataset in datasets}
+        datasets = self._study.fitted_datasets(self._backbone)
+        members_of = self._study.members_of
+        feature_keys = {dataset: self._feature_key(dataset) for dataset in self._backbone.datasets}
 
         # By dataset: the jobs that read its features, and the other datasets that its probes are tested on.
         readers: dict[str, list[PlannedJob]] = {dataset: [] for dataset in datasets}
@@ -141,10 +143,11 @@ class _BackbonePlanner:
             test_sets[dataset] = list(dict.fromkeys(chain(*(call["test_on"] or () for call in calls))))
             if calls:
                 test_keys = [feature_keys[name] for name in test_sets[dataset]]
-                key = fingerprint([feature_keys[dataset], [fit_keys[dataset], *test_keys]])
+                member_keys = [feature_keys[name] for name in members_of(dataset)]
+                key = fingerprint([*member_keys, [fit_keys[dataset], *test_keys]])
                 readers[dataset].append(self._fit_job(dataset, key, calls))
             if _unfinished(readers[dataset]):
-                needed.update([dataset, *test_sets[dataset]])
+                needed.update([*members_of(dataset), *test_sets[dataset]])
         rank_job = self._rank_job(datasets[0], feature_keys[datasets[0]])
         readers[datasets[0]].append(rank_job)
         if rank_job.state != "done":
@@ -162,9 +165,9 @@ class _BackbonePlanner:
         for dataset in tested_on:
             yield extractions[dataset]
         for dataset in datasets:
-            if dataset not in tested_on:
+            if dataset in extractions and dataset not in tested_on:
                 yield extractions[dataset]
-            after = _unfinished(extractions[name] for name in (dataset, *test_sets[dataset]))
+            after = _unfinished(extractions[name] for name in (*members_of(dataset), *test_sets[dataset]))
             for reader in readers[dataset]:
                 yield replace(reader, after=after)
         if drop_caches:
@@ -344,7 +347,8 @@ class _BackbonePlanner:
             n_probes = self._record("fit", dataset).get("probes")
         elif self._layer_widths:
             n_probes = count_probes(self._fits_of(dataset), list(self._layer_widths), backbone.name)
-        arguments = {"dataset": dataset, "fits": calls, "is_id": dataset in self._study.id_datasets}
+        is_id = not self._study.id_datasets.isdisjoint(self._study.members_of(dataset))
+        arguments = {"dataset": dataset, "fits": calls, "is_id": is_id}
         return PlannedJob("fit", backbone, dataset, key, state, jobs.fit_probes, arguments, n_probes=n_probes)
 
     def _rank_job(self, dataset: str, feature_key: str) -> PlannedJob:

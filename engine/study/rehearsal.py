@@ -99,13 +99,13 @@ def _made_up_metrics(study: Study, variables: list[Table]) -> pl.DataFrame | Non
     n_probes_by_dataset = Counter(dataset for dataset, *_ in probes)
     n_rows = 0
     for backbone in study.backbones:
-        n_rows += sum(n_probes_by_dataset[dataset] for dataset in backbone.datasets)
+        n_rows += sum(n_probes_by_dataset[dataset] for dataset in study.fitted_datasets(backbone))
     if not 0 < n_rows <= _MOST_ROWS_REHEARSED:
         return None
 
     pairs = []
     for backbone, its_variables in zip(study.backbones, variables, strict=True):
-        datasets = pl.DataFrame({"dataset": backbone.datasets, ".name": backbone.name})
+        datasets = pl.DataFrame({"dataset": study.fitted_datasets(backbone), ".name": backbone.name})
         pairs.append(datasets.with_columns(backbone_columns(backbone, its_variables)))
     schema = ["dataset", ".tests_elsewhere", *ProbeVariant._fields]
     probe_table = pl.DataFrame(probes, schema, orient="row", infer_schema_length=None)

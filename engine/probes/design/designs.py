@@ -12,7 +12,7 @@ from tunnelprobe.cache.reading import Cache, CachedSplit, stored_caveats
 from tunnelprobe.data.groups import NONE
 from tunnelprobe.data.splits import MIN_EXPECTED_TEST_ROWS, large_untested_class
 from tunnelprobe.errors import Flag, InputError, noted_warnings, some_of, warn
-from tunnelprobe.probes.design.leaks import Copies, LeftOut
+from tunnelprobe.probes.design.leaks import Copies, LeftOut, shared_group_caveats
 from tunnelprobe.probes.design.members import check_members_agree, open_rows
 from tunnelprobe.probes.design.partition import Partition
 from tunnelprobe.probes.design.rows import CachedRows
@@ -155,7 +155,7 @@ def open_designs(
         split_caveats = [*partition.caveats, *_check_untested_classes(target, partition, options)]
         all_split_caveats += split_caveats
         caveats = (*cache_caveats, *_caveats_about(target, targets, label_caveats), *split_caveats)
-        tests = {name: transfer.test_of(target, partition) for name, transfer in transfers.items()}
+        tests = {name: transfer.test_of(learnt, partition) for name, transfer in transfers.items()}
         score = _choose_score(scored, partition, options, tests.values())
         member_tests = _member_tests(target, scored, partition, test_on)
         designs.append(Design(partition, scored, score, tests, caveats, n_copies, member_tests))
@@ -246,6 +246,7 @@ class _TransferDataset:
         self._splitter = Splitter(rows, replace(options, group=options.group if group_applies else None))
         self._cache_caveats = stored_caveats(cache, rows.dataset)
         self._left_out: dict[bool, LeftOut] = {}  # by whether the probe trains on every split
+        self._warned: set[str] = set()
 
     def test_of(self, trained: Target, partition: Partition) -> TransferTest:
         """Return this dataset's test split, prepared for probes that were trained on the target `trained`.
@@ -261,7 +262,13 @@ class _TransferDataset:
         scored, n_copies = _without_copies(matched, copies.rows, test)
         group = self._splitter.group(target)
         groups = None if group is None else group.numbers[test]
-        return TransferTest(scored, groups, n_copies, (*self._cache_caveats, *label_caveats, *copies.caveats))
+        learnt = partition.rows_for_transfer(trained)
+        shared_groups = shared_group_caveats(partition.rows, partition.plan.group, learnt, self._rows)
+        caveats = (*self._cache_caveats, *label_caveats, *copies.caveats, *shared_groups)
+        for caveat in set(shared_groups) - self._warned:
+            self._warned.add(caveat)
+            warn(caveat)
+        return TransferTest(scored, groups, n_copies, caveats)
 
     def _copies_of_training_rows(self, partition: Partition) -> LeftOut:
         """Return a mask of the test rows to leave out as copies of training rows, with caveats.

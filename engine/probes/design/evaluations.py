@@ -114,11 +114,7 @@ class _Planner:
         transfer_training = None
         exported = None
         if self._transfer_parts:
-            rows = self._train
-            if not partition.plan.is_asked_for:
-                # The user expects training on train alone, and the other datasets may hold altered copies of
-                # the test split.
-                rows = rows[rows < len(partition.rows.spans["train"])]
+            rows = partition.rows_for_transfer(self._target)
             problem = self._pose(rows, self._transfer_parts)
             transfer_training = _Training([problem], rows, problem)
             if partition.plan.is_asked_for:  # it has trained on all the rows

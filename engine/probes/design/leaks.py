@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from tunnelprobe.cache.reading import CachedSplit
-from tunnelprobe.data.groups import Grouping
+from tunnelprobe.data.groups import GroupEvidence, Grouping, number_groups
 from tunnelprobe.probes.design.rows import CachedRows
 from tunnelprobe.probes.design.sampling import Indices, Mask, first_equal
 from tunnelprobe.probes.design.targets import Target
@@ -236,6 +237,30 @@ def divided_rows(groups: Indices, sides: Indices) -> Mask:
     is_divided = np.zeros(n_groups, bool)
     is_divided[groups[sides != some_side[groups]]] = True
     return is_divided[groups]
+
+
+def shared_group_caveats(
+    rows: CachedRows, group: Grouping | None, trained: Indices, other: CachedRows
+) -> list[str]:
+    """Return a caveat if another dataset's test rows have groups that the `trained` rows have too.
+
+    Those rows are scored all the same, since a transfer often asks about the same things in other words.
+    """
+    if group is None or group.evidence == GroupEvidence.PATTERN or not other.has_column(group.name):
+        return []
+    (trained_column,) = rows.find_columns([group.name], "group")
+    (tested_column,) = other.find_columns([group.name], "group")
+    tested_cells = tested_column.cells.gather(other.spans["test"])
+    numbers = number_groups(pl.concat([trained_column.cells.gather(trained), tested_cells]))
+    is_shared = np.isin(numbers[len(trained) :], numbers[: len(trained)])
+    if is_shared.mean() <= TOLERATED_SHARE:
+        return []
+    example = tested_cells[int(is_shared.argmax())]
+    return [
+        f"{other.dataset.name}: {is_shared.sum():,} of the {len(is_shared):,} test rows have a "
+        f'"{group.name}" that the probes of {rows.dataset.name} train on, such as {example}. They are '
+        "scored, so the scores may not hold for new ones."
+    ]
 
 
 def groups_predict(groups: Indices, target: Target) -> bool:

@@ -83,6 +83,15 @@ class Partition:
         """Return the trainable rows whose target is known."""
         return np.flatnonzero(target.known[self.trainable])
 
+    def rows_for_transfer(self, target: Target) -> Indices:
+        """Return the rows that train the probe which is tested on other datasets.
+
+        They are all the labelled ones only if the user asked for folds. Otherwise the user expects training
+        on train alone, and the other datasets may hold altered copies of the test split.
+        """
+        rows = self.labelled_rows(target)
+        return rows if self.plan.is_asked_for else rows[rows < len(self.rows.spans["train"])]
+
     def count_units(self, target: Target) -> int:
         """Return into how many parts the rows for folds can be divided, keeping groups and copies whole."""
         return len(np.unique(self._units[self._is_tested_by_folds(target)]))

@@ -22,7 +22,7 @@ from tunnelprobe.probes.runtime import reading, results, scheduling
 from tunnelprobe.probes.solvers import adamw, batch, lbfgs, logistic
 from tunnelprobe.probes.solvers import objective as features
 
-SOLVERS = ["logistic", "ridge", "knn", "adamw"]
+SOLVERS = ["logistic", "ridge", "knn", "adamw", "mean-difference"]
 RESULTS = ["l2", "val_accuracy", "accuracy", "converged"]
 
 

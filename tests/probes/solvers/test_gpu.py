@@ -37,7 +37,7 @@ def gpu(simulated_gpu, cache):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("solver", ["logistic", "ridge", "knn", "adamw"])
+@pytest.mark.parametrize("solver", ["logistic", "ridge", "knn", "adamw", "mean-difference"])
 def test_a_gpu_gives_the_cpus_table(cache, solver):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".* are off")

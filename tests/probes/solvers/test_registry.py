@@ -11,7 +11,7 @@ def test_the_paper_protocol_means_adamw_and_euclidean_neighbours(tmp_path):
     assert fit(cache, protocol="paper", solver="knn")["settings"][0] == "metric=euclidean neighbors=1"
 
 
-@pytest.mark.parametrize("solver", ["logistic", "ridge", "knn", "adamw"])
+@pytest.mark.parametrize("solver", ["logistic", "ridge", "knn", "adamw", "mean-difference"])
 def test_torchs_default_type_changes_nothing(tmp_path, solver):
     cache = make_data().write(tmp_path / "c.zarr")
     expected = fit(cache, solver=solver).drop("seconds")
