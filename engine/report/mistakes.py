@@ -83,7 +83,7 @@ def _find_inputs(probe: ExaminedProbe, n_shown: int, sources: Mapping[str, Any])
     if tested.origin is None or "members" not in tested.origin:
         return find_inputs(tested.origin, digests, Whereabouts(dataset, probe.stores, sources.get(dataset)))
 
-    previews = {}
+    previews: dict[str, Preview] = {}
     remarks = []
     for member, origin in tested.origin["members"].items():  # of a union, each with a source of its own
         prefix = member + ID_SEPARATOR

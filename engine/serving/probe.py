@@ -107,7 +107,7 @@ class LinearProbe(nn.Linear):
             if len(weight) == 2:
                 weight = weight[1:]
                 names = names[1:]
-        lengths = weight.norm(dim=1, keepdim=True)
+        lengths: Tensor = weight.norm(dim=1, keepdim=True)
         flat = [name for name, length in zip(names, lengths[:, 0].tolist(), strict=True) if length == 0]
         if flat:
             where = "" if self.layer is None else f" at {self.layer}"

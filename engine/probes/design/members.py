@@ -21,7 +21,7 @@ from tunnelprobe.cache.reading import Cache
 from tunnelprobe.data.groups import merge_groups_with_copies, number_groups
 from tunnelprobe.errors import Flag, InputError, some_of
 from tunnelprobe.probes.design.rows import AlignedTable, CachedRows, Column
-from tunnelprobe.probes.design.sampling import Indices, first_equal
+from tunnelprobe.probes.design.sampling import Indices, Mask, first_equal
 from tunnelprobe.probes.design.targets import Target
 from tunnelprobe.probes.design.unions import (
     PLUS,
@@ -146,8 +146,8 @@ def check_members_agree(target: Target) -> None:
     raise InputError(Flag("datasets"), problem, *remedy, ".")
 
 
-def _classes_among(target: Target, rows: Indices) -> list[bool]:
+def _classes_among(target: Target, rows: Indices) -> Mask:
     """Return whether each of a target's classes, or labels, occurs in these rows."""
     values = target.values[:, rows]
     occurs = (values > 0).any(1) if target.task == "multilabel" else np.isin(range(target.n_classes), values)
-    return list(occurs)
+    return np.asarray(occurs)

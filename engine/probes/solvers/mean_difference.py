@@ -118,7 +118,7 @@ def _nearest_mean(sums: Tensor, counts: Tensor, scaling: Scaling) -> Affine:
 def _score_folds(batch: Batch, by_fold: Affine, folds: Indices) -> Columns:
     """Return the held-out columns, where each row is predicted by the means that lack its fold."""
     n_matrices, n_problems, _ = folds.shape
-    is_held_out = (folds >= 0).any((0, 1))
+    is_held_out = np.asarray((folds >= 0).any((0, 1)))
     blocks = []
     for indices in batch.block_indices("train"):
         held_out = indices[is_held_out[indices]]

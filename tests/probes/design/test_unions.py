@@ -331,7 +331,8 @@ def statements(tmp_path_factory):
         rows = []
         for city in range(60):
             subject = f"{WORDS[city % 10]} {WORDS[city // 10]}"
-            for place, label in zip(["coast", "bridge"], labels, strict=True):
+            places = ["coast", "bridge"] if city else ["bridge", "coast"]  # so that there are mistakes
+            for place, label in zip(places, labels, strict=True):
                 rows.append(
                     {"text": f"{subject} {verb} {place}", "label": label, "city": city, "town": city // 2}
                 )
@@ -353,7 +354,7 @@ def test_small_members_are_tested_whole_and_their_probe_is_served(statements, tm
     found = predict(table, texts, scores=True)
     margins = load_probe(table)(embed(path, texts, layer="layers.0")).detach()[:, 1]
     np.testing.assert_allclose(found["score_1"], margins, atol=1e-5)
-    assert found["prediction"].to_list() == ["1", "0"] * 60
+    assert found["prediction"].to_list() == ["1" if text.endswith("coast") else "0" for text in texts]
     assert found["confidence"].count() == 0
 
     write_report(tmp_path / "p.csv", tmp_path / "report.html", data={"told": folder / "told.csv"})
