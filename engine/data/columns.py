@@ -1,7 +1,8 @@
 """Reading a table's columns as text, and finding the column that an option names.
 
 Every column is kept as text, as a CSV file would have it, whatever format it came from. So one reader of
-labels (labels/reading.py) serves all formats. A list of labels becomes `a|b`, and an empty cell is null.
+labels (labels/reading.py) serves all formats. A list of labels becomes `a|b`, a chat becomes JSON, and an
+empty cell is null.
 """
 
 import json
@@ -15,14 +16,17 @@ from typing import Any
 import polars as pl
 
 from tunnelprobe.data.labels.lists import holds_lists
+from tunnelprobe.data.modalities import CHAT_KEYS
 from tunnelprobe.data.options import SourceOptions
-from tunnelprobe.errors import Flag, InputError
+from tunnelprobe.data.text_inputs import is_message, repaired
+from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.files import decode_text
 from tunnelprobe.tables.delimited import NO_HEADER_ADVICE
 from tunnelprobe.tables.reader import check_table_file, read_table, read_text_table
 from tunnelprobe.tables.schemas import column_key
 
 COLUMN_OPTIONS = ("input_column", "label_column", "group")  # the options whose value is a column's name
+FILE_COLUMNS = ("path", "file_name")  # the usual names of a column that names files
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 
@@ -33,28 +37,32 @@ _SAMPLE_SIZE = 1000  # so many distinct cells are looked at to tell whether they
 
 
 def read_cells(
-    path: Path, known: Sequence[str], *, texts: str | None = None, column_names: Sequence[str] = ()
+    path: Path, known: Sequence[str], *, texts: Sequence[str] = (), column_names: Sequence[str] = ()
 ) -> pl.DataFrame:
     """Return every column of a table as it was typed. A row that has the `known` names is the header.
 
-    `texts` names the column of a model's texts, and `column_names` the columns of a file with no header.
+    `texts` names the columns of a model's texts, and `column_names` those of a file with no header.
     """
     if path.suffix.lower() in JSON_SUFFIXES:
-        return as_text(read_table(_read_json(path), optional=known), texts)
+        return as_text(read_table(_read_json(path, texts), optional=known), texts)
     if path.suffix.lower() in PARQUET_SUFFIXES:
         return as_text(read_table(path, optional=known), texts)
     return read_text_table(path, known, texts=texts, column_names=column_names)
 
 
-def as_text(table: pl.DataFrame, texts: str | None = None) -> pl.DataFrame:
+def as_text(table: pl.DataFrame, texts: Sequence[str] = ()) -> pl.DataFrame:
     """Return typed columns as a CSV file would have them. Bytes are left out, as is nesting but label lists.
 
-    In the column that `texts` names, a list is the words of one text.
+    In the columns that `texts` names, a list is the words of one text, or the messages of a chat.
     """
-    text_column = find_column(table.columns, texts) if texts else None
+    text_columns = {find_column(table.columns, name) for name in texts}
+    chat_columns = _possible_chat_columns(table.columns, texts)
     columns = []
     for column in table:
-        if column.name == text_column:
+        if column.name in chat_columns and holds_objects(column.dtype):
+            chats = _chats_as_json(column.name, column.to_list())
+            column = column if chats is None else chats
+        if column.name in text_columns:
             column = _join_words(column)
         cells = _column_as_text(column)
         if cells is not None:
@@ -96,19 +104,67 @@ def header_advice(table: pl.DataFrame, path: Path) -> tuple[object, ...]:
     return ()
 
 
+def no_such_input_column(table: pl.DataFrame, input_column: str, path: Path) -> InputError:
+    """Return the error for a value of `input_column` that names neither a column nor a pair of texts."""
+    names = [name.strip() for name in input_column.split(",")]
+    missing = [name for name in names if not find_column(table.columns, name)]
+    if len(names) == 1:
+        problem = f"{path} has no such column. {suggest(input_column, table.columns)}"
+    elif missing:
+        problem = f'{path} has no column "{missing[0]}". {suggest(missing[0], table.columns)}'
+    else:
+        problem = "an input is in one column or, for a model of texts, in two. Name fewer."
+    return InputError(Flag("input_column"), f" {input_column}: {problem}", *header_advice(table, path))
+
+
+# Chats
+
+
+def _possible_chat_columns(columns: Sequence[str], texts: Sequence[str]) -> set[str | None]:
+    """Return the columns in which chats are kept. There are none unless a model reads `texts`."""
+    return {find_column(columns, name) for name in (*texts, *CHAT_KEYS)} if texts else set()
+
+
+def _chats_as_json(name: str, values: Sequence[Any]) -> pl.Series | None:
+    """Return a column's values as JSON, or None if none of them holds messages."""
+    if not any(map(_has_message, values)):
+        return None
+    cells = []
+    for value in values:
+        is_written = value is None or isinstance(value, str)
+        cell = value if is_written else json.dumps(value, ensure_ascii=False, default=str)
+        cells.append(cell and repaired(cell))
+    return pl.Series(name, cells, pl.String)
+
+
+def _has_message(value: Any) -> bool:
+    """Return whether a value is a message, or a list of objects, whose keys are checked as it is read."""
+    return is_message(value) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
+
+
+def holds_objects(dtype: pl.DataType) -> bool:
+    """Return whether a typed column has an object, or a list of them, in each cell."""
+    item_type = dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype
+    return isinstance(item_type, pl.Struct)
+
+
 # JSON
 
 
-def _read_json(path: Path) -> pl.DataFrame:
-    """Return the table in a JSON file, less its columns of nested objects."""
+def _read_json(path: Path, texts: Sequence[str]) -> pl.DataFrame:
+    """Return the table in a JSON file, less its columns of nested objects but those of chats."""
     check_table_file(path)
     rows = _parse_json_rows(decode_text(path.read_bytes(), path), path)
     if not any(rows) or not all(isinstance(row, dict) for row in rows):
         raise InputError(f"{path} holds no table. {_JSON_REMEDY}")
     names = dict.fromkeys(name for row in rows for name in row)
+    chat_columns = _possible_chat_columns(list(names), texts)
     columns = []
     for name in names:
-        column = _json_column(name, [row.get(name) for row in rows])
+        values = [row.get(name) for row in rows]
+        column = _chats_as_json(name, values) if name in chat_columns else None
+        if column is None:
+            column = _json_column(name, values)
         if column is not None:
             columns.append(column)
     table = pl.DataFrame(columns)
@@ -151,7 +207,7 @@ def _json_column(name: str, values: list[Any]) -> pl.Series | None:
     try:
         return pl.Series(name, cells, pl.String)
     except UnicodeEncodeError:
-        return pl.Series(name, [cell and _repaired(cell) for cell in cells], pl.String)
+        return pl.Series(name, [cell and repaired(cell) for cell in cells], pl.String)
 
 
 def _json_list_column(name: str, values: list[Any]) -> pl.Series | None:
@@ -168,12 +224,7 @@ def _json_list_column(name: str, values: list[Any]) -> pl.Series | None:
 
 
 def _as_strings(items: list[Any]) -> list[str]:
-    return [_repaired(str(item)) for item in items if item is not None]
-
-
-def _repaired(text: str) -> str:
-    """Return a text with "?" in place of any half of an emoji, which texts that were cut short may end in."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    return [repaired(str(item)) for item in items if item is not None]
 
 
 # Typed columns
@@ -199,7 +250,10 @@ def _join_words(column: pl.Series) -> pl.Series:
     if column.dtype.is_nested():
         raise InputError(
             f'The column "{column.name}" holds {column.dtype}. Give ',
-            *(Flag("input_column"), " a column of texts, or of lists of words."),
+            *(
+                Flag("input_column"),
+                " a column of texts, of lists of words, or of lists of messages with a role and a content.",
+            ),
         )
     return column
 

@@ -17,6 +17,7 @@ from PIL.Image import Image
 
 from tunnelprobe.data.containers import FileInputs
 from tunnelprobe.data.dataset import ListedRows, RawInputs, digest
+from tunnelprobe.data.text_inputs import TextInput, text_content
 
 _PIECE_BYTES = 1024
 _N_THREADS = 8  # which mostly wait for the disk
@@ -82,8 +83,8 @@ def _content_digest(inputs: RawInputs, index: int) -> bytes | None:
         raw = inputs.read(index)
     except OSError:
         return None
-    if isinstance(raw, str):
-        raw = raw.encode(errors="backslashreplace")
+    if isinstance(raw, TextInput):
+        raw = text_content(raw)
     if isinstance(raw, bytes):
         return digest(raw) if raw else None
     if isinstance(raw, Mapping):  # a clip's samples and their rate

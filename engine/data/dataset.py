@@ -20,12 +20,14 @@ import polars as pl
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from tunnelprobe.data.text_inputs import TextInput
 from tunnelprobe.files import fingerprint
 
 DIGEST_BYTES = 16
 
-# A file's content, a text, a clip's samples and rate, or an image's values in any type and axis order.
-RawInput = bytes | str | Mapping[str, Any] | NDArray[Any] | Image
+# A file's content, a text, a pair of texts, a chat, a clip's samples and rate, or an image's values in any
+# type and axis order.
+RawInput = bytes | TextInput | Mapping[str, Any] | NDArray[Any] | Image
 # Given an input, and its location for error messages, this returns the content that its digest covers.
 ContentReader = Callable[[RawInput, str], bytes | NDArray[Any]]
 # The record, in JSON values, of how a dataset's rows and splits were chosen.

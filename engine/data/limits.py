@@ -21,6 +21,17 @@ class UnreadableInputError(OSError):
     """One input cannot be used. The message is only the reason: the caller adds the input's name."""
 
 
+class UnsuitedInputError(UnreadableInputError):
+    """An undamaged input that the options do not suit.
+
+    `remedy` holds the parts of a sentence, with no full stop, that says which options would.
+    """
+
+    def __init__(self, reason: str, *remedy: object) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+
 def check_pixels(height: int, width: int, state: str = "it is") -> None:
     """Raise UnreadableInputError if an image is too large, or empty. `state` begins the message."""
     if height * width > MAX_PIXELS:

@@ -5,7 +5,7 @@ A `Modality` has only what is needed to list inputs and to name them in messages
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -21,6 +21,7 @@ class Modality:
     # The option that gives the model's tokenizer or feature extractor. It is None if there is no such object,
     # and the encoder can therefore be made again from its stored identity alone.
     processor_option: str | None = None
+    prefers_chats: bool = field(default=False, compare=False)  # to texts, where a source has both
 
     @property
     def nouns(self) -> str:
@@ -61,12 +62,17 @@ TEXT = Modality(
     other_files=r"/[0-9]+$",  # a mail folder names its messages by number
     processor_option="tokenizer",
 )
+# Texts that a chat template will render. They are the same modality, so this equals `TEXT`.
+CHAT = replace(TEXT, prefers_chats=True)
+CHAT_KEYS = ("messages", "conversations", "conversation")  # the usual names of a column of chats
 
 MODALITIES = {modality.name: modality for modality in (IMAGE, TEXT, SOUND)}
 
 
 def stored_modality(identity: Mapping[str, Any]) -> Modality:
     """Return the modality that an encoder's identity records. That of an image encoder names none."""
+    if "chat_template" in identity:
+        return CHAT
     return MODALITIES[identity.get("input", IMAGE.name)]
 
 

@@ -87,6 +87,25 @@ def _read_classes(given: Any) -> int | tuple[str, ...]:
     return classes
 
 
+def _read_input_column(given: Any) -> str:
+    """Return a column's name, or the two names of a pair as A,B. In Python or a study they may be a list."""
+    if isinstance(given, str):
+        return given
+    names = [TEXT.read(name) for name in given]
+    return ",".join(require(len(names) in (1, 2), names))
+
+
+def halves_of(input_column: str) -> list[tuple[str, str]]:
+    """Return each way to read a value as the two names A,B. There are several if a name holds a comma."""
+    commas = [position for position, character in enumerate(input_column) if character == ","]
+    return [(input_column[:comma].strip(), input_column[comma + 1 :].strip()) for comma in commas]
+
+
+INPUT_COLUMN = Option(
+    Kind("a column's name, or two for a pair of texts", "NAME|A,B", _read_input_column, plural=True),
+    "The column of a table that holds the inputs, or two that hold a pair of texts. "
+    "Default: path, text or messages.",
+)
 SIDE = whole(1, MAX_SIZE).named("PX")
 SIZE = Kind(f"a side of 1 to {MAX_SIZE:,} pixels, or height and width like 256x128", "PX|HxW", _read_size)
 _COLOUR = Kind("a colour, like white, #808080 or 255,0,0", "COLOUR", _read_colour, plural=True)
@@ -102,9 +121,7 @@ class SourceOptions(ProtocolOptions):
 
     heading = "Data"
 
-    input_column: Annotated[
-        str | None, Option(TEXT, "The column of a table that holds the inputs. Default: path or text.")
-    ] = None
+    input_column: Annotated[str | None, INPUT_COLUMN] = None
     label_column: Annotated[
         str | None, Option(TEXT, "The column of a table that holds the classes. Default: label.")
     ] = None
@@ -165,11 +182,16 @@ class SourceRequest(DataOptions):
     modality: Modality = IMAGE
 
     @property
-    def texts_column(self) -> str | None:
-        """The name of a table's column of texts, or None if the backbone does not read texts."""
+    def text_columns(self) -> tuple[str, ...]:
+        """The names that a table's columns of texts may have. A model of images or clips has none."""
         if self.modality != TEXT_MODALITY:
-            return None
-        return self.input_column or self.modality.keys[0]
+            return ()
+        if self.input_column is None:
+            return self.modality.keys
+        names = [self.input_column]
+        for halves in halves_of(self.input_column):
+            names += filter(None, halves)
+        return tuple(names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,7 +271,7 @@ class SequenceOptions(Options):
         Option(
             FLAG,
             "Render each text as a user's message, or each list of messages as a chat, with the tokenizer's "
-            "template.",
+            "template. A pair is a user's message and the assistant's answer.",
         ),
     ] = False
     feature_extractor: Annotated[

@@ -23,13 +23,15 @@ from tunnelprobe.backbones.running.forward import trial_features
 from tunnelprobe.backbones.tracing.axes import LAYOUTS
 from tunnelprobe.backbones.tracing.layers import plan_layers
 from tunnelprobe.backbones.tracing.plan import LayerPlan
+from tunnelprobe.cache.layout import Attributes
 from tunnelprobe.cache.reading import Cache, open_cache
 from tunnelprobe.cache.writing import differences
 from tunnelprobe.data.dataset import SourceSplit
 from tunnelprobe.data.encoders.batches import DecodedBatch
 from tunnelprobe.data.encoders.descriptions import describe_cut
 from tunnelprobe.data.encoders.images import ImageEncoder
-from tunnelprobe.data.modalities import Modality, stored_modality
+from tunnelprobe.data.encoders.pairs import for_pairs
+from tunnelprobe.data.modalities import TEXT, Modality, stored_modality
 from tunnelprobe.data.options import Size
 from tunnelprobe.data.sources.unlabelled import NewInputs, list_unlabelled
 from tunnelprobe.devices import resolve_device
@@ -70,15 +72,16 @@ def embed(
     """Return one layer's float32 features, inputs × features, ready for a probe from `load_probe`.
 
     `images` are files, folders (in sorted order), tables, texts, Pillow images, arrays or tensors, or a list
-    of any. `layer` may be A+B. The model, weights, preprocessing and pooling are the cache's. Give `model`,
-    `weights`, `tokenizer` or `feature_extractor` if it was live, or has moved. `dataset` matters only if
-    preprocessing differs by it.
+    of any. A list may also hold pairs of texts, and chats. `layer` may be A+B. The model, weights,
+    preprocessing, chat template and pooling are the cache's, as are the columns of a table of texts. Give
+    `model`, `weights`, `tokenizer` or `feature_extractor` if it was live, or has moved. `dataset` matters
+    only if preprocessing or those columns differ by it.
     """
     opened = open_cache(cache)
     torch_device = resolve_device(device)
     if batch_size is not None:
         batch_size = COUNT.check("batch_size", batch_size)
-    split = list_unlabelled(images, modality_of(opened), input_column=input_column, root=root)
+    split = list_new_inputs(opened, images, dataset=dataset, input_column=input_column, root=root)
     embedder = Embedder.of(
         opened,
         layer,
@@ -102,6 +105,25 @@ def embed(
 def modality_of(cache: Cache) -> Modality:
     """Return the kind of input that a cache's backbone reads."""
     return stored_modality(cache.settings.get("preprocessing", {}))
+
+
+def list_new_inputs(
+    cache: Cache, given: NewInputs, *, dataset: str | None, input_column: str | None, root: PathLike | None
+) -> SourceSplit:
+    """Return a row for each new input. A table of texts is read by the columns that the cache's were."""
+    modality = modality_of(cache)
+    usual_column = None
+    if modality == TEXT:
+        provenances = [attributes.get("provenance", {}) for attributes in _attributes_of(cache, dataset)]
+        recorded = {provenance.get("input_column") for provenance in provenances}
+        usual_column = recorded.pop() if len(recorded) == 1 else None
+    return list_unlabelled(given, modality, input_column=input_column, root=root, usual_column=usual_column)
+
+
+def _attributes_of(cache: Cache, dataset: str | None) -> list[Attributes]:
+    """Return the attributes of one dataset of a cache or, if none is named, of each."""
+    names = cache.datasets if dataset is None else [dataset]
+    return [cache.dataset(name).attributes for name in names]
 
 
 @dataclass(frozen=True)
@@ -132,6 +154,8 @@ class Embedder:
         backbone = _restore_backbone(cache, dataset, overrides)
         plan = _restore_plan(cache, backbone, layers)
         _check_computation(cache, backbone, plan)
+        if backbone.encoder.reads_tokens and _holds_pairs(cache, dataset):
+            backbone = replace(backbone, encoder=for_pairs(backbone.encoder))
         if not is_revision_0(cache.path):
             return cls(backbone, plan, cache.settings["precision"])
         check_new_inputs(cache.path, backbone, [])  # a fault may lie in the model, whatever the inputs
@@ -214,7 +238,12 @@ def _restore_backbone(cache: Cache, dataset: str | None, overrides: dict[str, An
     if modality.processor_option is None:  # the stored identity is all there is to the encoder
         encoder = _stored_encoder(cache, dataset)
         return replace(_load_with_same_weights(cache, encoder.options(), overrides), encoder=encoder)
-    input_options = {"modality": modality.name, "max_length": cache.settings["preprocessing"]["max_length"]}
+    stored = cache.settings["preprocessing"]
+    input_options = {
+        "modality": modality.name,
+        "max_length": stored["max_length"],
+        "chat_template": "chat_template" in stored,
+    }
     backbone = _load_with_same_weights(cache, input_options, overrides)
     _check_encoder(cache, backbone, modality.processor_option)
     return backbone
@@ -223,9 +252,8 @@ def _restore_backbone(cache: Cache, dataset: str | None, overrides: dict[str, An
 def _stored_encoder(cache: Cache, dataset: str | None) -> ImageEncoder:
     """Return the encoder of one dataset of a cache or, if none is named, the one that they all share."""
     encoders = set()
-    for name in cache.datasets if dataset is None else [dataset]:
-        identity = cache.dataset(name).attributes["settings"]["preprocessing"]
-        encoders.add(ImageEncoder.from_identity(identity))
+    for attributes in _attributes_of(cache, dataset):
+        encoders.add(ImageEncoder.from_identity(attributes["settings"]["preprocessing"]))
     if len(encoders) != 1:
         raise InputError(
             f"The datasets of {cache.path} differ in preprocessing, or there are none. Give ",
@@ -233,6 +261,16 @@ def _stored_encoder(cache: Cache, dataset: str | None) -> ImageEncoder:
             ".",
         )
     return encoders.pop()
+
+
+def _holds_pairs(cache: Cache, dataset: str | None) -> bool:
+    """Return whether one dataset of a cache is of pairs of texts or, if none is named, whether all are."""
+    are_pairs = {"pair" in found["settings"]["preprocessing"] for found in _attributes_of(cache, dataset)}
+    if len(are_pairs) > 1:
+        raise InputError(
+            f"{cache.path} has datasets of pairs, and of single texts. Give ", Flag("dataset"), "."
+        )
+    return any(are_pairs)
 
 
 def _check_encoder(cache: Cache, backbone: Backbone, processor_option: str) -> None:
@@ -244,6 +282,11 @@ def _check_encoder(cache: Cache, backbone: Backbone, processor_option: str) -> N
         raise InputError(
             f"{cache.path} was made with another {processor}. Give that one as ", Flag(processor_option), "."
         )
+    if found.get("chat_template") != stored.get("chat_template"):
+        raise InputError(
+            f"{cache.path} was made with another chat template than {backbone.spec} now has. Give ",
+            Flag("tokenizer"), " one with that template, or extract it again and fit its probes again.",
+        )  # fmt: skip
     changes = differences(stored, found)
     if changes:
         raise InputError(

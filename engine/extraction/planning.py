@@ -22,6 +22,7 @@ from tunnelprobe.cache.writing import Header, dataset_attributes
 from tunnelprobe.data.dataset import Selection, SourceDataset, SourceSplit, with_kind_from_name
 from tunnelprobe.data.encoders.batches import DecodedBatch
 from tunnelprobe.data.encoders.encoder import Encoder
+from tunnelprobe.data.encoders.pairs import for_rows_of
 from tunnelprobe.errors import noted_warnings
 from tunnelprobe.extraction.options import BackboneOptions, ExtractOptions
 from tunnelprobe.extraction.provenance import backbone_id_of, backbone_provenance, dataset_provenance
@@ -136,7 +137,8 @@ def encoder_for(
 ) -> Encoder:
     """Return a dataset's encoder: the backbone's own, unless a protocol prescribes another, as for CIFAR."""
     kind = with_kind_from_name(source, name).kind
-    return backbone.encoder.for_dataset(kind, options.conventions, family)
+    encoder = backbone.encoder.for_dataset(kind, options.conventions, family)
+    return for_rows_of(encoder, source.splits["train"])
 
 
 def recorded_selection(folder: Path) -> Selection | None:

@@ -82,18 +82,22 @@ def _with_absolute_path(spec: Any) -> str:
 def dataset_provenance(name: str, options: ExtractOptions, precision: str) -> dict[str, Any]:
     """Return the `source` and `flags` that extract a dataset again, and the `versions` of the libraries.
 
-    The flags are as they were typed, except that a half precision is named even if `auto` chose it.
+    The flags are as they were typed, except that a half precision is named even if `auto` chose it. Any
+    `input_column` is kept too, since new texts are looked for in the same columns.
     """
     if precision != "float32":
         options = replace(options, precision=precision)
     left_out = ["data", "cache", "overwrite"]
     if options.init_seed == options.seed:  # which is its default
         left_out.append("init_seed")
-    return {
+    provenance = {
         "source": word(options.data[name]),
         "flags": flags(options, left_out),
         "versions": versions(*_RECORDED_PACKAGES),
     }
+    if options.input_column is not None:
+        provenance["input_column"] = options.input_column
+    return provenance
 
 
 def signed_header(cache: Path, header: Header, signature: Signature, *, corrected: bool) -> Header:

@@ -25,10 +25,10 @@ from PIL import Image
 from tunnelprobe.data.containers import FileInputs
 from tunnelprobe.data.dataset import RawInput, SourceDataset, digest
 from tunnelprobe.data.encoders.images import ImageEncoder
-from tunnelprobe.data.encoders.texts import read_text
 from tunnelprobe.data.modalities import IMAGE, TEXT, stored_modality
 from tunnelprobe.data.options import DataOptions
 from tunnelprobe.data.sources.opening import reopen_dataset
+from tunnelprobe.data.text_inputs import Chat, TextInput, read_input, text_content, texts_in
 from tunnelprobe.errors import Flag, InputError, TunnelprobeError, TunnelprobeWarning
 from tunnelprobe.options.declaring import declared
 from tunnelprobe.probes.store.entries import Record
@@ -40,6 +40,7 @@ _LONGEST_SIDE = 160  # pixels
 _LONGEST_LOSSLESS_SIDE = 48  # a larger picture is saved as a JPEG
 _JPEG_QUALITY = 80
 _LONGEST_TEXT = 400  # characters
+_MOST_MESSAGES = 4  # of a chat, whose last ones are shown
 
 
 class Preview(NamedTuple):
@@ -257,16 +258,24 @@ def _stretched(pixels: NDArray[np.float32]) -> NDArray[np.uint8]:
 
 
 def _preview_text(preprocessing: Record, raw: RawInput, recorded_digest: bytes) -> Preview | None:
-    """Return the start of a text."""
-    if not isinstance(raw, bytes | str):
+    """Return the start of a text, of each text of a pair, or of each of a chat's last messages."""
+    if not isinstance(raw, bytes | TextInput):
         return None
-    content = raw if isinstance(raw, bytes) else raw.encode(errors="backslashreplace")
+    content = raw if isinstance(raw, bytes) else text_content(raw)
     if digest(content) != recorded_digest:
         return None
-    text = read_text(raw)
-    if isinstance(text, OSError):
+    given = read_input(raw)
+    if isinstance(given, OSError):
         return None
-    return Preview(text=text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…")
+    paragraphs = [
+        text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…" for text in texts_in(given)
+    ]
+    if isinstance(given, Chat):
+        roles = [message["role"] for message in given.messages]
+        paragraphs = [f"{role}: {text}" for role, text in zip(roles, paragraphs, strict=True)]
+    if len(paragraphs) > _MOST_MESSAGES:
+        paragraphs = ["…", *paragraphs[-_MOST_MESSAGES:]]
+    return Preview(text="\n\n".join(paragraphs))
 
 
 # By the name of the modality. A clip has no preview, and is shown by its name.

@@ -5,9 +5,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
 from tunnelprobe.cache.options import CACHE
+from tunnelprobe.data.options import INPUT_COLUMN
 from tunnelprobe.files import PathLike
 from tunnelprobe.options.declaring import DeviceOptions, Option, Options
-from tunnelprobe.options.kinds import ANY, COUNT, FLAG, PATH, SEED, TEXT, choice
+from tunnelprobe.options.kinds import ANY, COUNT, FLAG, PATH, SEED, choice
 
 _INPUTS = replace(ANY.named("INPUT..."), shell=list[str])
 _NAME = ANY.named("NAME")
@@ -81,7 +82,12 @@ class NewInputOptions(Options):
     heading = "Data"
 
     input_column: Annotated[
-        str | None, Option(TEXT, "The column of a table that holds the inputs. Default: path or text.")
+        str | None,
+        Option(
+            INPUT_COLUMN.kind,
+            "The column of a table that holds the inputs, or two that hold a pair of texts. Default: the "
+            "columns that the cache's texts were in, or else path, text or messages.",
+        ),
     ] = None
     root: Annotated[
         PathLike | None,

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from tunnelprobe.data.dataset import SourceSplit
 from tunnelprobe.data.encoders.batches import DecodedBatch
-from tunnelprobe.data.sources.unlabelled import as_items, list_unlabelled
+from tunnelprobe.data.sources.unlabelled import as_items
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import Flag, InputError, warn
-from tunnelprobe.extraction.embedding import Embedder, modality_of
+from tunnelprobe.extraction.embedding import Embedder, list_new_inputs
 from tunnelprobe.options.declaring import takes
 from tunnelprobe.probes.solvers.registry import SOLVERS
 from tunnelprobe.serving.choosing import ProbeRow, choose_row
@@ -44,7 +44,7 @@ class Predictor:
         embedder = Embedder.of(
             probe.cache,
             row["layer"],
-            dataset=row["dataset"] if row["dataset"] in probe.cache.datasets else None,
+            dataset=_dataset_in_cache(probe),
             model=options.model,
             weights=options.weights,
             tokenizer=options.tokenizer,
@@ -112,8 +112,13 @@ def predict(options: PredictOptions) -> pl.DataFrame:
     check_output(options.out, "predict", [options.probes, *items])
     probe = ListedProbe(choose_row(options), options)
     probe.check_not_from_arrays()
-    modality = modality_of(probe.cache)
-    split = list_unlabelled(items, modality, input_column=options.input_column, root=options.root)
+    split = list_new_inputs(
+        probe.cache,
+        items,
+        dataset=_dataset_in_cache(probe),
+        input_column=options.input_column,
+        root=options.root,
+    )
     if not len(split):
         raise InputError("There is nothing to label. Give files, folders or a table.")
     predictor = Predictor.of(probe, options)
@@ -128,6 +133,12 @@ def predict(options: PredictOptions) -> pl.DataFrame:
     if options.out is not None:
         write_table(table, options.out)
     return table
+
+
+def _dataset_in_cache(probe: ListedProbe) -> str | None:
+    """Return the probe's dataset, or the first of those in A+B, if the probe's cache has it."""
+    dataset: str = probe.row["dataset"]
+    return next((name for name in (dataset, *dataset.split("+")) if name in probe.cache.datasets), None)
 
 
 def _predict_readable(

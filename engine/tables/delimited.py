@@ -54,12 +54,12 @@ def read_delimited(
     path: Path,
     content: bytes,
     wanted: Sequence[str],
-    texts: str | None = None,
+    texts: Sequence[str] = (),
     column_names: Sequence[str] = (),
 ) -> tuple[pl.DataFrame, str]:
     """Return the table of text in a file's `content`, and its separator.
 
-    The `wanted` column names help to find the header. `texts` names a column whose quoted cells are kept
+    The `wanted` column names help to find the header. `texts` names columns whose quoted cells are kept
     exactly. `column_names` are those of a file that has no header.
     """
     if content.startswith(_BINARY_STARTS):
@@ -234,20 +234,19 @@ class _Cells:
     All columns go through Polars as one series, since a call costs more than a short column does.
     """
 
-    def __init__(self, path: Path, width: int, texts_column: int | None) -> None:
+    def __init__(self, path: Path, width: int, text_columns: Iterable[int]) -> None:
         self._path = path
         self._width = width
-        self._texts_column = texts_column
         self._n_rows = 0
         self._batches: list[pl.Series] = []
         self._pending: list[str] = []  # the cells of the latest rows, one row after another
-        self._texts: list[str | None] = []
+        self._texts: dict[int, list[str | None]] = {column: [] for column in text_columns}
 
     def add(self, cells: list[str], written: str) -> None:
         """Add a row of `width` cells, which stands in the file as `written`."""
-        if self._texts_column is not None:
-            self._texts.append(_exact_cell(cells[self._texts_column], written))
-            cells[self._texts_column] = ""
+        for column, texts in self._texts.items():
+            texts.append(_exact_cell(cells[column], written))
+            cells[column] = ""
         self._pending += cells
         self._n_rows += 1
         if len(self._pending) >= _BATCH_CELLS:
@@ -263,8 +262,8 @@ class _Cells:
         column = position // height
         by_column = by_row.to_frame().select(pl.first().gather(row * self._width + column)).to_series()
         columns = [by_column.slice(index * self._n_rows, self._n_rows) for index in range(self._width)]
-        if self._texts_column is not None:
-            columns[self._texts_column] = pl.Series(self._texts, dtype=pl.String)
+        for index, texts in self._texts.items():
+            columns[index] = pl.Series(texts, dtype=pl.String)
         return columns
 
     def _flush(self) -> None:
@@ -273,7 +272,7 @@ class _Cells:
         self._pending = []
 
 
-def _collect(path: Path, rows: Iterator[_Row], n_lines_above: int, texts: str | None) -> pl.DataFrame:
+def _collect(path: Path, rows: Iterator[_Row], n_lines_above: int, texts: Sequence[str]) -> pl.DataFrame:
     """Return the table of some rows, the first of which is the header."""
     line = 0
     try:
@@ -281,9 +280,9 @@ def _collect(path: Path, rows: Iterator[_Row], n_lines_above: int, texts: str | 
         check_shape(path, 0, len(header))
         names = _header_names(header)
         width = len(names)
-        texts_column = _index_of(texts, names)
-        only_texts = width == 1 and texts_column == 0  # there, a line that begins with # is a text
-        gathered = _Cells(path, width, texts_column)
+        text_columns = {index for name in texts if (index := _index_of(name, names)) is not None}
+        only_texts = width == 1 and 0 in text_columns  # there, a line that begins with # is a text
+        gathered = _Cells(path, width, text_columns)
         for row in rows:
             line = row.line
             if _is_comment(row) and not (only_texts and row.cells[0].startswith("#")):
@@ -310,10 +309,8 @@ def _header_names(header: list[str]) -> list[str]:
     return unescape_names(names)
 
 
-def _index_of(name: str | None, names: list[str]) -> int | None:
+def _index_of(name: str, names: list[str]) -> int | None:
     """Return the position of a column, in any spelling of its name, or None if it is absent."""
-    if name is None:
-        return None
     if name in names:
         return names.index(name)
     keys = list(map(column_key, names))

@@ -63,12 +63,12 @@ def read_table(
 
 
 def read_text_table(
-    path: Path, known: Sequence[str], *, texts: str | None = None, column_names: Sequence[str] = ()
+    path: Path, known: Sequence[str], *, texts: Sequence[str] = (), column_names: Sequence[str] = ()
 ) -> pl.DataFrame:
     """Return a CSV or TSV file with every column as text.
 
     Columns in `known` are optional, match in any case or spacing, and come back spelled as given. Quoted
-    cells of the column `texts` keep their outer spaces. `column_names` serve as the header if the first row
+    cells of the columns `texts` keep their outer spaces. `column_names` serve as the header if the first row
     holds none of them and none of `known`. Unless commas separate the cells, ambiguous numbers such as
     6,096 are rewritten plainly where the table shows what they mean.
     """

@@ -11,7 +11,7 @@ and an adapter of learned prompts, which adds tokens.
 import copy
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from tunnelprobe.backbones.loading.building import first_line
 from tunnelprobe.backbones.loading.sentence_models import SentenceModel
 from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.backbones.transformers_models import quiet
+from tunnelprobe.data.encoders.chats import ChatEncoder
 from tunnelprobe.data.encoders.sound import SoundEncoder
 from tunnelprobe.data.encoders.texts import TextEncoder, tokenizer_hash
 from tunnelprobe.errors import Flag, InputError
@@ -58,23 +59,31 @@ def text_encoder(
         )
 
     is_padded = getattr(_text_config(module), "model_type", None) in _TRAINED_PADDED
-    argument_names = _text_argument_names(tokenizer, module)
-    return TextEncoder(
-        tokenizer,
-        tokenizer_hash(tokenizer),
-        max_length,
-        names=("input_ids",) if is_padded else argument_names,
-        origins={"max_length": length_origin, "processor": tokenizer_origin},
-        prompt=sentence_model.prompt if sentence_model else "",
-        lower_case=sentence_model is not None and sentence_model.lower_case and _is_case_sensitive(tokenizer),
-        padded_to=n_positions if is_padded else None,
-    )
+    settings: dict[str, Any] = {
+        "processor": tokenizer,
+        "processor_hash": tokenizer_hash(tokenizer),
+        "max_length": max_length,
+        "names": ("input_ids",) if is_padded else _text_argument_names(tokenizer("a b"), module),
+        "pair_names": ("input_ids",) if is_padded else _text_argument_names(tokenizer("a", "b"), module),
+        "origins": {"max_length": length_origin, "processor": tokenizer_origin},
+        "padded_to": n_positions if is_padded else None,
+    }
+    if sentence_model is not None:
+        settings["prompt"] = sentence_model.prompt
+        settings["lower_case"] = sentence_model.lower_case and _is_case_sensitive(tokenizer)
+    if not options.chat_template:
+        return TextEncoder(**settings)
+    encoder = ChatEncoder(**settings, template=_chat_template(tokenizer, spec))
+    encoder.check_template(spec)
+    return encoder
 
 
 def sound_encoder(
     module: nn.Module, repositories: Sequence[str], options: ModelOptions, spec: str
 ) -> SoundEncoder:
     """Return the encoder for a model of clips. `repositories` are where its feature extractor may be."""
+    if options.chat_template:
+        raise InputError(Flag("chat_template"), f" is not for {spec}, which reads clips. Leave it out.")
     transformers = require("hf", spec)
     require("sound", spec)
     processor, extractor_origin = _load_processor(
@@ -220,11 +229,27 @@ def _default_token_limit(
     return min(limits, default=None)
 
 
-def _text_argument_names(tokenizer: Any, module: nn.Module) -> tuple[str, ...]:
-    """Return which of the tokenizer's outputs the model is given."""
+def _chat_template(tokenizer: Any, spec: str) -> str:
+    """Return the tokenizer's chat template or, if it has several, its default one."""
+    try:
+        return str(tokenizer.get_chat_template())
+    except ValueError as error:
+        lack = (
+            "has several chat templates, and no default"
+            if tokenizer.chat_template
+            else "has no chat template"
+        )
+        raise InputError(
+            Flag("chat_template"), f": the tokenizer of {spec} {lack}. Leave it out, use a model that was "
+            "tuned for chat, or give ", Flag("tokenizer"), " that of such a model.",
+        ) from error  # fmt: skip
+
+
+def _text_argument_names(tokenized: Mapping[str, Any], module: nn.Module) -> tuple[str, ...]:
+    """Return which of the tokenizer's outputs the model is given, from those for one text or one pair."""
     wanted = ["attention_mask"]
     # Token types are given only where they differ from the zeros that a model assumes.
-    if any(tokenizer("a b").get("token_type_ids", ())):
+    if any(tokenized.get("token_type_ids", ())):
         wanted.append("token_type_ids")
     parameters = inspect.signature(module.forward).parameters
     return ("input_ids", *(name for name in wanted if name in parameters))

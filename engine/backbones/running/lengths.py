@@ -26,6 +26,7 @@ from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.running.lanes import ParallelFunction
 from tunnelprobe.backbones.running.taps import FeatureFunction
 from tunnelprobe.data.encoders.encoder import Extent, Inputs
+from tunnelprobe.data.encoders.pairs import for_arguments_of
 from tunnelprobe.errors import Flag, InputError
 
 _BUDGET = {"cpu": 2048, "cuda": 32768}  # the most positions under way at once, padding included
@@ -61,6 +62,7 @@ class LengthBatcher:
         self._in_pairs = in_pairs
         if in_pairs is not None:  # it runs two batches at a time, so each has half of the budget
             self._budget //= 2
+        self._encoder = backbone.encoder  # whose examples the model is tried on
         self._longest_safe = 0  # padding up to this length is known to change nothing
         self._shortest_unsafe = math.inf
 
@@ -68,6 +70,7 @@ class LengthBatcher:
         inputs = self._on_device(inputs)
         if inputs.extents is None:
             return self._run(inputs)
+        self._encoder = for_arguments_of(self._encoder, inputs)
         while True:
             batches = self._plan_batches(inputs.extents)
             with suppress(torch.OutOfMemoryError):
@@ -162,7 +165,7 @@ class LengthBatcher:
     @cached_property
     def _takes_batches(self) -> bool:
         """Whether rows of one length have the same features in a batch as they have alone."""
-        example = self._backbone.encoder.example(2)
+        example = self._encoder.example(2)
         assert example.extents is not None
         shorter = example.extents[1]  # the first row is cut to the second one's length
         one_length = Inputs.of_sequences(example.arguments, example.names, (shorter, shorter))
@@ -171,7 +174,7 @@ class LengthBatcher:
     @cached_property
     def _takes_padding(self) -> bool:
         """Whether rows of different lengths have the same features in a batch as they have alone."""
-        if self._is_same_together_as_alone(self._backbone.encoder.example(3)):
+        if self._is_same_together_as_alone(self._encoder.example(3)):
             return True
         logger.info(
             "Padding changes the features of %s, so only %s of one length share a batch.",
@@ -214,7 +217,7 @@ class LengthBatcher:
 
     def _example_survives_padding(self, extent: Extent) -> bool:
         """Return whether the encoder's first example keeps its features when it is padded to this extent."""
-        encoder = self._backbone.encoder
+        encoder = self._encoder
         example_extents = encoder.example(1).extents
         assert example_extents is not None
         if extent.length <= example_extents[0].length:
@@ -229,7 +232,7 @@ class LengthBatcher:
     @cached_property
     def _unpadded_example(self) -> dict[str, Tensor]:
         """The features of the encoder's first example."""
-        return self._run_in_float32(self._on_device(self._backbone.encoder.example(1)))
+        return self._run_in_float32(self._on_device(self._encoder.example(1)))
 
 
 def _is_close(found: Tensor, expected: Tensor) -> bool:

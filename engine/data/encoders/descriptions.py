@@ -91,6 +91,9 @@ def _describe_sequences(stored: Mapping[str, Any], origins: Mapping[str, str]) -
     else:
         facts = {"input": nouns, "tokenizer": processor}
     facts["max length"] = _with_origin(_length_limit(stored), "max_length", origins)
+    if "chat_template" in stored:
+        date = f", told that the date is {stored['chat_date']}" if "chat_date" in stored else ""
+        facts["chat template"] = f"hash {stored['chat_template'][:_SHOWN_HASH_DIGITS]}{date}"
     if "prompt" in stored:
         facts["prompt"] = repr(stored["prompt"])
     if "padded_to" in stored:

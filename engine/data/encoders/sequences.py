@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tunnelprobe.data.dataset import RawInput, SourceSplit, digest
 from tunnelprobe.data.encoders.batches import DecodedBatch, loader_threads, read_ahead, spans_of
 from tunnelprobe.data.encoders.encoder import Extent, Inputs
+from tunnelprobe.data.limits import UnsuitedInputError
 from tunnelprobe.data.modalities import Modality
 from tunnelprobe.options.protocols import Conventions
 
@@ -147,8 +148,11 @@ class SequenceEncoder(ABC):
 
         readable: dict[int, EncodedRow] = {}
         skipped: dict[int, str] = {}
+        remedies: dict[int, tuple[object, ...]] = {}
         # `map` is lazy, so that the span's files are not all in memory at once.
         for row, result in zip(span, self.encode(map(read, span)), strict=True):
+            if isinstance(result, UnsuitedInputError):
+                remedies[row] = result.remedy
             if isinstance(result, OSError):
                 skipped[row] = result.strerror or str(result)
             else:
@@ -158,7 +162,7 @@ class SequenceEncoder(ABC):
             values=EncodedRows(list(readable.values())),
             digests=digests,
             skipped=skipped,
-            remedies={},
+            remedies=remedies,
             modality=self.modality,
             cut=frozenset(row for row, encoded in readable.items() if encoded.cut),
         )

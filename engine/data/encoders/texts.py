@@ -2,9 +2,12 @@
 
 A text's marks are the special tokens that the tokenizer puts before and after it, such as [CLS] and [SEP]. A
 text that already spells them out, as a rendered chat does, does not get them a second time.
+
+A pair is encoded as `tokenizer(first, second)` does it, and the longer of its texts is cut first.
 """
 
 import json
+import logging
 import textwrap
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +20,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from torch import Tensor
 
@@ -24,12 +28,14 @@ from tunnelprobe.data.dataset import RawInput, SourceSplit
 from tunnelprobe.data.encoders.batches import DecodedBatch
 from tunnelprobe.data.encoders.encoder import Extent, Inputs, OldFault, ProgramInterface
 from tunnelprobe.data.encoders.sequences import PICTURE_SIDE, EncodedRow, EncodedRows, SequenceEncoder
-from tunnelprobe.data.limits import MAX_CHARACTERS
+from tunnelprobe.data.limits import UnsuitedInputError
 from tunnelprobe.data.modalities import TEXT
-from tunnelprobe.errors import Flag, InputError, warn
-from tunnelprobe.files import decode_text, fingerprint
+from tunnelprobe.data.text_inputs import Chat, TextInput, TextPair, read_input, text_content, texts_in
+from tunnelprobe.errors import Flag, warn
+from tunnelprobe.files import fingerprint
 from tunnelprobe.fonts import plain_font
-from tunnelprobe.progress import without_notes
+
+logger = logging.getLogger(__name__)
 
 # The texts of a trial pass. They begin alike, which shows whether a first token sees those after it.
 _SAMPLE_TEXTS = (
@@ -50,13 +56,13 @@ _MAX_WINDOW_ROWS = 4096
 _N_MEASURED_TEXTS = 8  # from which a split's usual length is judged
 _BYTES_PER_TOKEN = 4  # roughly
 
-_MAX_BYTES_PER_CHARACTER = 4
 _MAX_UNKNOWN_SHARE = 0.2  # of a sample's tokens
-_PICTURE_TOKENS = 100
-_PICTURE_COLUMNS = 21
+PICTURE_TOKENS = 100
+PICTURE_COLUMNS = 21
+_QUOTED_CHARACTERS = 300  # of the input that a note shows
 
 # A tokenizer keeps the limit of its last call, and trial inputs are made while a thread reads ahead.
-_TOKENIZER_LOCK = threading.Lock()
+TOKENIZER_LOCK = threading.Lock()
 
 Tokens = dict[str, list[int]]  # the tokenizer's output for one text, by the name of the model's argument
 
@@ -71,18 +77,25 @@ class TextEncoder(SequenceEncoder):
     prompt: str = ""  # goes before each text
     lower_case: bool = False
     padded_to: int | None = None  # the length of every row, for a model that was trained on one length
+    paired: bool = False  # True if each input is a pair of texts; pairs.py makes that variant
+    pair_names: tuple[str, ...] = ()  # the `names` of that variant, which may add the token types
 
     # Facts about the inputs.
 
     def identity(self) -> dict[str, Any]:
         """Return all that decides the inputs, as JSON. A setting counts only if it is in use."""
-        settings = {"prompt": self.prompt, "lower_case": self.lower_case, "padded_to": self.padded_to}
+        settings = {
+            "prompt": self.prompt,
+            "lower_case": self.lower_case,
+            "padded_to": self.padded_to,
+            "pair": self.paired,
+        }
         return super().identity() | {name: value for name, value in settings.items() if value}
 
     @cached_property
     def marks(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before each text, and those that it puts after."""
-        with _TOKENIZER_LOCK:
+        with TOKENIZER_LOCK:
             marked = self.processor(_SAMPLE_TEXTS[1])["input_ids"]
             bare = self.processor(_SAMPLE_TEXTS[1], add_special_tokens=False)["input_ids"]
         for start in range(len(marked) - len(bare) + 1):
@@ -91,12 +104,22 @@ class TextEncoder(SequenceEncoder):
                 return marked[:start], marked[stop:]
         return [], []
 
+    @cached_property
+    def glues_pairs(self) -> bool:
+        """Whether the tokenizer would run the two texts of a pair together, as GPT-2's does."""
+        with TOKENIZER_LOCK:
+            return "shopis" in self.processor.decode(self.processor("the shop", "is shut")["input_ids"])
+
+    def content(self, raw: RawInput, where: str = "") -> bytes:
+        """Return the bytes that a row's digest covers: both texts of a pair, and all of a chat."""
+        return text_content(raw) if isinstance(raw, TextInput) else super().content(raw, where)
+
     @property
     def n_prompt_tokens(self) -> int:
         """How many tokens come before a text's own, start marks included. It is 0 with no prompt."""
         if not self.prompt:
             return 0
-        (tokens,) = self._tokenize([self._with_prompt("")], self.max_length)
+        (tokens,) = self._tokenize([self._prepared("")], self.max_length)
         _, end_marks = self.marks
         return len(tokens["input_ids"]) - len(end_marks)
 
@@ -129,35 +152,65 @@ class TextEncoder(SequenceEncoder):
 
     def encode(self, raws: Iterable[RawInput | OSError]) -> list[EncodedRow | OSError]:
         """Return each text encoded, or the error that says why it cannot be."""
-        n_special = self.processor.num_special_tokens_to_add()
         results: list[EncodedRow | OSError] = []
-        for chunk in _in_chunks(map(read_text, raws)):
-            readable = [text for text in chunk if isinstance(text, str)]
-            rows = iter(self._encode_texts(readable))
-            for text in chunk:
-                result = next(rows) if isinstance(text, str) else text
-                if isinstance(result, EncodedRow) and result.extent.real <= n_special:
-                    result = OSError("the tokenizer finds nothing in it")
-                results.append(result)
+        for chunk in _in_chunks(map(self._read, raws)):
+            rows = iter(self._encode_inputs([text for text in chunk if not isinstance(text, OSError)]))
+            results += [text if isinstance(text, OSError) else next(rows) for text in chunk]
         return results
 
-    def _encode_texts(self, texts: list[str]) -> list[EncodedRow]:
-        """Return the texts with their prompt, tokenized, and marked as `cut` if they were too long."""
-        texts = [self._with_prompt(text) for text in texts]
+    def _read(self, raw: RawInput | OSError) -> TextInput | OSError:
+        """Return an input, or the error that says why it cannot be read or is of another form than ours."""
+        given = read_input(raw)
+        if isinstance(given, Chat):
+            return UnsuitedInputError(
+                "it is a list of messages, which only a chat template can render",
+                *("To read chats, extract with ", Flag("chat_template")),
+            )
+        if isinstance(given, str) and self.paired:
+            return UnsuitedInputError(
+                "it is one text, and the dataset's inputs are pairs",
+                *(
+                    "Give a table's two columns as ",
+                    Flag("input_column"),
+                    " A,B or, in Python, [(a, b), ...]",
+                ),
+            )
+        if isinstance(given, TextPair) and not self.paired:
+            return UnsuitedInputError(
+                "it is a pair, and the dataset's inputs are single texts", "Give one text for each row"
+            )
+        return given
+
+    def _encode_inputs(self, inputs: Sequence[TextInput]) -> list[EncodedRow | OSError]:
+        """Return the inputs with their prompt, tokenized, and marked as `cut` if they were too long."""
+        texts = [self._prepared(given) for given in inputs]
         # The tokenizer does not say whether it cut a text, but one that fills a place more is too long.
         rows = self._rows_up_to(texts, self.max_length + 1)
         too_long = [position for position, row in enumerate(rows) if row.extent.length > self.max_length]
         cut_rows = self._rows_up_to([texts[position] for position in too_long], self.max_length)
         for position, row in zip(too_long, cut_rows, strict=True):
             rows[position] = replace(row, cut=True)
-        return [self._with_fixed_padding(row) for row in rows]
+        n_special = self.processor.num_special_tokens_to_add(pair=self.paired)
+        nothing = OSError("the tokenizer finds nothing in it")
+        return [self._with_fixed_padding(row) if row.extent.real > n_special else nothing for row in rows]
 
-    def _with_prompt(self, text: str) -> str:
-        """Return a text behind the prompt, all in lower case if the model wants that."""
-        text = self.prompt + text
-        return text.lower() if self.lower_case else text
+    def _prepared(self, given: TextInput) -> str | TextPair:
+        """Return a text or a pair behind the prompt, all in lower case if the model wants that.
 
-    def _rows_up_to(self, texts: list[str], limit: int) -> list[EncodedRow]:
+        A space goes between the texts of a pair, if neither they nor the tokenizer keep them apart.
+        """
+        texts = texts_in(given)
+        texts[0] = self.prompt + texts[0]
+        if self.lower_case:
+            texts = [text.lower() for text in texts]
+        if len(texts) == 1:
+            return texts[0]
+        first, second = texts
+        if self.glues_pairs and not first[-1].isspace() and not second[0].isspace():
+            second = f" {second}"
+        return TextPair(first, second)
+
+    def _rows_up_to(self, texts: Sequence[TextInput], limit: int) -> list[EncodedRow]:
         """Return the texts as rows of at most `limit` tokens, with no mark doubled."""
         start_marks, _ = self.marks
         tokenized = self._tokenize(texts, limit)
@@ -172,12 +225,14 @@ class TextEncoder(SequenceEncoder):
             tokenized[position] = tokens
         return [self._row_with_single_marks(tokens) for tokens in tokenized]
 
-    def _tokenize(self, texts: list[str], limit: int) -> list[Tokens]:
+    def _tokenize(self, texts: Sequence[TextInput], limit: int) -> list[Tokens]:
         """Return the tokenizer's own output for each text, cut at `limit` tokens."""
         if not texts:
             return []
-        with _TOKENIZER_LOCK:
-            output = self.processor(texts, truncation=True, max_length=limit, return_attention_mask=True)
+        with TOKENIZER_LOCK:
+            output = self.processor(
+                list(texts), truncation=True, max_length=limit, return_attention_mask=True
+            )
         columns = [output[name] for name in self.names]
         return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
@@ -200,10 +255,13 @@ class TextEncoder(SequenceEncoder):
     # Trying a model out.
 
     def samples(self, count: int) -> list[EncodedRow]:
-        """Return `count` short sentences, with no prompt."""
+        """Return `count` short sentences or pairs of them, with no prompt."""
         rows = []
         for text, length in zip(_SAMPLE_TEXTS, _SAMPLE_LENGTHS, strict=True):
-            (row,) = self._rows_up_to([text], min(length, self.max_length))
+            if self.paired:
+                (row,) = self._rows_up_to([TextPair(text, text)], min(2 * length, self.max_length))
+            else:
+                (row,) = self._rows_up_to([text], min(length, self.max_length))
             rows.append(self._with_fixed_padding(row))
         return list(islice(cycle(rows), count))
 
@@ -217,11 +275,18 @@ class TextEncoder(SequenceEncoder):
     # Checking a dataset.
 
     def inspect(self, name: str, split: SourceSplit, sample: Iterable[DecodedBatch]) -> None:
-        """Warn if the tokenizer does not know many of a sample's tokens."""
+        """Warn if the tokenizer does not know many of a sample's tokens. Show how a pair or a chat is read.
+
+        Raise InputError if the options suit none of the sample, as when chats have no template.
+        """
         ids = []
         for batch in sample:
+            if batch.remedies and not len(batch.rows):
+                raise batch.unreadable_error(split, min(batch.remedies))
             for row in batch.values:
                 ids.append(row.arguments["input_ids"][: row.extent.real])
+        if ids and (self.paired or self.modality.prefers_chats):
+            logger.info("%s: the model reads a row as %r", name, _abridged(self._spelled(min(ids, key=len))))
         unknown_id = self.processor.unk_token_id
         if not ids or unknown_id == self.processor.eos_token_id:  # GPT-2 has one token for both
             return
@@ -234,25 +299,33 @@ class TextEncoder(SequenceEncoder):
 
     def picture(self, values: EncodedRow) -> Image.Image:
         """Return a picture of the start of a text, as its tokens spell it."""
-        ids = values.arguments["input_ids"][: min(_PICTURE_TOKENS, values.extent.real)]
-        text = textwrap.fill(self.processor.decode(ids), _PICTURE_COLUMNS)
+        text = "\n".join(self._pictured_lines(values.arguments["input_ids"][: values.extent.real]))
         picture = Image.new("RGB", (PICTURE_SIDE, PICTURE_SIDE), "white")
         ImageDraw.Draw(picture).multiline_text((3, 2), text, "black", plain_font(10), spacing=2)
         return picture
 
+    def _pictured_lines(self, ids: NDArray[Any]) -> list[str]:
+        """Return the lines that a picture shows of a row with these ids."""
+        return textwrap.wrap(self._spelled(ids[:PICTURE_TOKENS]), PICTURE_COLUMNS)
+
+    def _spelled(self, ids: NDArray[Any]) -> str:
+        """Return the text that some ids spell, special tokens included."""
+        with TOKENIZER_LOCK:
+            return str(self.processor.decode(ids))
+
     def is_longer_than(self, limit: int, raw: RawInput) -> bool:
         """Return whether a text would be cut if `max_length` were `limit`."""
-        text = read_text(raw)
+        text = self._read(raw)
         if isinstance(text, OSError):
             return False
-        most_tokens = 2 * len(text.encode()) + 8  # a generous bound, which spares short texts the tokenizer
+        most_tokens = 2 * len(text_content(text)) + 8  # a generous bound, which spares the tokenizer
         return most_tokens >= limit and super().is_longer_than(limit, text)
 
     def old_faults(self) -> list[OldFault]:
         """Return the way in which revision 0 misread texts, if this tokenizer adds any marks."""
 
         def affects(raw: RawInput) -> bool:
-            text = read_text(raw)
+            text = read_input(raw)
             return isinstance(text, str) and self.has_own_marks(text)
 
         if not any(self.marks):
@@ -300,7 +373,8 @@ class TextEncoder(SequenceEncoder):
     def _trial_rows(self, count: int) -> tuple[EncodedRows, tuple[Tensor, ...]]:
         """Return texts of very different lengths, both as `decode` gives them and as program arguments."""
         texts = list(islice(cycle(_EXPORT_TRIAL_TEXTS), count))
-        rows = EncodedRows(self._encode_texts(texts))
+        results = self._encode_inputs([TextPair(text, "the") if self.paired else text for text in texts])
+        rows = EncodedRows([row for row in results if isinstance(row, EncodedRow)])
         by_name = dict(zip(self.names, self.collate([rows]).arguments, strict=True))
         lengths = torch.tensor([row.extent.real for row in rows])
         positions = torch.arange(by_name["input_ids"].shape[1])
@@ -309,33 +383,56 @@ class TextEncoder(SequenceEncoder):
 
     def _preparation(self, pad_id: int) -> dict[str, Any]:
         """Return how a program's user prepares a text, as steps in words and as settings."""
-        steps = []
-        if self.prompt:
-            steps.append(f"Put the prompt {self.prompt!r} before each text.")
-        if self.lower_case:
-            steps.append("Turn the whole into lower case.")
         length = "" if self.padded_to is None else f", to {self.padded_to} tokens"
-        steps += [
-            f"Tokenise with the model's tokenizer ({self.origins['processor']}), adding its special tokens "
-            "unless the text already holds them.",
-            f"Cut each text to {self.max_length} tokens, on the {self.processor.truncation_side}.",
+        steps = [
+            *self._tokenizing_steps(),
             f"Pad on the right with the id {pad_id}{length}. The mask is 1 at real tokens and 0 at padding.",
         ]
         if self.processor.is_fast:
-            steps.append("tokenizer.json tokenises, cuts and pads in this way, in the library tokenizers.")
+            steps.append(self._tokenizer_step())
         preparation = {"steps": steps, "max_length": self.max_length, "pad_id": pad_id}
         if self.prompt:
             preparation["prompt"] = self.prompt
         return preparation
 
+    def _tokenizing_steps(self) -> list[str]:
+        """Return how a program's user turns a text or a pair into ids, in words."""
+        noun = "pair" if self.paired else "text"
+        steps = []
+        if self.prompt:
+            steps.append(f"Put the prompt {self.prompt!r} before each {noun}.")
+        if self.lower_case:
+            steps.append("Turn the whole into lower case.")
+        if self.paired and self.glues_pairs:
+            steps.append(
+                "Put a space before a pair's second text, unless there is white space between the two."
+            )
+        if self.paired:
+            steps.append("Give the tokenizer a pair's two texts together. It cuts the longer one first.")
+        return [
+            *steps,
+            f"Tokenise with the model's tokenizer ({self.origins['processor']}), adding its special tokens "
+            "unless the text already holds them.",
+            f"Cut each {noun} to {self.max_length} tokens, on the {self.processor.truncation_side}.",
+        ]
+
+    def _tokenizer_step(self) -> str:
+        """Return what a program's user is told of the file tokenizer.json."""
+        return "tokenizer.json tokenises, cuts and pads in this way, in the library tokenizers."
+
     def _tokenizer_json(self, pad_id: int) -> str:
         """Return the tokenizer as a file for the library `tokenizers`, set to cut and pad as we do."""
-        tokenizer = deepcopy(self.processor.backend_tokenizer)
-        tokenizer.enable_truncation(self.max_length, direction=self.processor.truncation_side)
+        tokenizer = self._backend_tokenizer()
         tokenizer.enable_padding(
             direction="right", pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id), length=self.padded_to
         )
         return str(tokenizer.to_str())
+
+    def _backend_tokenizer(self) -> Any:
+        """Return a copy of the tokenizer from the library `tokenizers`, set to cut as we do."""
+        tokenizer = deepcopy(self.processor.backend_tokenizer)
+        tokenizer.enable_truncation(self.max_length, direction=self.processor.truncation_side)
+        return tokenizer
 
 
 def tokenizer_hash(tokenizer: Any) -> str:
@@ -348,33 +445,7 @@ def tokenizer_hash(tokenizer: Any) -> str:
     return fingerprint([stated_rules, vocabulary, sample_ids, tokenizer.truncation_side])
 
 
-def read_text(raw: RawInput | OSError) -> str | OSError:
-    """Return an input as a text, or the error that says why it is none. An error is passed on.
-
-    A file loses the space around its text, as an unquoted cell of a CSV file does. A string stays exact.
-    """
-    if isinstance(raw, OSError):
-        return raw
-    too_long = OSError(f"it is over the limit of {MAX_CHARACTERS:,} characters")
-    if isinstance(raw, bytes):
-        if len(raw) > _MAX_BYTES_PER_CHARACTER * (MAX_CHARACTERS + 1):
-            return too_long
-        try:
-            with without_notes():
-                raw = decode_text(raw, "it").strip()
-        except InputError:
-            return OSError("it is not text in UTF-8, UTF-16 or Windows-1252")
-        if "\0" in raw:
-            return OSError("it holds binary data, and no text")
-    assert isinstance(raw, str)
-    if len(raw) > MAX_CHARACTERS:
-        return too_long
-    if not raw.strip():
-        return OSError("it is empty")
-    return raw.encode(errors="replace").decode()  # a tokenizer fails on a lone surrogate
-
-
-def _in_chunks(texts: Iterable[str | OSError]) -> Iterator[Sequence[str | OSError]]:
+def _in_chunks(texts: Iterable[TextInput | OSError]) -> Iterator[Sequence[TextInput | OSError]]:
     """Yield the texts in chunks of a bounded number of characters.
 
     A tokenizer holds all of a text's tokens before it cuts them, so long texts must go a few at a time.
@@ -383,13 +454,19 @@ def _in_chunks(texts: Iterable[str | OSError]) -> Iterator[Sequence[str | OSErro
     n_characters = 0
     for text in texts:
         chunk.append(text)
-        if isinstance(text, str):
-            n_characters += len(text)
+        if not isinstance(text, OSError):
+            n_characters += sum(map(len, texts_in(text)))
         if n_characters > _WINDOW_CHARACTERS:
             yield chunk
             chunk = []
             n_characters = 0
     yield chunk
+
+
+def _abridged(text: str) -> str:
+    """Return a text, less its middle if it is long."""
+    half = _QUOTED_CHARACTERS // 2
+    return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:half]} … {text[-half:]}"
 
 
 def _starts_twice(ids: list[int], marks: list[int]) -> bool:

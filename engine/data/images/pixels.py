@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tunnelprobe.data.limits import UnreadableInputError
+from tunnelprobe.data.limits import UnsuitedInputError
 from tunnelprobe.errors import Flag, InputError
 
 Pixels = NDArray[np.uint8]  # height × width, or height × width × channels
@@ -17,15 +17,8 @@ Pixels = NDArray[np.uint8]  # height × width, or height × width × channels
 _USUAL_BAND_COUNTS = (1, 2, 3, 4)  # grey or RGB, each with or without alpha
 
 
-class UnsuitedImageError(UnreadableInputError):
-    """An undamaged image that the options do not suit.
-
-    `remedy` holds the parts of a sentence, with no full stop, that says which options would.
-    """
-
-    def __init__(self, reason: str, *remedy: object) -> None:
-        super().__init__(reason)
-        self.remedy = remedy
+class UnsuitedImageError(UnsuitedInputError):
+    """An undamaged image that the options do not suit."""
 
     @classmethod
     def of_scale(cls, white: float) -> "UnsuitedImageError":

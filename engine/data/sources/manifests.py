@@ -1,49 +1,53 @@
 """Manifests: tables with a row for each input, and columns for its label, its split and anything else.
 
-The input is either a file that a cell names (paths.py finds it), or a text that is in the cell itself.
+The input is either a file that a cell names (paths.py finds it), or is in the cells themselves
+(text_columns.py reads it).
 """
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 
 from tunnelprobe.data.columns import (
+    FILE_COLUMNS,
     JSON_SUFFIXES,
     PARQUET_SUFFIXES,
     find_column,
-    header_advice,
     named_columns,
+    no_such_input_column,
     read_cells,
 )
 from tunnelprobe.data.containers import FileInputs, numbered_rows
-from tunnelprobe.data.dataset import ListedRows, Listing, RawInput
+from tunnelprobe.data.dataset import ListedRows, Listing
 from tunnelprobe.data.labels.cells import NO_LABEL, labels_of_table
 from tunnelprobe.data.labels.spellings import words_of
-from tunnelprobe.data.modalities import MODALITIES, TEXT, describe_mismatch
+from tunnelprobe.data.modalities import CHAT_KEYS, TEXT, describe_mismatch
 from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.sources.file_lists import read_file_list
 from tunnelprobe.data.sources.folders import folder_of
 from tunnelprobe.data.sources.given_splits import split_by_columns, split_of_file
 from tunnelprobe.data.sources.masks import MASK_WORDS
 from tunnelprobe.data.sources.paths import FileFinder
-from tunnelprobe.errors import Flag, InputError, some_of, suggest
-from tunnelprobe.files import fingerprint, printable
+from tunnelprobe.data.sources.text_columns import (
+    TableTexts,
+    TextColumns,
+    find_text_columns,
+    is_column_of_chats,
+)
+from tunnelprobe.errors import Flag, InputError, some_of
 from tunnelprobe.options.parsing import as_names
 from tunnelprobe.progress import without_notes
 
 logger = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, *PARQUET_SUFFIXES)
-TEXT_SAMPLE_ROWS = 100  # so many cells are looked at to tell texts from the names of files
 
-_FILE_COLUMNS = ("path", "file_name")
 _FILE_SAMPLE_ROWS = 1000  # so many cells are looked at to tell whether a column names files
-_SHARE_OF_FILE_NAMES = 0.9  # a column with more than this share of file names holds no texts
 
 
 def list_manifest(path: Path, options: SourceRequest, folder_finder: FileFinder | None = None) -> Listing:
@@ -61,9 +65,9 @@ def list_manifest(path: Path, options: SourceRequest, folder_finder: FileFinder 
         table_name = path.absolute().relative_to(folder_finder.root).as_posix()
         unread_split = None
 
-    text_column = find_text_column(table, path, options) if options.modality == TEXT else None
-    if text_column:
-        listing = _list_texts(table, text_column, path, table_name, options)
+    text_columns = find_text_columns(table, path, options) if options.modality == TEXT else None
+    if text_columns:
+        listing = _list_texts(table, text_columns, path, table_name, options)
         return replace(listing, unread_split=listing.unread_split or unread_split)
 
     named = named_columns(table.columns, options)
@@ -100,19 +104,22 @@ def list_manifest(path: Path, options: SourceRequest, folder_finder: FileFinder 
 
 def read_manifest(path: Path, options: SourceRequest, finders: list[FileFinder]) -> pl.DataFrame:
     """Return a table's cells as text. A file with no column of inputs is tried as a list with no header."""
-    text_columns = [options.texts_column] if options.texts_column else []
+    text_columns = options.text_columns
+    chat_columns = CHAT_KEYS if options.modality.prefers_chats else ()
     failure = None
     try:
         table = read_cells(
             path,
-            (*_FILE_COLUMNS, "label", "split", *text_columns),
-            texts=options.texts_column,
+            (*FILE_COLUMNS, "label", "split", *text_columns, *chat_columns),
+            texts=text_columns,
             column_names=as_names(options.column_names),
         )
     except InputError as error:
         failure = error
         table = pl.DataFrame()
-    input_column = find_column(table.columns, options.input_column, *_FILE_COLUMNS, *text_columns)
+    input_column = find_column(
+        table.columns, options.input_column, *FILE_COLUMNS, *text_columns, *chat_columns
+    )
     if not input_column and not options.column_names:
         for finder in finders:
             file_list = read_file_list(path, table.columns, finder)
@@ -127,11 +134,6 @@ def stripped_cells(column: pl.Series) -> list[str]:
     return column.str.strip_chars().fill_null("").to_list()
 
 
-def _no_such_input_column(table: pl.DataFrame, name: str, path: Path) -> InputError:
-    problem = f" {name}: {path} has no such column. {suggest(name, table.columns)}"
-    return InputError(Flag("input_column"), problem, *header_advice(table, path))
-
-
 # Tables of files
 
 
@@ -143,7 +145,7 @@ def find_file_column(
     That is the `given` column, or one with a usual name, or else the only one whose cells name files.
     If the option `root` is set, the first of `finders` is for that folder.
     """
-    named_column = given or find_column(table.columns, *_FILE_COLUMNS)
+    named_column = given or find_column(table.columns, *FILE_COLUMNS)
     samples = _sample_candidate_columns(table, named_column)
     # The option `root` is tried in both ways before any other folder is. Paths are tried before ids.
     stages = [finders] if options.root is None else [finders[:1], finders[1:]]
@@ -169,7 +171,7 @@ def find_file_column(
             *remedy,
         )
     if options.input_column:
-        raise _no_such_input_column(table, options.input_column, path)
+        raise no_such_input_column(table, options.input_column, path)
     other_modality = describe_mismatch(filter(None, table.row(0)), options.modality)
     if find_column(table.columns, *TEXT.keys):
         other_modality = f"It has texts, and the model reads {options.modality.nouns}. "
@@ -284,79 +286,23 @@ def _note_split_folders(files: list[str]) -> str | None:
 # Tables of texts
 
 
-@dataclass(frozen=True, eq=False)
-class TableTexts:
-    """The `RawInputs` for texts that are the cells of a table's column."""
-
-    path: Path
-    cells: pl.Series
-
-    def read(self, index: int) -> RawInput:
-        return self.cells[index] or ""
-
-    def locate(self, index: int) -> str:
-        return f"data row {index + 1} of {printable(self.path)}"
-
-    def sizes(self, indices: Sequence[int]) -> list[int]:
-        return self.cells.str.len_bytes().gather(list(indices)).fill_null(0).to_list()
-
-    def stamp(self, indices: Sequence[int]) -> str:
-        return fingerprint(self.cells.gather(list(indices)).to_list())
-
-
-def find_text_column(table: pl.DataFrame, path: Path, options: SourceRequest) -> str | None:
-    """Return the column that holds the texts themselves, or None if the table names files of them.
-
-    The first `TEXT_SAMPLE_ROWS` rows of the table are enough.
-    """
-    column = find_column(table.columns, options.input_column, *TEXT.keys, *_FILE_COLUMNS)
-    if column is None:
-        raise _no_text_column(table, path, options)
-    cells = table[column].drop_nulls().head(TEXT_SAMPLE_ROWS).str.strip_chars().to_list()
-    files = list(filter(_is_file_name, cells))
-    # The names of files, taken for texts, would give their labels away. URLs may well be the texts.
-    if len(files) > _SHARE_OF_FILE_NAMES * len(cells) and not any("://" in file for file in files):
-        if other_modality := describe_mismatch(files, TEXT):
-            raise InputError(
-                f"{path}: the column {column} holds no texts. {other_modality}Give a model for them."
-            )
-        return None
-    is_named_for_texts = column == find_column(table.columns, options.input_column, *TEXT.keys)
-    return column if is_named_for_texts else None
-
-
-def _is_file_name(cell: str) -> bool:
-    return any(modality.names_file(cell) for modality in MODALITIES.values())
-
-
-def _no_text_column(table: pl.DataFrame, path: Path, options: SourceRequest) -> InputError:
-    """Return the error for a table that has no column of texts, with its likeliest cause."""
-    if options.input_column is not None:
-        return _no_such_input_column(table, options.input_column, path)
-    other_modality = describe_mismatch(filter(None, table.row(0)), TEXT) if table.height else ""
-    advice = header_advice(table, path)
-    if advice and not other_modality:
-        first_row = some_of([name[:40] for name in table.columns], 4)
-        return InputError(f"{path} has no column text, and seems to have no header: {first_row}.", *advice)
-    return InputError(
-        f"{path} has no column text. {other_modality}Give ",
-        *(Flag("input_column"), f" the one of {some_of(table.columns)} that holds the texts."),
-    )
-
-
 def _list_texts(
-    table: pl.DataFrame, text_column: str, path: Path, id_prefix: str, options: SourceRequest
+    table: pl.DataFrame, columns: TextColumns, path: Path, id_prefix: str, options: SourceRequest
 ) -> Listing:
-    """List a table of texts. The texts are not among the columns that are kept with the rows."""
+    """List a table of texts. Neither they nor any chats are among the columns that are kept with the rows."""
     named = named_columns(table.columns, options)
     label_column = named.get("label_column") or find_column(table.columns, "label")
-    if label_column == text_column:
+    if label_column in columns.names:
         raise InputError(
             Flag("label_column"), f" {label_column} is the column of texts. Name that of their classes."
         )
-    kept = pl.DataFrame([column for column in table if column.name != text_column])
-    texts = TableTexts(path, table[text_column])
+    others = [column for column in table if column.name not in columns.names]
+    kept = pl.DataFrame([column for column in others if not is_column_of_chats(column, options)])
+    texts = TableTexts(path, table, columns)
     labels = labels_of_table(table, label_column)
     rows = numbered_rows(texts, id_prefix, labels, kept if kept.width else None, path.name)
     listing = split_by_columns("manifest", rows, path, [label_column])
-    return replace(listing, label_column=label_column, used_options=frozenset(named))
+    used_options = set(named)
+    if len(columns.names) > 1:
+        used_options.add("input_column")
+    return replace(listing, label_column=label_column, used_options=frozenset(used_options))

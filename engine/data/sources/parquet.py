@@ -15,7 +15,7 @@ from typing import Any
 
 import polars as pl
 
-from tunnelprobe.data.columns import as_text, find_column, named_columns
+from tunnelprobe.data.columns import as_text, find_column, holds_objects, named_columns
 from tunnelprobe.data.containers import damaged, numbered_rows, stamp_files
 from tunnelprobe.data.dataset import Listing, RawInput
 from tunnelprobe.data.labels.cells import NO_LABEL, labels_of_array
@@ -23,8 +23,9 @@ from tunnelprobe.data.limits import UnreadableInputError
 from tunnelprobe.data.modalities import TEXT, Modality
 from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.sources.given_splits import split_by_columns, split_named_in
-from tunnelprobe.data.sources.manifests import TEXT_SAMPLE_ROWS, find_text_column
+from tunnelprobe.data.sources.text_columns import TEXT_SAMPLE_ROWS, TextColumns, find_text_columns
 from tunnelprobe.errors import Flag, InputError, some_of
+from tunnelprobe.files import fingerprint
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 _UNLABELLED = -1  # Hugging Face's class number for a row with no label
@@ -32,26 +33,33 @@ _LIST_SAMPLE_ROWS = 100  # so many lists of floats are looked at to tell labels 
 _BLOCK_BYTES = 16_000_000
 _BLOCKS_KEPT = 6
 
-# The blocks that were used last, oldest first, by (path, the file's stamp, first row). All files share them,
-# so that memory does not grow with the number of shards.
-_blocks: dict[tuple[Path, str, int], pl.Series] = {}
+# The blocks that were used last, oldest first, by (path, the file's stamp, columns, first row). All files
+# share them, so that memory does not grow with the number of shards.
+_blocks: dict[tuple[Path, str, tuple[str, ...], int], pl.Series] = {}
 _blocks_lock = threading.Lock()
 
 
 class ParquetInputs:
-    """The `RawInputs` for a column of files, clips or texts in a Parquet file."""
+    """The `RawInputs` for a column of files or clips in a Parquet file. `column` reads it."""
 
-    def __init__(self, path: Path, column: pl.Expr, n_rows: int) -> None:
+    def __init__(self, path: Path, names: tuple[str, ...], column: pl.Expr, n_rows: int) -> None:
+        self.names = names  # of the columns that are read
         self._path = path.absolute()
         self._column = column
         self._file_bytes = path.stat().st_size
         self._block_rows = max(1, n_rows * _BLOCK_BYTES // self._file_bytes)
 
     def read(self, index: int) -> RawInput:
+        cell: RawInput | None = self._cell(index)
+        if cell is None:
+            raise UnreadableInputError("its cell is empty")
+        return cell
+
+    def _cell(self, index: int) -> Any:
         """Return one cell of the column, from the block of rows that holds it."""
         row_in_block = index % self._block_rows
         first_row = index - row_in_block
-        key = (self._path, self.stamp([index]), first_row)
+        key = (self._path, stamp_files([self._path]), self.names, first_row)
         with _blocks_lock:
             block = _blocks.pop(key, None)
             if block is None:
@@ -60,10 +68,7 @@ class ParquetInputs:
             if len(_blocks) > _BLOCKS_KEPT:
                 oldest = next(iter(_blocks))
                 del _blocks[oldest]
-            cell: RawInput | None = block[row_in_block]
-        if cell is None:
-            raise UnreadableInputError("its cell is empty")
-        return cell
+            return block[row_in_block]
 
     def _read_block(self, first_row: int) -> pl.Series:
         with _scan(self._path) as scan:
@@ -79,20 +84,36 @@ class ParquetInputs:
         return stamp_files([self._path])
 
 
+class ParquetTexts(ParquetInputs):
+    """The `RawInputs` for the texts, pairs or chats in a Parquet file."""
+
+    def __init__(self, path: Path, columns: TextColumns, schema: pl.Schema, n_rows: int) -> None:
+        fields = [_text_cells(name, schema[name]).alias(str(n)) for n, name in enumerate(columns.names)]
+        super().__init__(path, columns.names, pl.struct(fields), n_rows)
+        self._columns = columns
+
+    def read(self, index: int) -> RawInput:
+        cells = list(self._cell(index).values())
+        if cells == [None]:
+            raise UnreadableInputError("its cell is empty")
+        return self._columns.input_of(cells)
+
+    def stamp(self, indices: Sequence[int]) -> str:
+        """Return a token for the file and, unless they are the usual one, for the columns that are read."""
+        stamp = super().stamp(indices)
+        return stamp if self.names == TEXT.keys else fingerprint([stamp, self.names])
+
+
 def list_parquet(path: Path, options: SourceRequest) -> Listing | None:
     """List one Parquet file. Return None if it holds no inputs, and so may be a manifest."""
     with _scan(path) as scan:
         schema = scan.collect_schema()
         named = named_columns(schema.names(), options)
-        if options.modality == TEXT:
-            candidates = _text_columns(scan, schema, path, options)
-        else:
-            candidates = _media_columns(schema)
-        input_column = _choose_input_column(candidates, named.get("input_column"), options.modality, path)
-        if input_column is None:
-            return None
-        kept = [name for name in schema if name != input_column and _is_kept(scan, name, schema[name])]
         n_rows = scan.select(pl.len()).collect().item()
+        inputs = _find_inputs(scan, n_rows, path, options)
+        if inputs is None:
+            return None
+        kept = [name for name in schema if name not in inputs.names and _is_kept(scan, name, schema[name])]
         typed = scan.select(kept).collect()
         metadata = pl.read_parquet_metadata(path).get("huggingface")
 
@@ -112,12 +133,13 @@ def list_parquet(path: Path, options: SourceRequest) -> Listing | None:
     else:
         labels = table[label_column].fill_null(NO_LABEL).to_list()
 
-    inputs = ParquetInputs(path, candidates[input_column], n_rows)
     rows = numbered_rows(inputs, path.name, labels, table if table.width else None, path.name)
     # A shard that is named for its split may record, in another column, the one that its rows once had.
     not_for_splits = set(table.columns) - {"split"} if split_named_in(path.name) else {label_column}
     listing = split_by_columns("parquet", rows, path, not_for_splits)
-    used_options = [option for option, name in named.items() if name in (input_column, *table.columns)]
+    used_options = [option for option, name in named.items() if name in (*inputs.names, *table.columns)]
+    if len(inputs.names) > 1:
+        used_options.append("input_column")
     return replace(
         listing,
         class_order=classes_of_column.get(label_column or ""),
@@ -138,6 +160,19 @@ def _scan(path: Path) -> Iterator[pl.LazyFrame]:
 # The column of inputs
 
 
+def _find_inputs(scan: pl.LazyFrame, n_rows: int, path: Path, options: SourceRequest) -> ParquetInputs | None:
+    """Return the inputs that the file holds itself, or None if it holds none."""
+    schema = scan.collect_schema()
+    if options.modality == TEXT:
+        first_rows = as_text(scan.head(TEXT_SAMPLE_ROWS).collect(), options.text_columns)
+        columns = find_text_columns(first_rows, path, options)
+        return None if columns is None else ParquetTexts(path, columns, schema, n_rows)
+    candidates = _media_columns(schema)
+    given = find_column(schema.names(), options.input_column)
+    name = _choose_input_column(candidates, given, options.modality, path)
+    return None if name is None else ParquetInputs(path, (name,), candidates[name], n_rows)
+
+
 def _media_columns(schema: pl.Schema) -> dict[str, pl.Expr]:
     """Return the columns that hold files' bytes or clips' samples, each with the expression that reads it."""
     found = {name: pl.col(name) for name, dtype in schema.items() if dtype == pl.Binary}
@@ -152,17 +187,13 @@ def _media_columns(schema: pl.Schema) -> dict[str, pl.Expr]:
     return found
 
 
-def _text_columns(
-    scan: pl.LazyFrame, schema: pl.Schema, path: Path, options: SourceRequest
-) -> dict[str, pl.Expr]:
-    """Return the column of texts with the expression that reads it, or nothing if the table names files."""
-    first_rows = as_text(scan.head(TEXT_SAMPLE_ROWS).collect(), options.texts_column)
-    name = find_text_column(first_rows, path, options)
-    if not name:
-        return {}
-    if schema[name].is_nested():  # a list of words
-        return {name: pl.col(name).cast(pl.List(pl.String)).list.join(" ")}
-    return {name: pl.col(name).cast(pl.String)}
+def _text_cells(name: str, dtype: pl.DataType) -> pl.Expr:
+    """Return the expression that reads a column of texts, of lists of words, or of messages."""
+    if holds_objects(dtype):
+        return pl.col(name)
+    if dtype.is_nested():
+        return pl.col(name).cast(pl.List(pl.String)).list.join(" ")
+    return pl.col(name).cast(pl.String)
 
 
 def _choose_input_column(

@@ -22,7 +22,8 @@ from PIL import Image
 from tunnelprobe.data.containers import FileInputs, numbered_rows
 from tunnelprobe.data.dataset import Listing, RawInput
 from tunnelprobe.data.labels.cells import labels_of_array
-from tunnelprobe.data.modalities import IMAGE, Modality
+from tunnelprobe.data.modalities import CHAT_KEYS, IMAGE, TEXT, Modality
+from tunnelprobe.data.text_inputs import TextInput, text_input_of
 from tunnelprobe.errors import InputError
 
 # For each modality, the types that an input may have, and the same in words for an error.
@@ -31,7 +32,7 @@ _ACCEPTED_TYPES: dict[str, tuple[Any, str]] = {
         bytes | np.ndarray | Image.Image,
         "a Pillow image, an array, a tensor or the bytes of an image file",
     ),
-    "text": (str | None, "a str, since the model reads texts"),
+    "text": (TextInput | None, "a str, a pair of them or a list of messages, since the model reads texts"),
     "sound": (bytes | Mapping, 'a path, the bytes of a sound file, or {"array", "sampling_rate"}'),
 }
 
@@ -108,6 +109,8 @@ def as_raw_input(value: Any, modality: Modality, where: str) -> RawInput:
         value = tensor.numpy(force=True)
     if isinstance(value, os.PathLike) or (isinstance(value, str) and modality.name == "sound"):
         return FileInputs(Path.cwd(), [os.fspath(value)]).read(0)
+    if modality == TEXT:
+        value = text_input_of(value)
     types, description = _ACCEPTED_TYPES[modality.name]
     if not isinstance(value, types):
         raise InputError(f"{where} is a {type(value).__name__}. Give {description}.")
@@ -158,10 +161,19 @@ def _class_names(dataset: Any) -> list[str]:
     return names if len(set(names)) == len(names) else []
 
 
+def _input_key(item: Mapping[str, Any], modality: Modality) -> str:
+    """Return the first usual key of an input that an item has, or the first of all if it has none."""
+    keys = modality.keys
+    if modality == TEXT:
+        keys = (*CHAT_KEYS, *keys) if modality.prefers_chats else (*keys, *CHAT_KEYS)
+    return next((key for key in keys if key in item), keys[0])
+
+
 def _input_and_label(item: Any, where: str, modality: Modality) -> tuple[Any, str]:
     """Return an item's input as it is, and its label as text."""
     if isinstance(item, Mapping):
-        item = [item[key] for key in (*modality.keys, "label") if key in item]
+        input_key = _input_key(item, modality)
+        item = [item[key] for key in (input_key, "label") if key in item]
     if not isinstance(item, tuple | list) or len(item) < 2:
         an_input = "an image" if modality == IMAGE else f"a {modality.noun}"
         key = modality.keys[0]

@@ -1,13 +1,15 @@
 """New inputs, which have no labels and no splits, as `embed` and `predict` take them.
 
 The user gives one *item* or a sequence of them. An item is a file, a folder, a table, a text, or an input in
-memory, and which of those it is, is its *form*. Rows keep the order in which they were given.
+memory, and which of those it is, is its *form*. A pair of texts, or a chat, counts as a text. Rows keep the
+order in which they were given.
 """
 
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -18,7 +20,7 @@ import polars as pl
 import torch
 from PIL import Image
 
-from tunnelprobe.data.columns import PARQUET_SUFFIXES, as_text, named_columns
+from tunnelprobe.data.columns import PARQUET_SUFFIXES, as_text, named_columns, no_such_input_column
 from tunnelprobe.data.containers import FileInputs, chain_rows
 from tunnelprobe.data.dataset import ListedRows, RawInput, RawInputs, SourceSplit
 from tunnelprobe.data.labels.cells import NO_LABEL
@@ -27,16 +29,16 @@ from tunnelprobe.data.options import SourceRequest
 from tunnelprobe.data.sources.folders import walk
 from tunnelprobe.data.sources.manifests import (
     TABLE_SUFFIXES,
-    TableTexts,
     find_file_column,
-    find_text_column,
     read_manifest,
     stripped_cells,
 )
 from tunnelprobe.data.sources.parquet import list_parquet
 from tunnelprobe.data.sources.paths import FileFinder, check_root
+from tunnelprobe.data.sources.text_columns import TableTexts, columns_named_by, find_text_columns
 from tunnelprobe.data.sources.torch_datasets import as_raw_input
-from tunnelprobe.errors import Flag, InputError, suggest
+from tunnelprobe.data.text_inputs import TextInput, as_written, is_message, text_input_of
+from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import PathLike, local_path, printable
 
 NewInputs = Any  # a path, a table, an input in memory, an array of images, or a sequence of any of those
@@ -51,8 +53,12 @@ def list_unlabelled(
     *,
     input_column: str | None = None,
     root: PathLike | None = None,
+    usual_column: str | None = None,
 ) -> SourceSplit:
-    """Return a row for each input, in the order given. Its id is its name as typed, or else its position."""
+    """Return a row for each input, in the order given. Its id is its name as typed, or else its position.
+
+    `usual_column` serves as `input_column`, if that is not given, in each table of texts that has it.
+    """
     options = SourceRequest(input_column=input_column, root=root, modality=modality)
     items = as_items(given)
     form_of = partial(_form_for_texts, strings_are_paths=_are_paths(items)) if modality == TEXT else _form
@@ -65,7 +71,7 @@ def list_unlabelled(
     try:
         for form, run in groupby(items, form_of):
             n_rows_before = sum(len(part.ids) for part in parts)
-            parts += _list_items(list(run), form, n_rows_before, options)
+            parts += _list_items(list(run), form, n_rows_before, options, usual_column)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror or error}.") from error
     rows = chain_rows(parts or [_list_files([])])
@@ -76,13 +82,16 @@ def as_items(given: NewInputs) -> list[Any]:
     """Return what a user gave as a list of items.
 
     An array of up to three axes is one image. A stack of grey images needs a fourth axis, so that three of
-    them are never confused with the colours of one.
+    them are never confused with the colours of one. A list of messages is one chat.
     """
     if isinstance(given, np.ndarray | torch.Tensor):
         holds_strings = isinstance(given, np.ndarray) and given.dtype.kind in "OU"
         return list(given) if holds_strings or given.ndim == 4 else [given]
     is_single = isinstance(given, str | bytes | Mapping | pl.DataFrame) or not isinstance(given, Iterable)
-    return [given] if is_single else list(given)
+    if is_single:
+        return [given]
+    items = list(given)
+    return [items] if items and all(map(is_message, items)) else items
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +145,8 @@ def _form_for_texts(item: Any, *, strings_are_paths: bool) -> _Form:
     """Return the form of an item for a model of texts, to which a .txt file is one text and no table."""
     if isinstance(item, str) and not strings_are_paths:
         return "text"
+    if isinstance(item, list | tuple | np.ndarray) or is_message(item):  # a pair or a chat
+        return "text"
     form = _form(item)
     if form == "table" and isinstance(item, str | os.PathLike) and TEXT.names_file(os.fspath(item)):
         return "file"
@@ -162,21 +173,33 @@ def _expand_home(path: PathLike) -> str:
 # Listing each form
 
 
-def _list_items(items: list[Any], form: _Form, first_row: int, options: SourceRequest) -> list[ListedRows]:
+def _list_items(
+    items: list[Any], form: _Form, first_row: int, options: SourceRequest, usual_column: str | None
+) -> list[ListedRows]:
     """Return the rows for items of one form. `first_row` is the position of their first among all rows."""
     if form == "text":
-        return [_rows(MemoryInputs(items, first_row, options.modality), ids=items)]
+        return [_rows(MemoryInputs(items, first_row, options.modality), ids=list(map(_text_id, items)))]
     if form == "memory":
         positions = list(map(str, range(first_row, first_row + len(items))))
         return [_rows(MemoryInputs(items, first_row, options.modality), ids=positions)]
     if form == "table":
-        return [_list_table(item, options) for item in items]
+        return [_list_table(item, options, usual_column) for item in items]
     if form == "file":
         return [_list_files(items)]
     files = []
     for folder in items:
         files += _files_below(folder, options.modality)
     return [_list_files(files)]
+
+
+def _text_id(item: Any) -> str:
+    """Return a text as it is, and a pair or a chat as JSON. One that is malformed is as Python prints it."""
+    if not isinstance(item, str):
+        with suppress(OSError):
+            given = text_input_of(item)
+            if isinstance(given, TextInput):
+                return as_written(given)
+    return str(item)
 
 
 def _rows(inputs: RawInputs, ids: Sequence[str]) -> ListedRows:
@@ -201,7 +224,9 @@ def _files_below(folder: PathLike, modality: Modality) -> list[str]:
     return [os.path.join(folder, file) for file in inputs]  # noqa: PTH118
 
 
-def _list_table(source: PathLike | pl.DataFrame, options: SourceRequest) -> ListedRows:
+def _list_table(
+    source: PathLike | pl.DataFrame, options: SourceRequest, usual_column: str | None
+) -> ListedRows:
     """Return every row of a table, in order and with any repeats. Its labels and splits are not looked at."""
     path = Path("the table") if isinstance(source, pl.DataFrame) else local_path(source)
     if path.suffix.lower() in PARQUET_SUFFIXES and path.is_file() and options.modality != TEXT:
@@ -213,20 +238,29 @@ def _list_table(source: PathLike | pl.DataFrame, options: SourceRequest) -> List
 
     roots = [path.parent] if options.root is None else [Path(options.root), path.parent]
     finders = [FileFinder(root.absolute(), options.modality) for root in roots]
-    if isinstance(source, pl.DataFrame):
-        table = as_text(source, options.texts_column)
-    else:
-        table = read_manifest(path, options, finders)
 
-    text_column = find_text_column(table, path, options) if options.modality == TEXT else None
-    if text_column:
-        texts = table[text_column]
-        return _rows(TableTexts(path, texts), ids=texts.fill_null("").to_list())
+    def read(request: SourceRequest) -> pl.DataFrame:
+        if isinstance(source, pl.DataFrame):
+            return as_text(source, request.text_columns)
+        return read_manifest(path, request, finders)
+
+    as_usual = replace(options, input_column=options.input_column or usual_column)
+    table = read(as_usual)
+    if columns_named_by(as_usual.input_column, table.columns):
+        options = as_usual
+    elif as_usual.input_column != options.input_column:
+        table = read(options)
+
+    text_columns = find_text_columns(table, path, options) if options.modality == TEXT else None
+    if text_columns and options.input_column and not columns_named_by(options.input_column, table.columns):
+        raise no_such_input_column(table, options.input_column, path)
+    if text_columns:
+        texts = TableTexts(path, table, text_columns)
+        return _rows(texts, ids=texts.as_written())
 
     given_column = named_columns(table.columns, options).get("input_column")
     if options.input_column and not given_column:
-        hint = suggest(options.input_column, table.columns)
-        raise InputError(Flag("input_column"), f" {options.input_column}: {path} has no such column. {hint}")
+        raise no_such_input_column(table, options.input_column, path)
     column, finder = find_file_column(table, given_column, finders, path, options)
     cells = stripped_cells(table[column])
     if "" in cells:
