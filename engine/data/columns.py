@@ -18,7 +18,7 @@ import polars as pl
 from tunnelprobe.data.labels.lists import holds_lists
 from tunnelprobe.data.modalities import CHAT_KEYS
 from tunnelprobe.data.options import SourceOptions
-from tunnelprobe.data.text_inputs import is_message, repaired
+from tunnelprobe.data.text_inputs import is_message, repaired, spells_messages
 from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.files import decode_text
 from tunnelprobe.tables.delimited import NO_HEADER_ADVICE
@@ -126,20 +126,33 @@ def _possible_chat_columns(columns: Sequence[str], texts: Sequence[str]) -> set[
 
 
 def _chats_as_json(name: str, values: Sequence[Any]) -> pl.Series | None:
-    """Return a column's values as JSON, or None if none of them holds messages."""
-    if not any(map(_has_message, values)):
+    """Return a column's values as JSON, or None if it holds neither messages nor lists of objects.
+
+    Other objects would pass for texts, and are refused. Under a name for chats, each row is refused instead.
+    """
+    if not any(is_message(value) or _is_list_of_objects(value) for value in values):
         return None
     cells = []
     for value in values:
         is_written = value is None or isinstance(value, str)
         cell = value if is_written else json.dumps(value, ensure_ascii=False, default=str)
         cells.append(cell and repaired(cell))
+    if not find_column([name], *CHAT_KEYS) and not any(cell and spells_messages(cell) for cell in cells):
+        raise _not_texts_error(name, "objects that are no messages")
     return pl.Series(name, cells, pl.String)
 
 
-def _has_message(value: Any) -> bool:
-    """Return whether a value is a message, or a list of objects, whose keys are checked as it is read."""
-    return is_message(value) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
+
+
+def _not_texts_error(name: str, held: object) -> InputError:
+    """Return the error for a column of inputs that holds values of another type."""
+    return InputError(
+        f'The column "{name}" holds {held}. Give ',
+        Flag("input_column"),
+        ' a column of texts, of lists of words, or of lists of messages with a "role" and a "content".',
+    )
 
 
 def holds_objects(dtype: pl.DataType) -> bool:
@@ -248,13 +261,7 @@ def _join_words(column: pl.Series) -> pl.Series:
     if isinstance(column.dtype, pl.List | pl.Array) and _is_text_type(column.dtype.inner):
         return column.cast(pl.List(pl.String)).list.join(" ")
     if column.dtype.is_nested():
-        raise InputError(
-            f'The column "{column.name}" holds {column.dtype}. Give ',
-            *(
-                Flag("input_column"),
-                " a column of texts, of lists of words, or of lists of messages with a role and a content.",
-            ),
-        )
+        raise _not_texts_error(column.name, column.dtype)
     return column
 
 

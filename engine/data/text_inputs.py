@@ -36,7 +36,8 @@ _ROLE_OF_NAME = {
 
 _OPENS_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
 _ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
-_CONTENT_KEY = re.compile(r"""["'](content|value)["']\s*:""")
+# The role of a lone message, or the list of all roles in a chat that is stored by key.
+_ROLE_OF_OBJECT = re.compile(r"""["'](role|from)["']\s*:\s*(\[|["'](system|user|human|assistant|gpt)["'])""")
 # A string in Python's syntax, or else the end of an object that the next one follows with no comma.
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}(?=\s+\{)""")
 _MAX_BYTES_PER_CHARACTER = 4
@@ -193,7 +194,10 @@ def spells_objects(text: str) -> bool:
 
 def spells_messages(text: str) -> bool:
     """Return whether a text looks like messages in JSON or in Python. It may yet be malformed."""
-    return spells_objects(text) and bool(_ROLE_KEY.search(text) and _CONTENT_KEY.search(text))
+    if not spells_objects(text):
+        return False
+    role = _ROLE_KEY if text.lstrip().startswith("[") else _ROLE_OF_OBJECT
+    return role.search(text) is not None
 
 
 def read_chat(stored: Any) -> Chat:

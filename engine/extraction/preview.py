@@ -12,7 +12,7 @@ import polars as pl
 
 from tunnelprobe.cache.info import describe_backbone, describe_dataset, splits_table
 from tunnelprobe.cache.layout import has_root, read_attributes, read_root
-from tunnelprobe.cache.writing import Header, check_space, differences
+from tunnelprobe.cache.writing import Header, check_space, differences, holds_rows
 from tunnelprobe.data.dataset import SourceSplit
 from tunnelprobe.errors import warn
 from tunnelprobe.extraction.contact_sheet import TILES_PER_ROW, Tile, save_sheet, thumbnail
@@ -90,7 +90,7 @@ def _has_same_settings(cache: Path, header: Header, *, overwrite: bool) -> bool:
     if not has_root(cache):
         return False
     changes = differences(read_root(cache)["settings"], header.settings)
-    if changes:
+    if changes and holds_rows(cache):  # an empty cache, as a refused run leaves, takes any settings
         ending = "All that it holds would be discarded." if overwrite else _MISMATCH_REMEDY
         warn(f"{cache} was made with another backbone or other settings: {'; '.join(changes)}. {ending}")
     return not changes

@@ -248,8 +248,9 @@ def _chat_template(tokenizer: Any, spec: str) -> str:
 def _text_argument_names(tokenized: Mapping[str, Any], module: nn.Module) -> tuple[str, ...]:
     """Return which of the tokenizer's outputs the model is given, from those for one text or one pair."""
     wanted = ["attention_mask"]
-    # Token types are given only where they differ from the zeros that a model assumes.
-    if any(tokenized.get("token_type_ids", ())):
+    # Token types are given only where they differ from the zeros that a model assumes, and it knows others.
+    has_one_type = getattr(_text_config(module), "type_vocab_size", None) == 1
+    if any(tokenized.get("token_type_ids", ())) and not has_one_type:
         wanted.append("token_type_ids")
     parameters = inspect.signature(module.forward).parameters
     return ("input_ids", *(name for name in wanted if name in parameters))

@@ -162,6 +162,16 @@ def test_a_chat_that_cannot_be_rendered_is_named_and_spares_the_others(cell, cau
     assert found == [chat_ids(TOKENIZER, chat) for chat in CHATS[:3] + CHATS[4:]]
 
 
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_objects_that_are_no_messages_do_not_pass_for_texts_but_written_json_does(suffix, tmp_path):
+    encoder = encoder_of(chat_template=False)
+    texts = [json.dumps({"from": "Ann", "value": row}) for row in range(6)]
+    path = written(tmp_path / f"t{suffix}", [[{"speaker": "Ann", "said": "hi"}]] * 6, "dialog", text=texts)
+    with pytest.raises(InputError, match='"dialog" holds objects that are no messages'):
+        ids_by_row(encoder, path, input_column="dialog")
+    assert ids_by_row(encoder, path) == TOKENIZER(texts)["input_ids"]
+
+
 def test_a_messages_other_keys_reach_the_template(tmp_path):
     template = "{% for m in messages %}{{ m.content }}{{ m.name }}{{ m.tool_calls or '' }}{% endfor %}"
     chats = [[{"role": "user", "content": f"{row}", "name": "Ann"}] for row in range(6)]

@@ -79,6 +79,13 @@ def test_a_pair_is_read_and_cut_as_the_tokenizer_does_it(parts, suffix, tmp_path
     assert_close(found, [states_of(model, row).mean(1) for row in rows[:24]])
 
 
+def test_a_model_with_one_token_type_is_given_none(tmp_path):
+    model, tokenizer = text_model(type_vocab_size=1)[0], typed_model()[1]
+    source = written(TABLE, tmp_path / "t.csv")
+    found = extracted((model, tokenizer), source, tmp_path / "c", input_column="a,b")
+    assert_close(found[0], states_of(model, tokenizer(*PAIRS[0], return_token_type_ids=False)).mean(1))
+
+
 def test_texts_that_a_tokenizer_would_glue_get_a_space_and_quoted_ones_stay_exact(tmp_path):
     model, tokenizer = parts = chat_model(starts=False)
     table = TABLE.with_columns(TABLE["a"].scatter(0, "Q:\n"), TABLE["b"].scatter(1, "\nA: "))
