@@ -36,6 +36,7 @@ from tunnelprobe.data.images.pixels import (
 )
 from tunnelprobe.data.images.tiff import count_bands, read_bands, read_tiff_header
 from tunnelprobe.data.limits import UnreadableInputError, check_pixels
+from tunnelprobe.data.text_inputs import TextInput
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.options.declaring import added
 
@@ -69,7 +70,7 @@ class Decoding:
         """Return what `pixels` takes and a digest covers: a file's bytes, or height × width (× bands)."""
         if isinstance(image, bytes):
             return image
-        if isinstance(image, str | Mapping):
+        if isinstance(image, TextInput | Mapping):
             raise InputError(f"{where} is a text or a clip, and the model reads images. Give a model for it.")
         if isinstance(image, Image.Image):
             if self == EIGHT_BIT_RGB:
