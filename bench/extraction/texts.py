@@ -1,9 +1,9 @@
 """`bench extract --texts`: `extract` beside a transformers loop over `output_hidden_states`.
 
 The loop is timed on the texts in file order, sorted by length, and for float32 on a CPU also with oneDNN's
-linear layers. Each gets its best batch size. In a half precision the loop has all its weights in that type, as
-`from_pretrained(dtype=...)` gives them. The methods alternate, and each time is the median of three. No time
-includes loading the model. These columns need a word:
+linear layers. Each gets its best batch size. In a half precision the loop has all its weights in that type,
+as `from_pretrained(dtype=...)` gives them. The methods alternate, and each time is the median of three. No
+time includes loading the model. These columns need a word:
 
 - `speedup` is over the loop in file order.
 - `over_sorted` is the speedup over the fastest of the loops that sort.

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from tunnelprobe.data.dataset import SourceSplit
 from tunnelprobe.data.encoders.batches import DecodedBatch
-from tunnelprobe.data.sources.unlabelled import as_items, list_unlabelled
+from tunnelprobe.data.sources.unlabelled import as_items
 from tunnelprobe.devices import resolve_device
 from tunnelprobe.errors import Flag, InputError, warn
-from tunnelprobe.extraction.embedding import Embedder, modality_of
+from tunnelprobe.extraction.embedding import Embedder, list_new_inputs
 from tunnelprobe.options.declaring import takes
 from tunnelprobe.probes.solvers.registry import SOLVERS
 from tunnelprobe.serving.choosing import ProbeRow, choose_row
@@ -65,14 +65,14 @@ class Predictor:
 
     @property
     def gives_logits(self) -> bool:
-        """Whether the outputs can be turned into probabilities. Those of a ridge probe cannot."""
+        """Whether the outputs can be turned into probabilities. Ridge's and mean-difference's cannot."""
         return SOLVERS[self.row["solver"]].has_probabilities
 
     def predictions(self, features: Tensor, *, scores: bool = False) -> pl.DataFrame:
         """Return a `prediction` and a `confidence` for each row of features, which are rows × width.
 
         `confidence` is the probability that the probe gives to its whole prediction. `scores` adds a column
-        for each class or label, with its probability or, for a ridge probe, its raw output.
+        for each class or label, with its probability or, if it has none, its raw output.
         """
         outputs = self.linear(features)
         if self.task == "regression":
@@ -104,7 +104,7 @@ def predict(options: PredictOptions) -> pl.DataFrame:
     """Label new inputs with a probe; return `input`, `prediction` and `confidence` for each, in order.
 
     `inputs` are what `embed` takes. `prediction` is a class, the labels that hold joined by "|", or a number.
-    `confidence` is the calibrated probability that it is right, and is null for ridge and for regression.
+    `confidence` is the calibrated probability that it is right, and is null for a probe that has none.
     Under `on_error="skip"`, the column `error` says why an input has no prediction.
     """
     items = as_items(options.inputs)
@@ -112,13 +112,19 @@ def predict(options: PredictOptions) -> pl.DataFrame:
     check_output(options.out, "predict", [options.probes, *items])
     probe = ListedProbe(choose_row(options), options)
     probe.check_not_from_arrays()
-    modality = modality_of(probe.cache)
-    split = list_unlabelled(items, modality, input_column=options.input_column, root=options.root)
+    split = list_new_inputs(
+        probe.cache,
+        items,
+        dataset=probe.input_dataset,
+        input_column=options.input_column,
+        root=options.root,
+    )
     if not len(split):
         raise InputError("There is nothing to label. Give files, folders or a table.")
     predictor = Predictor.of(probe, options)
     if not predictor.gives_logits and predictor.task != "regression":
-        logger.info("A ridge probe has no probabilities, so confidence is empty. A logistic one has.")
+        solver = probe.row["solver"]
+        logger.info("A %s probe has no probabilities, so confidence is empty. A logistic one has.", solver)
 
     predictions, errors = _predict_readable(predictor, split, device, options)
     table = pl.DataFrame({"row": np.arange(len(split)), "input": split.ids})
