@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import polars as pl
 import pytest
 from small_caches import DAMAGE, files_of, flip_bit, write_times
 from small_extractions import run, save_image
@@ -140,3 +141,16 @@ def test_a_split_is_not_resumed_with_another_loader_unasked(images, cache):
     assert loaders() == {"dali"}
     run(images, cache, loader="torch", overwrite=True)
     assert loaders() == {"torch"}
+
+
+def test_another_column_of_a_parquet_files_images_is_a_change(tmp_path):
+    files = [tmp_path / f"{seed}.png" for seed in range(20)]
+    for seed, file in enumerate(files):
+        save_image(file, seed)
+    contents = [file.read_bytes() for file in files]
+    table = pl.DataFrame({"front": contents[:10], "back": contents[10:], "label": ["a", "b"] * 5})
+    table.write_parquet(tmp_path / "t.parquet")
+
+    run(tmp_path / "t.parquet", tmp_path / "c.zarr", input_column="front")
+    with pytest.raises(CacheError, match="was replaced"):
+        run(tmp_path / "t.parquet", tmp_path / "c.zarr", input_column="back")

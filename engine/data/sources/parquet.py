@@ -81,7 +81,8 @@ class ParquetInputs:
         return [self._file_bytes] * len(indices)
 
     def stamp(self, indices: Sequence[int]) -> str:
-        return stamp_files([self._path])
+        """Return a token for the file, and for the columns that are read of it."""
+        return fingerprint([stamp_files([self._path]), self.names])
 
 
 class ParquetTexts(ParquetInputs):
@@ -97,11 +98,6 @@ class ParquetTexts(ParquetInputs):
         if cells == [None]:
             raise UnreadableInputError("its cell is empty")
         return self._columns.input_of(cells)
-
-    def stamp(self, indices: Sequence[int]) -> str:
-        """Return a token for the file and, unless they are the usual one, for the columns that are read."""
-        stamp = super().stamp(indices)
-        return stamp if self.names == TEXT.keys else fingerprint([stamp, self.names])
 
 
 def list_parquet(path: Path, options: SourceRequest) -> Listing | None:
