@@ -1,4 +1,4 @@
-"""The commands that analyse results: `metrics`, `rank`, `summarize`, `compare`, `shap` and `compression`.
+"""The commands of analysis: `metrics`, `rank`, `transfer`, `summarize`, `compare`, `shap` and `compression`.
 
 Each calls the library, and then prints its answer and the main columns of its table. `--out` gets every
 column. The library is imported inside the commands, so that `--help` stays quick.
@@ -17,6 +17,7 @@ from tunnelprobe.analysis.options import (
     RankOptions,
     ShapOptions,
     SummarizeOptions,
+    TransferOptions,
 )
 from tunnelprobe.cli.console import print_next_step, print_written, progress_bars
 from tunnelprobe.cli.declared import command
@@ -49,6 +50,18 @@ def rank(**given: Any) -> None:
         table, measures = run_rank(RankOptions(**given, progress=progress))
     print_ranking(table, measures.cases)
     _print_ending(given)
+
+
+@command(app, TransferOptions)
+def transfer(**given: Any) -> None:
+    """Show the probes of `fit --test-on` as a matrix, trained on by tested on."""
+    from tunnelprobe.analysis.transfer import run_transfer
+    from tunnelprobe.cli.transfer import print_transfer
+
+    with progress_bars() as progress:
+        cells = run_transfer(TransferOptions(**given, progress=progress))
+    print_transfer(cells)
+    print_written(given["out"])
 
 
 @command(app, SummarizeOptions)

@@ -36,6 +36,7 @@ from tunnelprobe.cli.console import (
 )
 from tunnelprobe.errors import InputError, TunnelprobeWarning
 from tunnelprobe.progress import without_notes
+from tunnelprobe.tables.parts import with_curve_parts
 
 # `fit` answers for no more cases than hold this many probes, so that it stays quick on thousands.
 _MOST_PROBES_TESTED = 300
@@ -59,6 +60,7 @@ def measure_again(probes: Tables) -> Measures:
 
 def print_fit(table: pl.DataFrame) -> None:
     """Print the answer for the table of `fit`, as `metrics` would give it. Of many cases, only the first."""
+    table = with_curve_parts(table)
     curves = table.drop_nulls("layer_index")
     joined = table.filter(pl.col("layer_index").is_null())
     if curves["score"].count():
@@ -180,12 +182,13 @@ def _peak_sentences(table: pl.DataFrame) -> list[str]:
 def _print_fitted_curves(table: pl.DataFrame) -> None:
     """Print the answer for probes of single layers. Only the cases that are shown are measured."""
     is_id = pl.col("dataset").eq_missing(pl.col("id_dataset")) & pl.col("test_on").is_null()
-    every_case = table.group_by(CASE, maintain_order=True).agg(is_id=is_id.any(), n_probes=pl.len())
-    every_case = every_case.with_columns(seed=None).sort("is_id", *sort_keys("dataset"), maintain_order=True)
+    n_probes = pl.struct("layer_index", "seed").n_unique()  # of a depth's heads, only one is tested
+    every_case = table.group_by(CASE, maintain_order=True).agg(is_id=is_id.any(), n_probes=n_probes)
+    every_case = every_case.with_columns(seed=None).sort("is_id", *_case_order(table), maintain_order=True)
     n_affordable = int((every_case["n_probes"].cum_sum() <= _MOST_PROBES_TESTED).sum())
     first_cases = every_case.head(min(max(n_affordable, 1), MOST_ROWS))
     measures = measure_again(table.join(first_cases, on=CASE, how="semi", nulls_equal=True))
-    cases = measures.cases.sort("is_id", *sort_keys("dataset"), maintain_order=True)
+    cases = measures.cases.sort("is_id", *_case_order(table), maintain_order=True)
 
     answered = _ood_if_any(cases)
     print_text(*layer_sentences(answered, among=every_case))
@@ -197,6 +200,13 @@ def _print_fitted_curves(table: pl.DataFrame) -> None:
     _print_scores(measures, answered if is_one_curve else cases, every_case)
     others = table.join(first_cases, on=CASE, how="anti", nulls_equal=True)
     print_caveats(dict.fromkeys([*caveat_sentences(cases), *_recorded_caveats(others)]))
+
+
+def _case_order(table: pl.DataFrame) -> list[pl.Expr]:
+    """Return the keys that sort cases by dataset, and keep the parts of one test together."""
+    if table["part"].n_unique() == 1:
+        return sort_keys("dataset")
+    return sort_keys("dataset", "test_on", "part")
 
 
 def _ood_if_any(cases: pl.DataFrame) -> pl.DataFrame:

@@ -3,6 +3,7 @@
 import polars as pl
 
 from tunnelprobe.analysis.advice import layer_text
+from tunnelprobe.analysis.compression import along_depth
 from tunnelprobe.analysis.recipes import PROBLEM_COLUMNS, Row, is_determined_by
 from tunnelprobe.analysis.statistics.intervals import ALPHA
 from tunnelprobe.analysis.wording import p_text, strength_counts
@@ -16,6 +17,8 @@ from tunnelprobe.cli.console import (
     remark_lines,
 )
 from tunnelprobe.cli.layout import Column
+from tunnelprobe.places import RESIDUAL
+from tunnelprobe.tables.parts import PART_WORDS
 from tunnelprobe.tables.upgrading import DEFAULT_TARGET
 
 _MOST_SENTENCES = 3  # more findings than this are counted, and left to the table
@@ -44,7 +47,8 @@ def print_strengths(table: pl.DataFrame) -> None:
     columns = []
     for name in keys:
         is_default = name in PROBLEM_COLUMNS and set(table[name]) == {DEFAULT_TARGET.get(name)}
-        if table[name].count() and not is_default:
+        is_only_part = name == "part" and set(table[name]) == {RESIDUAL}
+        if table[name].count() and not is_default and not is_only_part:
             columns.append(as_column(table[name]))
     columns.append(as_column(table["n_datasets"], "datasets"))
     columns.append(as_column(table["retained"], "% retained", decimals=1))
@@ -139,12 +143,15 @@ def _slope_text(row: Row) -> str:
 
 
 def print_compression(table: pl.DataFrame) -> None:
-    """Print the table of `compression`: a sentence and a row for each layer, by backbone and dataset."""
-    for number, layers in enumerate(table.partition_by("backbone", "dataset")):
+    """Print the table of `compression`: a sentence and a row for each layer of each part and dataset."""
+    for number, layers in enumerate(along_depth(table).partition_by("backbone", "dataset", "part")):
         if number:
             print()
         first = layers.row(0, named=True)
-        print_text(f"{first['dataset']} on {first['backbone']}: {_rank_text(layers)}")
+        subject = f"{first['dataset']} on {first['backbone']}"
+        if table["part"].n_unique() > 1 or first["part"] not in (None, RESIDUAL):
+            subject += f" ({PART_WORDS[first['part'] or RESIDUAL]})"
+        print_text(f"{subject}: {_rank_text(layers)}")
         print_text(
             f"That is measured on {counted(first['n_rows'], 'row')} of the {first['split']} split.", ""
         )

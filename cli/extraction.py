@@ -19,6 +19,7 @@ from tunnelprobe.cli.declared import command
 from tunnelprobe.cli.layout import Column
 from tunnelprobe.extraction.options import ExtractOptions, ListingOptions
 from tunnelprobe.options.parsing import format_size
+from tunnelprobe.places import RESIDUAL
 
 if TYPE_CHECKING:
     import polars as pl
@@ -65,10 +66,27 @@ def layers(**given: Any) -> None:
         f"{given['images']:,} {table['inputs'][0]} take {size} as {given['store']}, before compression.",
         "",
     )
+    table = _with_heads_together(table)
     columns = [as_column(table["layer_index"], "layer"), as_column(table["layer"], "name")]
+    if set(table["part"]) - {None, RESIDUAL}:
+        columns.append(as_column(table["part"]))
     columns += [as_column(table[name]) for name in ("shape", "layout", "pooling")]
     columns.append(as_column(table["n_features"], "features"))
     print_columns([*columns, Column("", ["<- last" if is_last else "" for is_last in table["is_last"]])])
+
+
+def _with_heads_together(layers: "pl.DataFrame") -> "pl.DataFrame":
+    """Return the table of `list_layers` with one row for the heads of a block, named as "...heads.0-8"."""
+    import polars as pl
+
+    head = pl.col("head")
+    is_consecutive = head.max() - head.min() + 1 == pl.len()
+    block = pl.when(head.is_not_null()).then(pl.col("layer").str.replace(r"\d+$", "")).otherwise("layer")
+    layers = layers.with_columns(block=block)
+    is_merged = (is_consecutive & (pl.len() > 1)).over("block").fill_null(False)
+    name = pl.format("{}{}-{}", "block", head.min().over("block"), head.max().over("block"))
+    layers = layers.with_columns(layer=pl.when(is_merged).then(name).otherwise("layer"))
+    return layers.unique("layer", keep="first", maintain_order=True)
 
 
 @command(app, ImportOptions, "import", usual=("val", "name", "id"))

@@ -33,7 +33,10 @@ def fit(all_layers: AllLayers = False, **given: Any) -> None:
 
     print_fit(table)
     print_text("", f"Wrote {counted(table.height, 'probe')} to {quoted(out)}.")
-    if table.drop_nulls("layer_index")["score"].count():
+    curves = table.drop_nulls(["layer_index", "score"])
+    if curves["test_on"].count():
+        print_text(f"`tunnelprobe transfer {quoted(out)}` shows the matrix of trained on by tested on.")
+    if curves.height:
         print_next_step(*_next_arguments(table, str(out)))
 
 

@@ -47,13 +47,13 @@ def similarity(**given: Any) -> None:
 
 def _print_matrix(panel: "pl.DataFrame", column: str) -> None:
     """Print the CKA of one dataset and one pair of backbones, with a heading."""
-    from tunnelprobe.analysis.similarity import PANEL, as_matrices
+    from tunnelprobe.analysis.similarity import PANEL, as_matrices, short_names
 
     dataset, split, down, across = panel.select(PANEL).row(0)
     backbones = down if down == across else f"{down} (down) and {across} (across)"
     print_text(f"{column} of {backbones}, on {panel['n_rows'][0]:,} rows of {dataset}/{split}:")
     print_table(as_matrices(panel, column), decimals=2)
     if down != across:
-        layers = panel.select("layer_index_b", "layer_b").unique(maintain_order=True).iter_rows()
+        layers = dict(zip(short_names(panel, "b"), panel["layer_b"], strict=True)).items()
         print_text("Across: " + ", ".join(f"{index} {layer}" for index, layer in layers))
     print()

@@ -68,6 +68,8 @@ def print_curve(measures: Measures, case: Row) -> None:
         sentences.append(f"Tested on {counted(case['n_test'], 'row')}{by_folds}.")
     if shown.height < curve.height:
         sentences.append(f"These are {shown.height} of the {curve.height:,} layers.")
+    if case["n_heads"] > case["n_layers"]:
+        sentences.append(f"Of {case['n_heads']:,} heads, each layer has its best on validation.")
     _print_first_that_fits(*layouts, [*columns, marked], legend=sentences)
 
 
@@ -131,7 +133,7 @@ def print_cases(cases: pl.DataFrame, among: pl.DataFrame) -> None:
 
 def print_ranks(ranking: pl.DataFrame, cases: pl.DataFrame) -> None:
     """Print rows of the table of `rank`. `cases` are all that it ranks, and give the other scores."""
-    borrowed = ["last_score", "chance_score", "fold_layers"]
+    borrowed = ["last_score", "chance_score", "fold_layers", "fold_heads"]
     of_cases = cases.select(*CASE, *borrowed)
     rows = ranking.drop(borrowed, strict=False)  # a backbone's variable may have such a name
     rows = rows.join(of_cases, on=CASE, how="left", nulls_equal=True, maintain_order="left")
@@ -283,7 +285,8 @@ def _legend(cases: pl.DataFrame) -> list[str]:
     if (cases["n_seeds"] > 1).any():
         sentences.append("Scores are means over seeds.")
     if any(map(folds_chose_otherwise, cases.iter_rows(named=True))):
-        sentences.append("Where the folds chose different layers, the score is that of their choices.")
+        chosen = "layers or heads" if cases["fold_heads"].count() else "layers"
+        sentences.append(f"Where the folds chose different {chosen}, the score is that of their choices.")
     return sentences
 
 

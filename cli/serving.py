@@ -15,7 +15,7 @@ app = typer.Typer()
 _MOST_PRINTED = 10
 
 
-@command(app, PredictOptions, usual=("out", "layer", "dataset", "backbone"), out="predictions.csv")
+@command(app, PredictOptions, usual=("out", "layer", "part", "dataset", "backbone"), out="predictions.csv")
 def predict(**given: Any) -> None:
     """Label new inputs with a probe, by default that of the chosen layer."""
     out = PredictOptions(**given).out  # a mistake shows before torch is imported
@@ -26,7 +26,7 @@ def predict(**given: Any) -> None:
     print_note(f"Wrote {table.height:,} rows to {out}{more}.")
 
 
-@command(app, MistakeOptions, usual=("out", "layer", "dataset", "backbone"))
+@command(app, MistakeOptions, usual=("out", "layer", "part", "dataset", "backbone"))
 def mistakes(**given: Any) -> None:
     """List the tested rows that a probe got wrong, the most confident first."""
     options = MistakeOptions(**given)
@@ -54,7 +54,7 @@ def mistakes(**given: Any) -> None:
         )
 
 
-@command(app, ExportOptions, usual=("layer", "dataset", "backbone"))
+@command(app, ExportOptions, usual=("layer", "part", "dataset", "backbone"))
 def export(**given: Any) -> None:
     """Save the backbone up to a layer, with its probe, as a program that needs only torch."""
     out = ExportOptions(**given).out

@@ -53,6 +53,7 @@ _HOMES = {
     "similarity": "report.figures.similarity",
     "summarize": "analysis.curves",
     "train": "training.run",
+    "transfer": "analysis.transfer",
     "write_report": "report.page",
 }
 
@@ -91,6 +92,7 @@ __all__ = [
     "similarity",
     "summarize",
     "train",
+    "transfer",
     "write_report",
 ]
 
@@ -101,6 +103,7 @@ if TYPE_CHECKING:
     from tunnelprobe.analysis.paired import compare
     from tunnelprobe.analysis.ranking import rank
     from tunnelprobe.analysis.slopes import shap_slope
+    from tunnelprobe.analysis.transfer import transfer
     from tunnelprobe.arrays.classifier import ProbeClassifier
     from tunnelprobe.arrays.run import probe
     from tunnelprobe.bench.doctor import doctor

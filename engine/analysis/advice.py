@@ -3,7 +3,7 @@
 A case is one backbone's scores by layer on one dataset, averaged over seeds: one row of `Measures.cases`. Its
 chosen layer is the best on validation, its best layer is the best on test, and its gain is how much better
 the chosen layer scores on test than the last. Under outer folds (cross-validation), each fold chooses a layer
-of its own.
+of its own. In the heads' curve, a layer stands for its best head on validation.
 
 `advise` gives the conclusion, and `evidence` the numbers behind it.
 """
@@ -54,8 +54,10 @@ def evidence(case: Row) -> list[str]:
     """
     name = case["score_name"]
     where = f"At layer {case['chosen_layer']}"
+    if case["chosen_head"] is not None:
+        where = f"At head {case['chosen_head']} of layer {case['chosen_layer']}"
     if folds_chose_otherwise(case):
-        where = "With each fold choosing its own layer"
+        where = f"With each fold choosing its own {'layer' if case['chosen_head'] is None else 'head'}"
     score = f"{where}, test {SCORES[name].display_name} is {score_text(name, case['chosen_score'])}"
     if case["chosen_low"] is not None:
         score += _interval_text(score_text(name, case["chosen_low"]), score_text(name, case["chosen_high"]))
@@ -74,23 +76,31 @@ def evidence(case: Row) -> list[str]:
         gain += " points"
     if case["gain_low"] is not None:
         gain += _interval_text(gain_text(name, case["gain_low"]), gain_text(name, case["gain_high"]))
-    return [score, f"The last layer scores {score_text(name, case['last_score'])}, so the gain is {gain}."]
+    last = "The last layer" if case["chosen_head"] is None else "The last layer's chosen head"
+    return [score, f"{last} scores {score_text(name, case['last_score'])}, so the gain is {gain}."]
 
 
 def stays_at_last(case: Row) -> bool:
     """Say whether the last layer is the chosen one, in every outer fold too."""
-    return case["chosen_layer"] == case["last_layer_index"] and not folds_chose_otherwise(case)
+    return case["chosen_layer"] == case["last_layer_index"] and not _any_differs(
+        case["fold_layers"], case["chosen_layer"]
+    )
 
 
 def folds_chose_otherwise(case: Row) -> bool:
-    """Say whether some outer fold chose another layer than `chosen_layer`, the best over all folds."""
-    fold_layers = (case["fold_layers"] or "").split()
-    return any(layer != str(case["chosen_layer"]) for layer in fold_layers)
+    """Say whether some outer fold chose another layer or head than the best over all folds."""
+    chose_other_layer = _any_differs(case["fold_layers"], case["chosen_layer"])
+    return chose_other_layer or _any_differs(case["fold_heads"], case["chosen_head"])
 
 
-def layer_text(index: int, name: str) -> str:
-    """Return words such as "layer 3 (block3)". A name that is only the number is left out."""
-    return f"layer {index}" if name == str(index) else f"layer {index} ({name})"
+def _any_differs(choices: str | None, chosen: int) -> bool:
+    return any(choice != str(chosen) for choice in (choices or "").split())
+
+
+def layer_text(index: int, name: str, head: int | None = None) -> str:
+    """Return words such as "layer 3 (block3)", or "head 4 of layer 3 (...)". A bare number is no name."""
+    place = f"layer {index}" if head is None else f"head {head} of layer {index}"
+    return place if name == str(index) else f"{place} ({name})"
 
 
 def named_score(row: Row, column: str) -> str:
@@ -107,11 +117,15 @@ def _advice_without_comparison(case: Row) -> Advice | None:
         return Advice("control", "a control, so no layer is advised.")
     if case["below_chance"]:
         text = "the probes are wrong more often than guesses would be, so no layer is advised."
+        if case["test_on"] and _interval_holds_chance(case):
+            text = "the probes' outputs run against the labels, so no layer is advised."
         return Advice("below chance", text)
     if case["above_chance"] is False:
         return Advice("at chance", "no layer is clearly above chance, so none is advised.")
     if case["n_layers"] == 1:
         against_chance = " It beats chance beyond noise." if case["above_chance"] else ""
+        if case["n_heads"] > 1:
+            return Advice("one layer", f"only one layer was probed, and {chosen} is chosen.{against_chance}")
         return Advice("one layer", f"only {chosen} was probed.{against_chance}")
     if case["disorder"] is not None:
         why = f"There is no last layer to compare with: {case['disorder']}."
@@ -122,13 +136,23 @@ def _advice_without_comparison(case: Row) -> Advice | None:
     return None
 
 
+def _interval_holds_chance(case: Row) -> bool:
+    return (
+        case["chosen_low"] is not None and case["chosen_low"] <= case["chance_score"] <= case["chosen_high"]
+    )
+
+
 def _advice_for_last_layer(case: Row) -> Advice:
     """Return the advice for a case in which validation picks the last layer."""
     last = f"the last layer, {_chosen_layer_text(case)}."
+    other = "other"
+    if case["chosen_head"] is not None:
+        last = f"{_chosen_layer_text(case)}, in the last layer."
+        other = "other layer's chosen head"
     if case["tunnel_significant"]:
         return Advice(_DISAGREEMENT, f"validation picks {last} But on test {_tunnel_on_test_text(case)}")
     if case["best_score"] == case["last_score"]:
-        return Advice("last is best", f"use {last} No other scores better.")
+        return Advice("last is best", f"use {last} No {other} scores better.")
     if case["tunnel_significant"] is False and case["best_layer"] < case["chosen_layer"]:
         return Advice(_LAST_IS_CHOSEN, f"use {last} No earlier layer beats it beyond noise.")
     return Advice(_LAST_IS_CHOSEN, f"validation picks {last} The best on test is {_best_text(case)}.")
@@ -149,7 +173,8 @@ def _advice_for_sure_gain(case: Row) -> Advice:
         text = f"for this one draw of the shots, {_choice_text(case)} beats the last layer."
         return Advice("one draw", text)
     subject = "In cross-validation, the choice" if folds_chose_otherwise(case) else "It"
-    text = f"use {_chosen_layer_text(case)}. {subject} beats the last layer beyond noise."
+    last = "the last layer" if case["chosen_head"] is None else "the last layer's chosen head"
+    text = f"use {_chosen_layer_text(case)}. {subject} beats {last} beyond noise."
     return Advice(BEYOND_NOISE, text)
 
 
@@ -169,7 +194,7 @@ def _advice_for_unsure_gain(case: Row) -> Advice:
 
 
 def _chosen_layer_text(case: Row) -> str:
-    return layer_text(case["chosen_layer"], case["chosen_layer_name"])
+    return layer_text(case["chosen_layer"], case["chosen_layer_name"], case["chosen_head"])
 
 
 def _choice_text(case: Row) -> str:
@@ -179,7 +204,10 @@ def _choice_text(case: Row) -> str:
 
 def _best_text(case: Row) -> str:
     """Return words such as "layer 3 (block3), at 71.5%" for the layer that is best on test."""
-    return f"{layer_text(case['best_layer'], case['best_layer_name'])}, at {named_score(case, 'best_score')}"
+    score = named_score(case, "best_score")
+    if case["best_head"] is not None:
+        return f"layer {case['best_layer']}, whose chosen head scores {score}"
+    return f"{layer_text(case['best_layer'], case['best_layer_name'])}, at {score}"
 
 
 def _tunnel_on_test_text(case: Row) -> str:

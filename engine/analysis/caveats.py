@@ -16,6 +16,7 @@ import polars as pl
 from tunnelprobe.analysis.recipes import dataset_text, mismatched_rows_sentences
 from tunnelprobe.analysis.scales import ERRORS, IS_ACCURACY, IS_ERROR, SCORE_WORDS, score_words
 from tunnelprobe.errors import some_of
+from tunnelprobe.places import HEAD, RESIDUAL
 from tunnelprobe.scores import ACCURACIES
 from tunnelprobe.tables.schemas import CAVEAT_SEPARATOR
 
@@ -110,6 +111,11 @@ def _conditional_caveats() -> list[tuple[pl.Expr, str]]:
             "gain; any interval of a gain is widened for it.",
         ),
         (
+            pl.col("n_tried") > pl.col("n_layers"),
+            "without kept predictions, the outer folds cannot each choose a head, so heads are chosen by the "
+            "mean over folds. That flatters their scores; the tests allow for every head tried.",
+        ),
+        (
             pl.col("shots").is_not_null() & (pl.col("n_seeds") == 1),
             "there is one draw of the shots, and another could give another answer. No interval covers "
             "that, so no tunnel or winner is claimed: fit with --seeds 5.",
@@ -142,6 +148,11 @@ def method_sentences(cases: pl.DataFrame) -> Iterator[str]:
     if is_validated.any():
         proviso = "" if is_validated.all() else ", where there is one,"
         yield f"Layers are chosen on validation {score_words(score_names)}{proviso} and scored on test."
+    if HEAD in cases["part"]:
+        by_fold = ", which each outer fold finds for itself" if cases["fold_heads"].count() else ""
+        yield f"The heads' curve has, at each depth, the head that is best on validation{by_fold}."
+    if cases["part"].n_unique() > 1:
+        yield "Each part is judged on its own, against that part of the last block."
     if cases["fold_layers"].count():
         yield (
             "Under outer folds, each fold chooses its own layer without its test rows, and the score pools "
@@ -278,21 +289,21 @@ def missing_layers(curves: pl.DataFrame, probes: pl.DataFrame) -> pl.Series:
     layer, shows which layers to expect. `is_foreign` marks another tool's table, which may not give the
     backbone's `depth`.
     """
-    backbones = probes.group_by("backbone").agg(
+    backbones = probes.group_by("backbone", "part").agg(
         pl.col("layer_index").unique(), pl.col("is_foreign").all(), pl.col("depth", "last_index").max()
     )
     expected = {}
-    for backbone, indices, is_foreign, depth, last_index in backbones.iter_rows():
+    for backbone, part, indices, is_foreign, depth, last_index in backbones.iter_rows():
         known = set(indices)
-        if not is_foreign:
+        if not is_foreign and part in (None, RESIDUAL):  # the other parts are not at every depth
             known.update(range(1, min(depth, _MOST_LAYERS_EXPECTED) + 1))
         elif last_index is not None:
             known.add(last_index)
         span = range(min(known), max(known) + 1)
-        expected[backbone] = set(span) if len(known) > _DENSE_SHARE * len(span) else known
+        expected[backbone, part] = set(span) if len(known) > _DENSE_SHARE * len(span) else known
 
     texts = []
-    for backbone, indices in curves.select("backbone", "indices").iter_rows():
-        missing = sorted(expected[backbone].difference(indices))
+    for backbone, part, indices in curves.select("backbone", "part", "indices").iter_rows():
+        missing = sorted(expected[backbone, part].difference(indices))
         texts.append(some_of(map(str, missing), _MOST_LAYERS_NAMED) if missing else None)
     return pl.Series("missing", texts, dtype=pl.String)

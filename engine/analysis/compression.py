@@ -24,6 +24,7 @@ from tunnelprobe.errors import InputError, warn
 from tunnelprobe.options.declaring import takes
 from tunnelprobe.options.parsing import Names, as_names, match_names
 from tunnelprobe.progress import Progress, Tally
+from tunnelprobe.tables.parts import IS_HEAD, part_order, place_table, rows_of_part
 from tunnelprobe.tables.writer import check_output, write_table
 
 IntArray = NDArray[np.int64]
@@ -39,6 +40,8 @@ _SCHEMA = {
     **dict.fromkeys(["backbone", "dataset", "split", "layer"], pl.String),
     **dict.fromkeys(["layer_index", "n_features", "n_rows"], pl.Int64),
     **MEASURES,
+    "part": pl.String,
+    "head": pl.Int64,
 }
 
 _MOST_FEATURES = 8000  # as in Masarczyk et al. 2023
@@ -58,7 +61,7 @@ class _SplitToMeasure(NamedTuple):
     cache: Cache
     dataset: str
     split: CachedSplit
-    layers: list[str]
+    layers: pl.DataFrame  # their rows of `place_table`
 
 
 @takes(CompressionOptions)
@@ -69,6 +72,7 @@ def compression(options: CompressionOptions) -> pl.DataFrame:
         open_caches(options.caches),
         options.datasets,
         layers=options.layers,
+        part=options.part,
         split=options.split,
         max_rows=options.max_rows,
         threshold=options.threshold,
@@ -85,6 +89,7 @@ def measure_caches(
     datasets: Names | None = None,
     *,
     layers: Names | None = None,
+    part: str | None = None,
     split: str = "train",
     max_rows: int = MAX_ROWS,
     threshold: float = RANK_THRESHOLD,
@@ -96,7 +101,9 @@ def measure_caches(
     for cache in caches:
         for dataset in as_names(datasets) or default_datasets(cache):
             cached_split = cache.dataset(dataset).split(split)
-            chosen_layers = match_names(layers, cache.layers, "layer", cache.path)
+            names = match_names(layers, cache.layers, "layer", cache.path)
+            places = place_table(cache.backbone, cache.layers, cache.places)
+            chosen_layers = rows_of_part(places.filter(pl.col("layer").is_in(names)), part)
             jobs.append(_SplitToMeasure(cache, dataset, cached_split, chosen_layers))
     if not jobs:
         raise InputError("there is no cached dataset to measure. Name a cache that `extract` has filled.")
@@ -112,6 +119,21 @@ def measure_caches(
     return pl.DataFrame(table_rows, schema=_SCHEMA)
 
 
+def along_depth(table: pl.DataFrame) -> pl.DataFrame:
+    """Return a table of `compression` by part, with the heads of each depth as one row of their medians."""
+    if not table["part"].count():
+        return table
+    depth = ["backbone", "dataset", "split", "part", "layer_index"]
+    is_one_of_many = IS_HEAD & (pl.len().over(depth) > 1)
+    summary = pl.format("median of {} heads", pl.len().over(depth))
+    table = table.with_columns(
+        pl.col(*MEASURES).median().over(depth),
+        layer=pl.when(is_one_of_many).then(summary).otherwise("layer"),
+    )
+    table = table.with_columns(pl.col("numerical_rank").round().cast(pl.Int64))
+    return table.unique(depth, maintain_order=True).sort(part_order(), maintain_order=True)
+
+
 def _measure_split(
     job: _SplitToMeasure, max_rows: int, threshold: float, seed: int
 ) -> Iterator[dict[str, Any]]:
@@ -120,19 +142,13 @@ def _measure_split(
     labels = job.split.labels()[rows] if job.cache.dataset(job.dataset).classes else None
     highest_rank = len(rows) - 1  # centring lowers the rank by one
     is_capped = False
-    for layer in job.layers:
-        stored = job.split.features(layer)
+    for place in job.layers.iter_rows(named=True):
+        stored = job.split.features(place["layer"])
         n_features = stored.shape[1]
         measures = measure_layer(_read_sample(stored, rows, seed), labels, threshold)
         if measures["numerical_rank"] == highest_rank and highest_rank < n_features:
             is_capped = True
-        yield {
-            "layer": layer,
-            "layer_index": job.cache.layers.index(layer) + 1,
-            "n_features": n_features,
-            "n_rows": len(rows),
-            **measures,
-        }
+        yield {**place, "n_features": n_features, "n_rows": len(rows), **measures}
     if is_capped:
         subject = f"{job.dataset} ({job.cache.backbone})"
         warn(f"{subject}: the rank of some layers is capped by the {len(rows)} rows used.")

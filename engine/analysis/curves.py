@@ -46,7 +46,7 @@ _HIGHEST_PERCENTAGE = 100.001  # a little over 100, for rounding
 def summarize(options: SummarizeOptions) -> pl.DataFrame:
     """Return each backbone's mean % retained and tunnel strength, from any table with a row per OOD set.
 
-    Solvers, shots, seeds, targets and controls keep rows of their own.
+    Solvers, shots, seeds, targets, controls and parts keep rows of their own.
     """
     check_output(options.out, "summarize", [options.table])
     column = options.retained
@@ -155,8 +155,11 @@ def mean_curves(probes: pl.DataFrame) -> pl.DataFrame:
     ood_means = mean_intervals(ood.rename({"normalized": "ood"}), layer_keys, ["ood"])
     ood_means = ood_means.with_columns(deviations["ood_std"]).rename({"ood": "ood_normalized"})
 
+    layer = pl.col("layer")
     layers = probes.group_by(layer_keys).agg(
-        pl.col("layer", "place", "last_index").first(),
+        # Each dataset chooses its own head.
+        pl.when(layer.n_unique() == 1).then(layer.first()).otherwise(pl.lit("chosen heads")).alias("layer"),
+        pl.col("place", "last_index").first(),
         id_normalized=pl.col("normalized").filter("is_id").first(),
     )
     curves = layers.join(ood_means, on=layer_keys, how="left", nulls_equal=True)

@@ -27,6 +27,7 @@ from tunnelprobe.analysis.results import Results
 from tunnelprobe.analysis.slopes import shap_slope
 from tunnelprobe.errors import InputError, TunnelprobeWarning, warn
 from tunnelprobe.progress import Progress
+from tunnelprobe.tables.parts import part_order
 
 _FEWEST_BACKBONES_FOR_SHAP = 8
 _SHAP_RESAMPLES = 25
@@ -79,17 +80,20 @@ def _varying_variables(ood: pl.DataFrame, results: Results) -> list[str]:
 def _rows_of_first_recipe(ood: pl.DataFrame, results: Results) -> pl.DataFrame:
     """Return the curves of one recipe that have a % retained, with their variables. Warn if there are more.
 
-    It is the first recipe, but controls and probes that were tested on another dataset come last.
+    It is the first recipe, but controls and probes that were tested on another dataset come last. Of
+    several parts it is the residual stream.
     """
     solver_columns = ["solver", "shots", "seed"]
     all_rows = with_variables(ood, results).drop_nulls("retained")
-    first = all_rows.sort(pl.col("control", "test_on").is_not_null(), maintain_order=True).head(1)
-    keys = [*solver_columns, *PROBLEM_COLUMNS]
+    first = all_rows.sort(pl.col("control", "test_on").is_not_null(), part_order(), maintain_order=True).head(
+        1
+    )
+    keys = [*solver_columns, *PROBLEM_COLUMNS, "part"]
     if folds_follow_datasets(all_rows):
         keys.remove("folds")
     rows = all_rows.join(first, on=keys, how="semi", nulls_equal=True)
     if rows.height < all_rows.height:
-        problem_columns = [name for name in distinguishing_columns(ood) if name in PROBLEM_COLUMNS]
+        problem_columns = [name for name in distinguishing_columns(ood) if name in (*PROBLEM_COLUMNS, "part")]
         recipe = []
         for name in (*solver_columns, *problem_columns):
             if rows[name][0] is not None:

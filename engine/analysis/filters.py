@@ -14,6 +14,7 @@ from tunnelprobe.analysis.recipes import SOLVER_COLUMNS, natural_sort_key
 from tunnelprobe.errors import Flag, InputError, suggest
 from tunnelprobe.scores import IN_TARGET_UNITS
 from tunnelprobe.tables.cells import numbers, with_composed_accents
+from tunnelprobe.tables.parts import PLACE_COLUMNS, names_its_parts, part_order, with_residual_for_null
 from tunnelprobe.tables.reader import TableSource, describe, read_table
 from tunnelprobe.tables.schemas import column_key
 from tunnelprobe.tables.upgrading import names_its_scores, with_default_target
@@ -28,8 +29,13 @@ _IN_UNITS_OF_A_SCORE = re.compile(r"gain(_low|_high)?|(.*_)?score")
 def select_rows(source: TableSource, columns: Sequence[str], where: Where) -> pl.DataFrame:
     """Read a table that has `columns`, and return the rows that meet every condition."""
     table_name = describe(source)
-    table = read_table(source, required=columns, optional=["backbone", *SOLVER_COLUMNS])
+    conditions = [where] if isinstance(where, str | pl.Expr) else where
+    required = [name for name in columns if name not in PLACE_COLUMNS]
+    table = read_table(source, required=required, optional=["backbone", *SOLVER_COLUMNS, *columns])
+    table = _with_variables_as_named(table, [*columns, *_columns_of(conditions)])
     for name in columns:
+        if name not in table:
+            raise InputError(f'{table_name} has no column "{name}". {suggest(name, table.columns)}')
         if table.schema[name].is_nested():
             raise InputError(f'{table_name}: the column "{name}" holds lists. Give one value a cell.')
     table = table.with_columns(
@@ -39,9 +45,8 @@ def select_rows(source: TableSource, columns: Sequence[str], where: Where) -> pl
     table = with_composed_accents(table)
     _refuse_totals(table, table_name)
     if names_its_scores(table):
-        table = with_default_target(table)
+        table = with_residual_for_null(with_default_target(table))
 
-    conditions = [where] if isinstance(where, str | pl.Expr) else where
     masks: list[pl.Expr | pl.Series] = []
     for condition in conditions:
         if isinstance(condition, pl.Expr):
@@ -52,6 +57,24 @@ def select_rows(source: TableSource, columns: Sequence[str], where: Where) -> pl
     if kept.is_empty():
         raise InputError(f"no row of {table_name} meets every ", Flag("where"), ". Loosen one.")
     return kept
+
+
+def _columns_of(conditions: Sequence[str | pl.Expr]) -> list[str]:
+    """Return the columns that some typed conditions name."""
+    matches = [_CONDITION.fullmatch(condition) for condition in conditions if isinstance(condition, str)]
+    return [match[1] for match in matches if match]
+
+
+def _with_variables_as_named(table: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
+    """Return a table in which "part" and "head", if among `names`, hold the variables that were called so.
+
+    Where our own column of that name tells rows apart, it stays, and the variable is NAME_variable.
+    """
+    for name in PLACE_COLUMNS:
+        variable = f"{name}_variable"
+        if name in names and variable in table and (name not in table or table[name].n_unique() == 1):
+            table = table.with_columns(table[variable].alias(name))
+    return table
 
 
 def check_one_unit(rows: pl.DataFrame, metric: str) -> None:
@@ -85,6 +108,8 @@ def levels_of(column: pl.Series) -> pl.Series:
 def sorted_levels(column: pl.Series) -> list[str]:
     """Return a column's distinct levels: numbers by size, and text with "epoch 2" before "epoch 10"."""
     order = natural_sort_key("level") if column.dtype == pl.String else pl.col("level")
+    if column.name == "part" and names_its_parts(column.to_frame()):
+        order = part_order("level")
     values = column.unique().to_frame("level").sort(order.alias("order"), "level", nulls_last=True)
     levels = levels_of(values["level"].alias(column.name))
     return levels.drop_nulls().unique(maintain_order=True).to_list()

@@ -11,8 +11,11 @@ The paper's metrics (Harun et al. 2024) are these:
 They count any drop as a tunnel, and the best of many noisy scores is nearly always above the last. So we add
 the layer that validation chooses, its `gain` on test over the last layer with an interval, and a `verdict`.
 
-Layers past the backbone's last, such as a head's, can be the best or the chosen layer. They count for neither
-the tunnel nor `retained`.
+Layers past the backbone's last, such as a projector's, can be the best or the chosen layer. They count for
+neither the tunnel nor `retained`.
+
+Each `part` of a transformer's blocks has its own curve, whose last layer is that part of the last block. The
+heads' curve has the best head on validation at each depth, and `chosen_head` is that of the chosen layer.
 
 A run is one backbone probed in one way. A curve is its scores by layer on one dataset, and a case is the mean
 of the curves that differ only in their seed. `probes` has a row for each curve and layer. ID is the
@@ -59,6 +62,7 @@ METRIC_COLUMNS = (
     *("n_layers", "n_test", "id_dataset", "settings", *PROBLEM_COLUMNS),
     *("best_score", "last_score", "chosen_score", "chosen_val_score", "fold_layers", "n_groups"),
     *("chosen_low", "chosen_high", *VERDICT_COLUMNS, "test_rows", "caveats", "note"),
+    *("part", "chosen_head", "fold_heads"),
 )
 
 _IS_LAST = pl.col("layer_index") == pl.col("last_index")
@@ -93,6 +97,7 @@ class Measures:
         return Measures(
             results=Results(
                 probes=keep(self.results.probes),
+                heads=keep(self.results.heads),
                 joined=keep(self.results.joined),
                 variables=keep(self.results.variables),
                 steps=steps.clear(),
@@ -211,7 +216,7 @@ def per_backbone(ood: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
     table = table.with_columns(strength=strength(pl.col("retained")), folds=RUN_FOLDS)
 
     first = ["backbone", "solver", "shots", "seed", "n_datasets", "strength", "tunnel_start", "tunnel_share"]
-    last = ["settings", *PROBLEM_COLUMNS, "caveats", "note"]
+    last = ["settings", *PROBLEM_COLUMNS, "caveats", "note", "part"]
     return table.select(*first, pl.exclude(*first, *last), *last)
 
 
@@ -265,6 +270,8 @@ def _describe_curves(probes: pl.DataFrame) -> pl.DataFrame:
         all_caveats(),
         indices=pl.col("layer_index"),
         n_layers=pl.len().cast(pl.Int64),
+        n_tried=pl.col("n_tried").sum(),
+        n_heads=pl.col("n_heads").sum(),
         n_unconverged=n_unconverged,
         **_best_layer_columns(),
         **tunnel_columns("merit"),
@@ -305,6 +312,7 @@ def _best_layer_columns() -> dict[str, pl.Expr]:
     return {
         "best_layer": index.filter(is_best).first(),
         "best_layer_name": pl.col("layer").filter(is_best).first(),
+        "best_head": pl.col("head").filter(is_best).first(),
         "best_score": pl.col("score").filter(is_best).first(),
         "peak": pl.col("sign").first() * merit.filter(index <= pl.col("last_index")).max(),
         "last_score": pl.col("score").filter(_IS_LAST).first(),
@@ -320,6 +328,7 @@ def _chosen_layer_columns(is_chosen: pl.Expr) -> dict[str, pl.Expr]:
     return {
         "chosen_layer": pl.col("layer_index").filter(is_chosen).last(),
         "chosen_layer_name": pl.col("layer").filter(is_chosen).last(),
+        "chosen_head": pl.col("head").filter(is_chosen).last(),
         "chosen_score": pl.col("score").filter(is_chosen).last(),
         "chosen_val_score": pl.col("val_score").filter(is_chosen).last(),
     }

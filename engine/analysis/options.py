@@ -1,4 +1,4 @@
-"""The options of `metrics`, `rank`, `summarize`, `compare`, `shap` and `compression`.
+"""The options of `metrics`, `rank`, `transfer`, `summarize`, `compare`, `shap` and `compression`.
 
 `--help` reads this module, so it imports nothing heavy. The types that need Polars are written as text.
 """
@@ -12,6 +12,7 @@ from tunnelprobe.files import PathLike
 from tunnelprobe.options.declaring import Option, Options
 from tunnelprobe.options.kinds import ANY, FLAG, NAMES, PATH, SWITCH, TEXT, Kind, choice, number, whole
 from tunnelprobe.options.parsing import Names
+from tunnelprobe.places import PARTS
 from tunnelprobe.progress import Progress
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ ONE_INPUT = replace(ANY, shell=Path)
 SEVERAL_INPUTS = replace(ANY, shell=list[Path], plural=True)
 OPTIONAL_NAMES = replace(NAMES, read=_read_names)
 COLUMNS = OPTIONAL_NAMES.named("COL,...")
+PART = TEXT.named("|".join(PARTS))
 
 _COLUMN = TEXT.named("COLUMN")
 _CONDITIONS = Kind("a condition, or several", "CONDITION", _read_conditions, list[str], plural=True)
@@ -121,6 +123,38 @@ class RankOptions(Options):
     _: KW_ONLY
     score: Annotated[str | None, SCORE_OPTION] = None
     out: Annotated[PathLike | None, _OUT_OPTION] = None
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True)
+class TransferOptions(Options):
+    """The options of `transfer`."""
+
+    probes: Annotated["Tables", replace(PROBES_OPTION, help="Tables from `fit --test-on`.")]
+    _: KW_ONLY
+    layer: Annotated[
+        str | int | None,
+        Option(
+            ANY.named("NAME"),
+            "One layer for every probe: a name or an index. By default, each training set's validation "
+            "chooses its own.",
+        ),
+    ] = None
+    part: Annotated[
+        str | None, Option(PART, "Keep one part of a transformer's blocks. By default, each has a matrix.")
+    ] = None
+    score: Annotated[str | None, SCORE_OPTION] = None
+    wide: Annotated[
+        bool,
+        Option(FLAG, "Give the table a column of scores for each tested dataset, not a row for each cell."),
+    ] = False
+    out: Annotated[
+        PathLike | None,
+        Option(
+            PATH.named("TABLE"),
+            "Write the table to this .csv or .parquet file, or the matrix to a .tex or .md file.",
+        ),
+    ] = None
     progress: Progress | None = None
 
 
@@ -223,6 +257,7 @@ class CompressionOptions(Options):
     _: KW_ONLY
     datasets: Annotated[Names | None, DATASETS_OPTION] = None
     layers: Annotated[Names | None, LAYERS_OPTION] = None
+    part: Annotated[str | None, Option(PART, "Measure only this part of a transformer's blocks.")] = None
     split: Annotated[str, SPLIT_OPTION] = "train"
     max_rows: Annotated[int, Option(whole(2), "Sample this many rows of a larger split.")] = MAX_ROWS
     threshold: Annotated[

@@ -40,7 +40,9 @@ from tunnelprobe.analysis.recipes import (
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.options.declaring import takes
 from tunnelprobe.options.parsing import as_names
+from tunnelprobe.places import HEAD
 from tunnelprobe.tables.cells import numbers
+from tunnelprobe.tables.parts import names_its_parts
 from tunnelprobe.tables.reader import describe
 from tunnelprobe.tables.upgrading import names_its_scores
 from tunnelprobe.tables.writer import check_output, write_table
@@ -105,6 +107,7 @@ def compare(options: CompareOptions) -> pl.DataFrame:
     levels = levels_of(rows[columns.vary])
     if levels.has_nulls():
         warn(f'Rows left out for an empty "{columns.vary}": {levels.null_count()}.')
+    _check_one_part(rows, columns.vary)
     _warn_of_shared_test_rows(rows, columns)
 
     tests = []
@@ -226,6 +229,19 @@ def _with_holm(tests: pl.DataFrame) -> pl.DataFrame:
 # Pairing the rows
 
 
+def _check_one_part(rows: pl.DataFrame, vary: str) -> None:
+    """Raise InputError if the rows of one level are of several parts, and so repeat their backbones."""
+    if "part" not in recipe_columns(rows) or vary == "part" or is_determined_by(rows, "part", [vary]):
+        return
+    parts = sorted_levels(rows["part"])
+    raise InputError(
+        f"the rows are of several parts ({', '.join(parts)}), which would count each backbone several times. "
+        "Keep one with ",
+        Flag("where"),
+        f" part={parts[0]}.",
+    )
+
+
 def _level_pairs(column: pl.Series, typed: str | Iterable[object] | None) -> list[tuple[str, str]]:
     """Return every pair of the levels that the user `typed`, or for None, of all the column's levels."""
     if typed is None:
@@ -312,8 +328,9 @@ def _paired_values(pairs: _Pairs, metric: str, unit: list[str]) -> tuple[FloatAr
 def _warn_of_shared_test_rows(rows: pl.DataFrame, columns: _Columns) -> None:
     """Warn if layers, seeds or steps give many pairs from one set of test rows, and are not averaged."""
     repeating = []
-    for name in (*_LAYER_COLUMNS, "seed", "step"):
-        if name in columns.match and rows[name].n_unique() > 1:
+    for name in (*_LAYER_COLUMNS, "head", "seed", "step"):
+        is_a_variable = name == "head" and not (names_its_parts(rows) and HEAD in rows["part"].to_list())
+        if name in columns.match and rows[name].n_unique() > 1 and not is_a_variable:
             repeating.append(name)
     are_averaged = columns.unit and set(repeating).isdisjoint(columns.unit)
     if repeating and not are_averaged:

@@ -2,7 +2,7 @@
 
 A case is one backbone's scores by layer on one dataset, probed in one way and averaged over seeds. Its chosen
 layer is the best on validation, or on test if there is no validation score. A contest is the cases that may
-be ranked together: those of one dataset, target, solver and number of shots. The ID set and untrained
+be ranked together: those of one dataset, target, solver, number of shots and part. The ID set and untrained
 backbones take part, and shuffled labels do not.
 
 The leader is picked on test, so any backbone might have led. Holm's correction therefore counts every pair of
@@ -43,12 +43,12 @@ RANK_COLUMNS = (
     *("dataset", "backbone", "rank", "chosen_layer", "chosen_layer_name", "score", "score_low", "score_high"),
     *("difference", "difference_low", "difference_high", "p_value", "p_holm", "mean_rank", "n_datasets"),
     *("above_chance", "chosen_on", "val_score", "n_test", "n_seeds", "solver", "shots", "settings"),
-    *(*PROBLEM_COLUMNS, "contest", "caveats", "note"),
+    *(*PROBLEM_COLUMNS, "contest", "caveats", "note", "part", "chosen_head"),
 )
 
 # The cases of a contest agree in what is predicted, in their shots, and in their method.
 _PREDICTED = ["dataset", "target", "test_on"]
-_METHOD = ["solver", "task", "score_name", "folds", "contest_settings"]
+_METHOD = ["solver", "task", "score_name", "folds", "part", "contest_settings"]
 
 
 @takes(RankOptions)
@@ -168,7 +168,8 @@ def _test_against_leader(rivals: pl.DataFrame, chosen_scores: list[ResampledScor
     Without kept predictions there is no interval, and an accuracy gets the conservative test of `bounds.py`.
     """
     n_rivals = rivals.height
-    n_tries = np.where((rivals["chosen_on"] == "test").to_numpy(), rivals["n_layers"].to_numpy(), 1)
+    is_flattered = (rivals["chosen_on"] == "test") | (rivals["n_tried"] > rivals["n_layers"])
+    n_tries = np.where(is_flattered.to_numpy(), rivals["n_tried"].to_numpy(), 1)
     # Every pair of rows, the better one first. The leader's pairs are the first `n_rivals - 1`.
     better, worse = np.array(list(combinations(range(n_rivals), 2)), int).reshape(-1, 2).T
     scores = _pairable_scores(rivals, chosen_scores)

@@ -4,9 +4,10 @@ ID (in distribution) is the data that a backbone was trained on, and OOD is any 
 a list of columns, by which the analyses group the rows of a probes table:
 
     problem  what is predicted and how it is scored: the target, task, score, folds, test set and control
-    recipe   how probes were made: the problem, and the solver with its shots, seed and settings
+    recipe   how probes were made: the problem, the solver with its shots, seed and settings, and the part
+             of each block that was probed (see tables/parts.py)
     run      one backbone under one recipe, on all its datasets
-    curve    one run on one dataset, which has a score for each layer
+    curve    one run on one dataset, which has a score for each depth
     case     the curves that differ only in their seed, and are judged together
 
 Rows of different recipes are never mixed. Only seeds are ever taken together. And since `fit` tests a small
@@ -22,6 +23,7 @@ import polars as pl
 from tunnelprobe.errors import some_of
 from tunnelprobe.probes.solvers.registry import SOLVERS
 from tunnelprobe.scores import SCORES
+from tunnelprobe.tables.parts import IS_MAIN_CURVE, PART_WORDS, names_its_parts, part_order
 from tunnelprobe.tables.schemas import UNTRAINED
 from tunnelprobe.tables.upgrading import DEFAULT_TARGET, names_its_scores
 
@@ -29,7 +31,7 @@ Row = Mapping[str, Any]  # one row of a table, by column
 
 SOLVER_COLUMNS = ["solver", "shots", "seed", "settings"]
 PROBLEM_COLUMNS = ["target", "task", "score_name", "folds", "test_on", "control"]
-RECIPE = [*SOLVER_COLUMNS, *PROBLEM_COLUMNS]
+RECIPE = [*SOLVER_COLUMNS, *PROBLEM_COLUMNS, "part"]
 RUN_FOLDS = "run_folds"  # a working column, which stands for `folds` in a run
 RUN = ["backbone", *(RUN_FOLDS if name == "folds" else name for name in RECIPE)]
 CURVE = ["backbone", *RECIPE, "dataset"]
@@ -42,7 +44,7 @@ IS_SHUFFLED = pl.col("control").is_not_null() & (pl.col("control") != UNTRAINED)
 _SAME_ROWS_EXPECTED = ["dataset", "target", "task", "folds", "test_on"]
 _ROW_EVIDENCE = ["n_test", "test_rows", "kept_labels", "n_train", "train_rows"]
 
-_SHARED_WITH_ID_CURVE = ("backbone", "shots", "seed", "control")
+_SHARED_WITH_ID_CURVE = ("backbone", "shots", "seed", "control", "part")
 _LINEAR_SOLVERS = {name for name, solver in SOLVERS.items() if solver.has_weights}
 
 
@@ -64,6 +66,8 @@ def sort_keys(*names: str) -> list[pl.Expr]:
     for name in names:
         if name in ("backbone", "dataset"):
             keys.append(natural_sort_key(name))
+        elif name == "part":
+            keys.append(part_order())
         keys.append(pl.col(name))  # this also separates "01" from "1", which have the same natural key
     return keys
 
@@ -102,6 +106,8 @@ def recipe_columns(table: pl.DataFrame) -> list[str]:
     In a table that does not name its scores, a column such as "task" is the user's own, and is left out.
     """
     names = list(RECIPE if names_its_scores(table) else SOLVER_COLUMNS)
+    if "part" in names and not names_its_parts(table):
+        names.remove("part")
     if "step" in table and "backbone" in table and not is_determined_by(table, "step", ["backbone"]):
         names.append("step")
     return [name for name in names if name in table.columns]
@@ -132,6 +138,8 @@ def distinguishing_columns(table: pl.DataFrame) -> list[str]:
             names.add(name)
     if (table["target"] != DEFAULT_TARGET["target"]).any():
         names.add("target")
+    if not table.select(IS_MAIN_CURVE.all()).item():
+        names.add("part")
     return [name for name in candidates if name in names]
 
 
@@ -168,6 +176,7 @@ def recipe_text(row: Row, names: list[str], after: str = "") -> str:
         "settings": row.get("settings"),
         "test_on": f"tested on {row['test_on']}" if row.get("test_on") else None,
         "control": ", ".join(control for control in controls if control not in after),
+        "part": PART_WORDS.get(row.get("part") or ""),
     }
     return ", ".join(words for name, words in words_by_column.items() if name in names and words)
 
@@ -253,9 +262,9 @@ def pair_with_id(probes: pl.DataFrame) -> pl.DataFrame:
     """Return a row for each run in `probes`: the columns of `RUN`, and which ID curve to compare it with.
 
     `id_run` is the row number, in the result, of the run that has that ID curve, or null if none suits. It
-    has the same backbone, shots, seed and control, and is otherwise the closest by `_Likeness`. `id_note`
-    describes an ID curve that was probed in another way, or says that several suit equally, in which case
-    `id_run` is null.
+    has the same backbone, shots, seed, control and part, and is otherwise the closest by `_Likeness`.
+    `id_note` describes an ID curve that was probed in another way, or says that several suit equally, in
+    which case `id_run` is null.
     """
     runs = probes.group_by(RUN, maintain_order=True).agg(
         pl.col("is_id").any(), pl.col("solver_settings").first()

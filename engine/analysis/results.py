@@ -2,7 +2,8 @@
 
 Each table is read, upgraded and given a `score` on its own. The tables are then stacked and checked against
 one another, and each layer gets its place in its backbone's depth. A curve is the layers of one backbone
-on one dataset, probed in one way.
+on one dataset, probed in one way. In a transformer it follows one part of the blocks, and heads.py makes the
+curve of the heads.
 """
 
 import logging
@@ -15,14 +16,16 @@ from pathlib import Path
 
 import polars as pl
 
+from tunnelprobe.analysis.heads import with_one_head_per_depth, with_selection
 from tunnelprobe.analysis.recipes import CURVE, RUN, RUN_FOLDS, sort_keys, with_run_folds
 from tunnelprobe.analysis.scales import FRACTIONS
-from tunnelprobe.depth_order import GIVEN, why_no_depth_order
+from tunnelprobe.depth_order import GIVEN, TRACED, why_no_depth_order
 from tunnelprobe.errors import Flag, InputError, suggest, warn
 from tunnelprobe.files import printable
 from tunnelprobe.probes.store.entries import store_beside
 from tunnelprobe.scores import ACCURACIES, SCORES
 from tunnelprobe.tables.cells import check_one_spelling, numbers, with_composed_accents
+from tunnelprobe.tables.parts import IS_HEAD, OTHER, with_curve_parts
 from tunnelprobe.tables.reader import TableSource, describe
 from tunnelprobe.tables.schemas import PROBE_COLUMNS, PROBE_SCHEMA, UNTRAINED
 from tunnelprobe.tables.upgrading import names_its_scores, read_probes_table, upgrade_probes
@@ -36,10 +39,12 @@ _NAME_COLUMNS = ["backbone", "dataset", "layer", "id_dataset", "last_layer"]
 _TEXT_COLUMNS = [*_NAME_COLUMNS, "solver", "settings", "backbone_id", "probe_key", "store"]
 _INTEGER_COLUMNS = [
     *("layer_index", "n_features", "n_classes", "n_train", "n_test", "n_layers", "shots", "seed"),
-    *("folds", "n_groups"),
+    *("folds", "n_groups", "head"),
 ]
-_DERIVED_COLUMNS = ["store_beside", "is_foreign", "share_right"]
+_DERIVED_COLUMNS = ["store_beside", "is_foreign", "share_right", "selection_score", "selected_by"]
 _STEPS_SCHEMA = {"backbone": pl.String, "run": pl.String, "step": pl.Int64}
+
+_NO_DEPTH = "they are no part of a block, and so have no depth"
 
 _ROUNDING = 1.001  # the factor by which a score may pass the end of its range
 _HIGHEST_FRACTION = 1 + 1e-9  # and so may a sum of shares
@@ -62,9 +67,12 @@ class Results:
         is_foreign    whether the table is another tool's, whose deepest layer counts as the last
         run_folds     the `folds` of the probe's run, whose datasets may differ in theirs
         share_right   a probe's plain accuracy, whatever its score
+
+    heads.py adds those that say how a head was chosen.
     """
 
     probes: pl.DataFrame  # a row for each curve and layer
+    heads: pl.DataFrame  # the probes of all heads, of which `probes` has one for each depth
     joined: pl.DataFrame  # the probes of layers side by side, which lie on no curve
     variables: pl.DataFrame  # a row for each backbone
     steps: pl.DataFrame  # each step of a training counts as a backbone; this gives its `run` and `step`
@@ -85,7 +93,7 @@ def read_results(sources: Tables, id: str | None = None, score: str | None = Non
     if not tables:
         raise InputError("no probes table was given. Name at least one.")
     _check_monitors_differ(tables)
-    probes, steps = _name_steps(pl.concat(tables, how="diagonal_relaxed"))
+    probes, steps = _name_steps(with_curve_parts(pl.concat(tables, how="diagonal_relaxed")))
     _check_consistent(probes)
 
     joined = probes.filter(pl.col("layer_index").is_null()).unique([*CURVE, "layer"], maintain_order=True)
@@ -102,7 +110,13 @@ def read_results(sources: Tables, id: str | None = None, score: str | None = Non
             _logger.info('"%s" is a column of the results, so that variable is "%s".', old_names[name], name)
     probes = _with_depths(probes.drop(further_columns))
     probes = with_run_folds(probes, [name for name in RUN if name not in (RUN_FOLDS, "seed")])
-    return Results(probes, joined.drop(further_columns), variables, steps)
+    return Results(
+        probes=with_one_head_per_depth(probes),
+        heads=probes.filter(IS_HEAD),
+        joined=joined.drop(further_columns),
+        variables=variables,
+        steps=steps,
+    )
 
 
 def as_list(tables: Tables | None) -> list[TableSource]:
@@ -145,7 +159,7 @@ def _read_probes(source: TableSource, score: str | None) -> tuple[pl.DataFrame, 
 
     if is_ours:
         table = table.with_columns(numbers(table, "val_loss", where))
-        table = _with_checked_scores(table, where)
+        table = with_selection(_with_checked_scores(table, where))
         if score and score != "score":
             table = _with_other_score(table, score, where)
         table = table.with_columns(share_right=pl.col("accuracy").cast(pl.Float64, strict=False))
@@ -156,7 +170,7 @@ def _read_probes(source: TableSource, score: str | None) -> tuple[pl.DataFrame, 
         table = _with_foreign_score(table, measured, where, replaces_accuracy=replaces_accuracy)
         if not replaces_accuracy:
             table = table.drop(column)
-        table = table.with_columns(share_right=pl.lit(None, pl.Float64))
+        table = with_selection(table).with_columns(share_right=pl.lit(None, pl.Float64))
     _check_scores_present(table, measured, where)
     return table.drop("accuracy", "val_accuracy", strict=False), renamed
 
@@ -186,6 +200,10 @@ def _with_standard_columns(table: pl.DataFrame, source: TableSource) -> pl.DataF
     table = table.with_columns(
         columns, is_foreign=pl.lit("last_layer" not in table), store_beside=pl.lit(store, pl.Binary)
     )
+
+    # A layer that has a part has a known depth, however it was named.
+    has_depth = pl.col("part").is_not_null() & (pl.col("part") != OTHER)
+    table = table.with_columns(layer_order=pl.when(has_depth).then(pl.lit(TRACED)).otherwise("layer_order"))
 
     # A study records an untrained backbone in its variable `random_init`.
     if "random_init" in table and not table.schema["random_init"].is_nested():
@@ -449,11 +467,11 @@ def _check_consistent(probes: pl.DataFrame) -> None:
             "or give it another --name in extract, or name= in probe."
         )
     single_layers = probes.drop_nulls(["layer", "layer_index"])
-    for key, name in (("layer_index", "layer"), ("layer", "layer_index")):
-        clash = _first_clash(single_layers, ["backbone", key], name)
+    for keys, name in ((["layer_index", "part", "head"], "layer"), (["layer"], "layer_index")):
+        clash = _first_clash(single_layers, ["backbone", *keys], name)
         if clash is not None:
             raise InputError(
-                f'the backbone "{clash["backbone"]}" has two values of "{name}" for layer {clash[key]}. '
+                f'the backbone "{clash["backbone"]}" has two values of "{name}" for layer {clash[keys[0]]}. '
                 "Give each set of layers its own backbone name."
             )
     for name in ("n_test", "n_classes"):
@@ -467,13 +485,13 @@ def _check_consistent(probes: pl.DataFrame) -> None:
 
 def _drop_repeats(probes: pl.DataFrame) -> pl.DataFrame:
     """Return each probe once. It may be listed twice, but two different scores for it are an error."""
-    keys = [*CURVE, "layer_index"]
+    keys = [*CURVE, "layer_index", "head"]
     probes = probes.unique([*keys, "score"], keep="first", maintain_order=True)
     repeats = probes.filter(pl.len().over(keys) > 1)
     if repeats.is_empty():
         return probes
     first = repeats.join(repeats.head(1), on=keys, how="semi", nulls_equal=True)
-    users_columns = first.drop(*PROBE_COLUMNS, "store_beside", "share_right", strict=False)
+    users_columns = first.drop(*PROBE_COLUMNS, "store_beside", "share_right", "selection_score", strict=False)
     differing = [column.name for column in users_columns if column.n_unique() > 1]
     noun = "accuracies" if first["score_name"][0] == "accuracy" else "scores"
     hint = f" They differ in {', '.join(differing)}." if differing else ""
@@ -522,8 +540,11 @@ def _with_depths(probes: pl.DataFrame) -> pl.DataFrame:
     # Another tool may count from 0 or in steps, and does not say where the backbone ends.
     is_foreign = pl.col("is_foreign").all().over("backbone")
     deepest_index = index.max().over("backbone")
-    is_named_last = pl.col("layer") == pl.col("last_layer").drop_nulls().first()
-    named_last_index = index.filter(is_named_last).first().over("backbone")
+    last_layer = pl.col("last_layer")  # each part has its own, and so has each number of a head
+    is_named_last = pl.col("layer") == pl.when(IS_HEAD).then(last_layer).otherwise(
+        last_layer.drop_nulls().first()
+    )
+    named_last_index = index.filter(is_named_last).first().over("backbone", "part")
     rank_of_index = index.rank("dense").over("backbone").cast(pl.Int64)
     probes = probes.with_columns(
         pl.col("id_dataset").drop_nulls().first().over("backbone"),
@@ -533,18 +554,30 @@ def _with_depths(probes: pl.DataFrame) -> pl.DataFrame:
     probes = probes.with_columns(
         pl.col("layer").fill_null(index.cast(pl.String)),
         is_id=(pl.col("dataset") == pl.col("id_dataset")).fill_null(False) & pl.col("test_on").is_null(),
-        depth=pl.max_horizontal(pl.col("n_layers").max(), pl.col("place").max()).over("backbone"),
+        depth=_backbone_depth(),
     )
-    probes = probes.drop_nulls("score").sort(sort_keys(*CURVE, "layer_index"))
+    probes = probes.drop_nulls("score").sort(sort_keys(*CURVE, "layer_index", "head"))
     probes = probes.join(_disorder_of_curves(probes), on=CURVE, nulls_equal=True, maintain_order="left")
     return probes.with_columns(last_index=pl.when(pl.col("disorder").is_null()).then("last_index"))
 
 
+def _backbone_depth() -> pl.Expr:
+    """Return each backbone's number of places. Layers of no part swell `n_layers`, so they are passed by."""
+    is_other = pl.col("part").eq_missing(OTHER)
+    counted = pl.max_horizontal(pl.col("n_layers").max(), pl.col("place").max())
+    deepest_part = pl.col("place").filter(~is_other).max()
+    return pl.coalesce(pl.when(is_other.any()).then(deepest_part), counted).over("backbone")
+
+
 def _disorder_of_curves(probes: pl.DataFrame) -> pl.DataFrame:
     """Return a row for each curve. Its `disorder` says why its layers are not in depth order, if so."""
-    curves = probes.group_by(CURVE).agg("layer", pl.col("layer_order").first())
+    order = pl.col("layer_order")
+    least_known = pl.when(order.eq_missing(TRACED).all()).then(order.first())
+    least_known = least_known.otherwise(order.filter(order.ne_missing(TRACED)).first())
+    depths = probes.unique([*CURVE, "layer_index"], maintain_order=True)
+    curves = depths.group_by(CURVE).agg("layer", layer_order=least_known)
     find_reason = cache(why_no_depth_order)  # most curves have the same layers
     reasons = []
-    for layers, order in curves["layer", "layer_order"].iter_rows():
-        reasons.append(find_reason(tuple(layers), order))
+    for part, layers, known_as in curves["part", "layer", "layer_order"].iter_rows():
+        reasons.append(_NO_DEPTH if part == OTHER else find_reason(tuple(layers), known_as))
     return curves.select(*CURVE, disorder=pl.Series(reasons, dtype=pl.String))

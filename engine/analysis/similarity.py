@@ -28,6 +28,7 @@ from tunnelprobe.cache.reading import Cache, StoredFeatures
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.options.parsing import Names, as_names, match_names
 from tunnelprobe.progress import Progress, Tally
+from tunnelprobe.tables.parts import part_order, place_table, rows_of_part
 
 IntArray = NDArray[np.int64]
 Block = NDArray[np.float32]  # (rows, features)
@@ -35,6 +36,7 @@ Matrix = NDArray[np.float64]  # (layers, layers)
 
 SIMILARITY_TEXT = ["dataset", "split", "backbone_a", "layer_a", "backbone_b", "layer_b"]
 SIMILARITY_NUMBERS = ["layer_index_a", "layer_index_b", "n_rows", "cka", "cka_debiased"]
+SIMILARITY_PLACES = {"part_a": pl.String, "head_a": pl.Int64, "part_b": pl.String, "head_b": pl.Int64}
 PANEL = ["dataset", "split", "backbone_a", "backbone_b"]  # rows that agree in these make one matrix
 
 INFLATED = 0.1  # CKA counts as inflated if it is this much over its debiased value
@@ -54,7 +56,9 @@ class _Layer(NamedTuple):
 
     backbone: str
     name: str
-    layer_index: int  # in its cache, from 1
+    layer_index: int  # its depth, from 1
+    part: str | None
+    head: int | None
     position: int  # among the chosen layers of all caches, and so in a `Matrix`
 
 
@@ -63,6 +67,7 @@ def measure_similarity(
     *,
     datasets: Names | None,
     layers: Names | None,
+    part: str | None,
     split: str,
     max_rows: int,
     seed: int,
@@ -72,7 +77,7 @@ def measure_similarity(
 
     With one cache, its layers are paired with one another. With several, each pair spans two caches.
     """
-    layers_by_cache = _choose_layers(caches, layers)
+    layers_by_cache = _choose_layers(caches, layers, part)
     samples = {}  # every dataset is checked before any is measured
     for dataset in _choose_datasets(caches, datasets):
         samples[dataset] = _sample_same_rows(caches, dataset, split, max_rows, seed)
@@ -88,8 +93,10 @@ def measure_similarity(
         for a, b in _layer_pairs(layers_by_cache):
             text = (dataset, split, a.backbone, a.name, b.backbone, b.name)
             pair = (a.position, b.position)
-            table_rows.append((*text, a.layer_index, b.layer_index, n_rows, plain[pair], debiased[pair]))
-    table = pl.DataFrame(table_rows, schema=[*SIMILARITY_TEXT, *SIMILARITY_NUMBERS], orient="row")
+            numbers = (a.layer_index, b.layer_index, n_rows, plain[pair], debiased[pair])
+            table_rows.append((*text, *numbers, a.part, a.head, b.part, b.head))
+    columns = [*SIMILARITY_TEXT, *SIMILARITY_NUMBERS, *SIMILARITY_PLACES]
+    table = pl.DataFrame(table_rows, schema=columns, schema_overrides=SIMILARITY_PLACES, orient="row")
     table = table.fill_nan(None)
     _warn_of_empty_or_inflated(table)
     return table
@@ -97,9 +104,25 @@ def measure_similarity(
 
 def as_matrices(table: pl.DataFrame, column: str) -> pl.DataFrame:
     """Return a table for people to read: a row for each first layer, and a column for each second one."""
-    wide = table.pivot("layer_index_b", index=[*PANEL, "layer_index_a", "layer_a"], values=column)
+    table = table.with_columns(short_names(table, "b").alias("short_b"))
+    wide = table.pivot("short_b", index=[*PANEL, "layer_index_a", "layer_a"], values=column)
     constant = [name for name in PANEL if wide[name].n_unique() == 1]
     return wide.drop(constant).rename({"layer_index_a": "index", "layer_a": "layer"})
+
+
+def short_names(table: pl.DataFrame, side: str) -> pl.Series:
+    """Return a short name for each row's layer on the `side` "a" or "b".
+
+    It is the layer's depth, such as "3". Where that is not enough, it is such as "3 mlp" or "3 head 4".
+    """
+    depth = pl.col(f"layer_index_{side}").cast(pl.Int64).cast(pl.String)
+    part = pl.col(f"part_{side}")
+    head = pl.col(f"head_{side}")
+    is_enough = (part.n_unique() == 1) & (head.n_unique() == 1)
+    in_full = pl.concat_str(depth, part, head, separator=" ", ignore_nulls=True)
+    return table.select(
+        pl.when(is_enough.over(f"backbone_{side}")).then(depth).otherwise(in_full)
+    ).to_series()
 
 
 def _warn_of_empty_or_inflated(table: pl.DataFrame) -> None:
@@ -140,8 +163,11 @@ def _choose_datasets(caches: Sequence[Cache], patterns: Names | None) -> list[st
     return [name for name in default_datasets(caches[0]) if name in shared] or shared
 
 
-def _choose_layers(caches: Sequence[Cache], patterns: Names | None) -> list[list[_Layer]]:
-    """Return each cache's layers that match. A pattern need match in only one, since their names differ."""
+def _choose_layers(caches: Sequence[Cache], patterns: Names | None, part: str | None) -> list[list[_Layer]]:
+    """Return each cache's layers that match, one part after another. If none is named, only the first part.
+
+    A pattern need match in only one cache, since their names differ.
+    """
     all_names: list[str] = []
     for cache in caches:
         all_names += cache.layers
@@ -150,13 +176,18 @@ def _choose_layers(caches: Sequence[Cache], patterns: Names | None) -> list[list
     layers_by_cache = []
     position = 0
     for cache in caches:
-        layers = []
-        for index, name in enumerate(cache.layers, start=1):
-            if name in wanted:
-                layers.append(_Layer(cache.backbone, name, index, position))
-                position += 1
-        if not layers:
+        places = place_table(cache.backbone, cache.layers, cache.places).filter(pl.col("layer").is_in(wanted))
+        if places.is_empty():
             raise InputError(Flag("layers"), f" matches none of {cache.path}. Add one of its own, too.")
+        places = rows_of_part(places, part).sort(part_order(), maintain_order=True)
+        if patterns is None and places["part"].n_unique() > 1:
+            first_part = places["part"][0]
+            places = places.filter(part=first_part)
+            _logger.info("%s has several parts. This is %s; --part names another.", cache.path, first_part)
+        layers = []
+        for backbone, name, depth, its_part, head in places.iter_rows():
+            layers.append(_Layer(backbone, name, depth, its_part, head, position))
+            position += 1
         layers_by_cache.append(layers)
     return layers_by_cache
 

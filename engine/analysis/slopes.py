@@ -51,7 +51,7 @@ _FEWEST_GROUPS = 4
 _N_FOLDS = 5
 _HIGH_CORRELATION = 0.7  # from here on, the trees may credit one variable with another's effect
 # Rows that mix several values of these are refused. Mixing any other column of the recipe gets a warning.
-_NEVER_POOLED = ("solver", "shots", "target", "task", "score_name", "test_on", "control")
+_NEVER_POOLED = ("solver", "shots", "target", "task", "score_name", "test_on", "control", "part")
 
 
 @dataclass(frozen=True)

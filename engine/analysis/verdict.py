@@ -3,10 +3,11 @@
     tunnel_significant  some layer before the last beats the last on test
     above_chance        the best layer beats chance
     below_chance        the chosen layer scores under chance, and worse than its own predictions would
-                        if shuffled among the rows; if no layer is above chance, any layer counts
+                        if shuffled among the rows; if no layer is above chance, any layer counts;
+                        two classes that are tested on another dataset are judged by their AUROC too
 
 Each test is two-sided, like the intervals, and corrected for the layers tried by Bonferroni's rule. A run's
-verdict is corrected for its OOD sets too. Nothing is corrected across backbones or solvers.
+verdict is corrected for its OOD sets too. Nothing is corrected across backbones, solvers or parts.
 
 A case is one backbone's scores by layer on one dataset, probed in one way and averaged over seeds. A run is
 one backbone probed in one way, on all its datasets. ID is the backbone's own training data, and OOD any
@@ -61,6 +62,7 @@ def with_verdicts(cases: pl.DataFrame, mean_probes: pl.DataFrame) -> pl.DataFram
         chance_p        the p-value of the best layer beating chance
         chosen_below_p  the p-value of the chosen layer being below chance
         any_below_p     the least such p-value of any layer
+        n_tried         the number of layers, or more if their heads were chosen with the test rows' help
         control         what kind of control the case is, such as shuffled labels, or null
         disorder        why the layers are not in depth order, or null if they are
         tunnel_share    the share of the layers from the best to the last; 0 if none beats the last
@@ -70,9 +72,9 @@ def with_verdicts(cases: pl.DataFrame, mean_probes: pl.DataFrame) -> pl.DataFram
     cases = _with_tests_from_scores(cases, mean_probes)
     cases = cases.with_columns(
         _corrected("tunnel_p", 2 * pl.col("n_earlier")),
-        _corrected("chance_p", 2 * pl.col("n_layers")),
-        _corrected("chosen_below_p", 2 * pl.col("n_layers")),
-        _corrected("any_below_p", 2 * pl.col("n_layers")),
+        _corrected("chance_p", 2 * pl.col("n_tried")),
+        _corrected("chosen_below_p", 2 * pl.col("n_tried")),
+        _corrected("any_below_p", 2 * pl.col("n_tried")),
     )
     cases = cases.with_columns(
         tunnel_significant=pl.col("tunnel_p") < ALPHA, above_chance=pl.col("chance_p") < ALPHA

@@ -98,7 +98,8 @@ def conclude(measures: Measures, *, brief: bool = False) -> Conclusions:
     layers = cases.hstack(pl.DataFrame(advice, {"reading": pl.String, "advice": pl.String}, orient="row"))
     backbones = _runs_with_sentences(measures)
     tunnels = backbones["sentence"].to_list()
-    if len(tunnels) > (_MOST_RUNS_NAMED_BRIEFLY if brief else _MOST_RUNS_NAMED):
+    n_runs = backbones.n_unique([name for name in RUN if name != "part"])  # counts would not shorten parts
+    if n_runs > (_MOST_RUNS_NAMED_BRIEFLY if brief else _MOST_RUNS_NAMED):
         tunnels = list(_tunnel_counts(backbones))
     ranking = rank_backbones(measures)
     return Conclusions(
@@ -297,7 +298,7 @@ def _solver_sentences(runs: pl.DataFrame) -> Iterator[str]:
         counts = f"every solver in {n_every} cases, some in {n_some} and none in {n_none}"
         yield f"A tunnel is shown under {counts}."
         return
-    columns = [name for name in distinguishing_columns(runs) if name in PROBLEM_COLUMNS]
+    columns = [name for name in distinguishing_columns(runs) if name in (*PROBLEM_COLUMNS, "part")]
     for row in table.iter_rows(named=True):
         name = _run_text(row, columns)
         if row["shots"] is not None:
@@ -317,7 +318,7 @@ def _solvers_by_outcome(runs: pl.DataFrame) -> pl.DataFrame:
     `with_tunnel`, for those that found one under every setting tried, and `without_tunnel` for the rest.
     Inconclusive runs are ignored, and rows with fewer than two solvers are left out.
     """
-    keys = ["backbone", "shots", *PROBLEM_COLUMNS]
+    keys = ["backbone", "shots", *PROBLEM_COLUMNS, "part"]
     is_inconclusive = pl.col("verdict").is_in([CONTROL, ONE_DRAW, UNTESTED, NO_DEPTH_ORDER])
     tested = runs.drop_nulls("solver").filter(~is_inconclusive)
     solvers = tested.group_by(*keys, "solver", maintain_order=True).agg(
@@ -385,7 +386,7 @@ def _winner_text(rivals: pl.DataFrame) -> str:
         return "no backbone is clearly above chance."
     leader = rivals.row(0, named=True)
     others = rivals[1:]
-    layer = layer_text(leader["chosen_layer"], leader["chosen_layer_name"])
+    layer = layer_text(leader["chosen_layer"], leader["chosen_layer_name"], leader["chosen_head"])
     verb = "ties for the lead" if others["rank"][0] == 1 else "leads"
     text = f"{_run_text(leader, ['control'])} {verb} with {named_score(leader, 'score')}, at {layer}."
     if others["p_holm"].has_nulls():

@@ -27,6 +27,7 @@ from tunnelprobe.data.encoders.descriptions import describe_input, describe_rows
 from tunnelprobe.errors import CacheError
 from tunnelprobe.options.declaring import takes
 from tunnelprobe.progress import Progress, Tally
+from tunnelprobe.tables.parts import layers_text
 
 _SPLITS_SCHEMA = {
     "dataset": pl.String,
@@ -127,8 +128,10 @@ def describe_backbone(root: Attributes) -> list[str]:
     facts["precision"] = settings.get("precision")
     facts["protocol"] = settings.get("protocol")
     facts["ID dataset"] = root["id_dataset"]
+    places = root.get("places", {})
+    heads = [name for name in root["layers"] if places.get(name, {}).get("head") is not None]
     # This is a list, since a variable may have the same name as a fact.
-    labelled = [*facts.items(), *root["variables"].items(), ("layers", ", ".join(root["layers"]))]
+    labelled = [*facts.items(), *root["variables"].items(), ("layers", layers_text(root["layers"], heads))]
     return [f"{label}: {value}" for label, value in labelled if value is not None]
 
 

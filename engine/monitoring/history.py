@@ -38,6 +38,7 @@ from tunnelprobe.extraction.options import PRECISIONS
 from tunnelprobe.files import fingerprint, write_file, write_json
 from tunnelprobe.locks import locked
 from tunnelprobe.probes.store.entries import DiskStore, store_beside
+from tunnelprobe.tables.upgrading import with_place_variables_renamed
 from tunnelprobe.tables.writer import write_table
 
 TABLE_FILE = "probes.parquet"
@@ -244,7 +245,7 @@ def _read_table(folder: Path) -> pl.DataFrame | None:
     if not path.exists():
         return None
     try:
-        return pl.read_parquet(path.read_bytes())
+        return with_place_variables_renamed(pl.read_parquet(path.read_bytes()))
     except pl.exceptions.PolarsError as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or move it away.") from error
 

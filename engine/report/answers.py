@@ -110,6 +110,8 @@ def _card_facts(case: Row, *, shows_gain: bool) -> dict[str, str]:
             facts["95% interval"] = _gain_interval(case)
     if case["fold_layers"] is not None:
         facts["Folds chose"] = case["fold_layers"]
+    if case["fold_heads"] is not None:
+        facts["Their heads"] = case["fold_heads"]
     if case["as_good_from"] != case["as_good_to"]:
         facts["As good as best"] = _layers_as_good(case)
     return facts

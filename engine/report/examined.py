@@ -1,7 +1,8 @@
 """Which probes' mistakes a report shows: one probe for each dataset and target.
 
 It is the chosen layer of the backbone and recipe that score best there, with the most shots and the first
-seed. A control comes last, and one with shuffled labels is never shown.
+seed. Of several parts it is the residual stream. A control comes last, and one with shuffled labels is
+never shown.
 """
 
 import logging
@@ -22,12 +23,14 @@ from tunnelprobe.analysis.recipes import (
     recipe_text,
     sort_keys,
 )
+from tunnelprobe.analysis.results import Results
 from tunnelprobe.analysis.scales import SIGN
 from tunnelprobe.cache.reading import Cache
 from tunnelprobe.errors import TunnelprobeError
 from tunnelprobe.serving.mistakes import Mistakes, find_mistakes
 from tunnelprobe.serving.options import ChoiceOptions
 from tunnelprobe.serving.probe import ListedProbe
+from tunnelprobe.tables.parts import part_order
 from tunnelprobe.tables.upgrading import DEFAULT_TARGET
 
 logger = logging.getLogger(__name__)
@@ -67,7 +70,7 @@ def examine(measures: Measures, caches: Sequence[Cache]) -> Examination:
     examined = []
     remarks = []
     for case in cases.head(MOST_EXAMINED).iter_rows(named=True):
-        row = _row_of_chosen_layer(measures.results.probes, case)
+        row = _row_of_chosen_layer(measures.results, case)
         if row["probe_key"] is None or not (row["store"] or row["store_beside"]):  # nothing was kept
             continue
         try:
@@ -88,6 +91,7 @@ def _best_cases(cases: pl.DataFrame) -> pl.DataFrame:
     """Return the best case of each problem, in the order of the page. Only scores of one kind compete."""
     best_first = cases.filter(~IS_SHUFFLED).sort(
         pl.col("control").is_not_null(),
+        part_order(),
         -pl.col("shots"),  # null, which means all the rows, comes first
         "score_name",
         -SIGN * pl.col("chosen_score"),
@@ -97,10 +101,11 @@ def _best_cases(cases: pl.DataFrame) -> pl.DataFrame:
     return best.sort("is_id", *sort_keys(*_PROBLEM))
 
 
-def _row_of_chosen_layer(probes: pl.DataFrame, case: Row) -> dict[str, object]:
+def _row_of_chosen_layer(results: Results, case: Row) -> dict[str, object]:
     """Return the probe of a case's chosen layer, with the first of its seeds."""
     is_of_case = [pl.col(name).eq_missing(case[name]) for name in CASE]
-    return probes.filter(*is_of_case, layer_index=case["chosen_layer"]).sort("seed").row(0, named=True)
+    probes = results.probes if case["chosen_head"] is None else results.heads
+    return probes.filter(*is_of_case, layer=case["chosen_layer_name"]).sort("seed").row(0, named=True)
 
 
 def _examine_probe(row: Row, case: Row, recipe_columns: list[str], caches: Sequence[Cache]) -> ExaminedProbe:

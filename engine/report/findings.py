@@ -1,6 +1,7 @@
 """Everything that a report shows, worked out once as tables. The figures and the page only present these."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,13 @@ from tunnelprobe.analysis.effects import Effects, find_effects
 from tunnelprobe.analysis.metrics import Measures, measure
 from tunnelprobe.analysis.recipes import PROBLEM_COLUMNS, RECIPE, RUN
 from tunnelprobe.analysis.results import Results, Tables, as_list, read_results
-from tunnelprobe.analysis.similarity import SIMILARITY_NUMBERS, SIMILARITY_TEXT, default_datasets
+from tunnelprobe.analysis.similarity import (
+    SIMILARITY_NUMBERS,
+    SIMILARITY_PLACES,
+    SIMILARITY_TEXT,
+    default_datasets,
+)
+from tunnelprobe.analysis.transfer import transfer_cells
 from tunnelprobe.analysis.verdict import TUNNEL
 from tunnelprobe.analysis.wording import Conclusions, conclude
 from tunnelprobe.cache.reading import Cache, open_caches
@@ -23,6 +30,7 @@ from tunnelprobe.probes.store.calls import Call, describe_cache, read_calls
 from tunnelprobe.report.examined import Examination, examine
 from tunnelprobe.report.options import FigureOptions
 from tunnelprobe.tables.cells import numbers
+from tunnelprobe.tables.parts import part_order, place_table
 from tunnelprobe.tables.reader import describe, read_table
 from tunnelprobe.tables.schemas import ADDED_COLUMNS, column_key
 
@@ -38,6 +46,7 @@ _SHAP_TEXT = ["target", "variable", "level", "baseline", "group"]
 _SHAP_NUMBERS = ["slope", "slope_low", "slope_high", "model_r2", "held_out_r2"]
 _COMPRESSION_TEXT = ["backbone", "dataset", "split", "layer"]
 _COMPRESSION_NUMBERS = ["layer_index", "n_features", "n_rows", *MEASURES]
+_COMPRESSION_PLACES = {"part": pl.String, "head": pl.Int64}
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class Findings:
     cache_facts: list[
         dict[str, Any]
     ]  # the facts of each cache, under its backbone's name in the probes table
+    transfer: pl.DataFrame | None  # the cells of the matrices of trained on by tested on
     compression: pl.DataFrame | None
     similarity: pl.DataFrame | None
     tsne_maps: dict[tuple[str, str], pl.DataFrame]  # of t-SNE, by backbone and dataset
@@ -115,8 +125,9 @@ def gather_findings(options: FigureOptions) -> Findings:
         overlay_columns=overlay_columns,
         calls=calls,
         cache_facts=_facts_of_caches(all_probes, calls, caches),
-        compression=_stack(compressions, _COMPRESSION_TEXT),
-        similarity=_stack(similarities, SIMILARITY_TEXT),
+        transfer=transfer_cells(measures),
+        compression=_stack(compressions, _COMPRESSION_TEXT, _COMPRESSION_PLACES),
+        similarity=_stack(similarities, SIMILARITY_TEXT, SIMILARITY_PLACES),
         tsne_maps=maps,
         effects=Effects(comparisons + found.comparisons, slopes + found.slopes, found.remarks),
         history=all_steps if results.steps.height else None,
@@ -132,7 +143,7 @@ def _overlay_column(results: Results, name: str) -> str:
     """
     known = [*results.variables.columns, "dataset", "id_dataset", *RECIPE]
     was_renamed = name in (*ADDED_COLUMNS, "step") and f"{name}_variable" in known
-    recipe_varies = name in PROBLEM_COLUMNS and results.probes[name].n_unique() > 1
+    recipe_varies = name in (*PROBLEM_COLUMNS, "part") and results.probes[name].n_unique() > 1
     if was_renamed and not recipe_varies:
         name += "_variable"
     if name in known:
@@ -162,11 +173,16 @@ def _read_tables(sources: Tables | None, text: list[str], numeric: list[str]) ->
     return tables
 
 
-def _stack(tables: list[pl.DataFrame], keys: list[str]) -> pl.DataFrame | None:
-    """Return some tables as one, or None if there are none. Of rows with the same keys, the last is kept."""
+def _stack(tables: list[pl.DataFrame], keys: list[str], places: Mapping[str, Any]) -> pl.DataFrame | None:
+    """Return some tables as one, or None if there are none. Of rows with the same keys, the last is kept.
+
+    `places` has the types of the columns of parts and heads, which an older table lacks.
+    """
     if not tables:
         return None
-    return pl.concat(tables, how="diagonal_relaxed").unique(keys, keep="last", maintain_order=True)
+    stacked = pl.concat([*tables, pl.DataFrame(schema=places)], how="diagonal_relaxed")
+    stacked = stacked.with_columns(pl.col(name).cast(dtype, strict=False) for name, dtype in places.items())
+    return stacked.unique(keys, keep="last", maintain_order=True)
 
 
 # Caches and stores
@@ -198,13 +214,20 @@ def _named_tsne_layers(caches: list[Cache], tsne: list[str]) -> dict[Path, list[
 
 
 def _automatic_tsne_layers(cache: Cache, runs: pl.DataFrame) -> list[str]:
-    """Return the first layer, the one at which the tunnel starts or else the middle one, and the last."""
-    starts = runs.filter(pl.col("backbone") == cache.backbone)["tunnel_start"].drop_nulls()
-    if len(starts) and 1 < starts[0] <= len(cache.layers):
-        middle = cache.layers[starts[0] - 1]
-    else:
-        middle = cache.layers[len(cache.layers) // 2]
-    return [cache.layers[0], middle, cache.last_layer or cache.layers[-1]]
+    """Return the first layer, the one at which the tunnel starts or else the middle one, and the last.
+
+    Of several parts, they are of the first.
+    """
+    places = place_table(cache.backbone, cache.layers, cache.places)
+    places = places.filter(part_order() == part_order().min())
+    layers = places["layer"].to_list()
+    layer_at = dict(places["layer_index", "layer"].iter_rows())
+    of_part = runs.filter(part_order() == places.select(part_order().first()).item(), backbone=cache.backbone)
+    starts = of_part["tunnel_start"].drop_nulls()
+    middle = layers[len(layers) // 2]
+    if len(starts) and starts[0] > places["layer_index"][0]:
+        middle = layer_at.get(starts[0], middle)
+    return [layers[0], middle, cache.last_layer if cache.last_layer in layers else layers[-1]]
 
 
 def _read_calls(probes: pl.DataFrame) -> list[Call]:

@@ -31,6 +31,7 @@ from tunnelprobe.report.markup import (
     fact_list,
     folded_table,
     score_column,
+    score_interval_text,
     table,
     tag,
     with_recipe,
@@ -39,7 +40,7 @@ from tunnelprobe.scores import ACCURACIES, SCORES
 from tunnelprobe.tables.typesetting import Bold, Sheet
 
 # Contests that agree in these columns are the same one at different counts of shots.
-CONTEST_COLUMNS = ["dataset", "target", "test_on", "solver", "score_name", "folds"]
+CONTEST_COLUMNS = ["dataset", "target", "test_on", "solver", "score_name", "folds", "part"]
 
 _N_SHOTS = pl.col("shots").fill_null(2**62)  # null means all rows, which is more than any count
 _MOST_SENTENCES_OPEN = 6
@@ -139,7 +140,7 @@ def _entrant_columns(rows: pl.DataFrame) -> Columns:
         "entrant": TableColumn("Backbone", _entrant_cell),
         "chosen_layer": TableColumn("Layer", chosen_layer_cell),
         "score": score_column(capital(score_words(rows["score_name"])), "score", rows),
-        "score_low": TableColumn("95% interval", _score_interval),
+        "score_low": TableColumn("95% interval", score_interval_text),
     }
 
 
@@ -160,7 +161,7 @@ def _leader_card(contest: pl.DataFrame) -> Html:
     score_name = leader["score_name"]
     facts = {f"Test {SCORES[score_name].display_name}": score_text(score_name, leader["score"])}
     if leader["score_low"] is not None:
-        facts["95% interval"] = _score_interval(leader)
+        facts["95% interval"] = score_interval_text(leader)
     facts[f"Next, {runner_up['entrant']}"] = score_text(score_name, runner_up["score"])
     if runner_up["p_holm"] is not None:
         facts["Holm p of the lead"] = _p_text(runner_up)
@@ -189,12 +190,6 @@ def _leader_table(rows: pl.DataFrame, entrant_columns: Columns) -> Html:
 
 def _entrant_cell(row: Row) -> Html:
     return tag("b" if row["rank"] == 1 else "span", row["entrant"])
-
-
-def _score_interval(row: Row) -> str:
-    low = score_text(row["score_name"], row["score_low"])
-    high = score_text(row["score_name"], row["score_high"])
-    return f"{low} to {high}"
 
 
 def _difference_from_leader(row: Row) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from tunnelprobe.analysis.advice import layer_text
 from tunnelprobe.analysis.filters import level_text
 from tunnelprobe.analysis.recipes import PROBLEM_COLUMNS, Row, recipe_text
 from tunnelprobe.analysis.scales import score_text
@@ -215,9 +216,17 @@ def score_column(heading: str, name: str, rows: pl.DataFrame) -> TableColumn:
     return TableColumn(heading, cell)
 
 
+def score_interval_text(row: Row) -> str:
+    """Return the interval from a row's `score_low` to its `score_high`."""
+    low = score_text(row["score_name"], row["score_low"])
+    high = score_text(row["score_name"], row["score_high"])
+    return f"{low} to {high}"
+
+
 def chosen_layer_cell(row: Row) -> Html:
     """Return the chosen layer's name and then its index, or only "layer 3" if its name is its index."""
     name = row["chosen_layer_name"]
     if name == str(row["chosen_layer"]):
         return tag("b", f"layer {name}")
-    return join([tag("b", name), tag("small", f" layer {row['chosen_layer']}")])
+    place = layer_text(row["chosen_layer"], str(row["chosen_layer"]), row["chosen_head"])
+    return join([tag("b", name), tag("small", f" {place}")])

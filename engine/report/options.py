@@ -14,6 +14,7 @@ from tunnelprobe.analysis.options import (
     LAYERS_OPTION,
     MAX_ROWS,
     OPTIONAL_NAMES,
+    PART,
     PROBES_OPTION,
     SAMPLE_SEED_OPTION,
     SCORE_OPTION,
@@ -182,6 +183,10 @@ class SimilarityOptions(Options):
     _: KW_ONLY
     datasets: Annotated[Names | None, DATASETS_OPTION] = None
     layers: Annotated[Names | None, LAYERS_OPTION] = None
+    part: Annotated[
+        str | None,
+        Option(PART, "Measure this part of a transformer's blocks. If no layers are named, it is residual."),
+    ] = None
     split: Annotated[str, SPLIT_OPTION] = "train"
     max_rows: Annotated[int, Option(whole(4), "Sample this many rows of a larger split.")] = MAX_ROWS
     seed: Annotated[int, SAMPLE_SEED_OPTION] = 0

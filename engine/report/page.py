@@ -27,6 +27,7 @@ from tunnelprobe.report.markup import Html, bullet_list, details, join, tag
 from tunnelprobe.report.mistakes import mistakes_section
 from tunnelprobe.report.options import PageOptions
 from tunnelprobe.report.settings import settings_section
+from tunnelprobe.tables.parts import IS_HEAD
 from tunnelprobe.tables.typesetting import SUFFIXES, signed_by, typeset
 
 _TABLE_FORMATS = [suffix.removeprefix(".") for suffix in SUFFIXES]
@@ -38,6 +39,7 @@ _CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline';
 # Past these numbers, a part of the page starts folded away.
 _MOST_BACKBONES_OPEN = 16
 _MOST_REMARKS_OPEN = 4
+_MOST_MAPS_OPEN = 2
 
 
 class _PageSection(NamedTuple):
@@ -199,6 +201,8 @@ def _sections(findings: Findings, figures: dict[str, list[Html]], options: PageO
         _PageSection("steps", "During training", list(sections.training(findings, figures["steps"]))),
         _PageSection("shots", f"{score} by shots", figures["shots"]),
         _PageSection("curves", f"{score} by layer", _curve_parts(findings, figures)),
+        _PageSection("heads", "Heads", _first_few_open(figures["heads"], "The other maps of heads")),
+        _PageSection("transfer", "Transfer", _transfer_parts(findings, figures)),
         _PageSection("mistakes", "Mistakes", list(mistakes)),
         _PageSection("joined", "Layers side by side", list(sections.side_by_side(findings))),
         _PageSection(
@@ -223,6 +227,18 @@ def _curve_parts(findings: Findings, figures: dict[str, list[Html]]) -> list[Htm
     return [*overlays, *curves]
 
 
+def _transfer_parts(findings: Findings, figures: dict[str, list[Html]]) -> list[Html]:
+    """Return the matrices of transfer, and the table of their cells."""
+    return [*_first_few_open(figures["transfer"], "The other matrices"), *sections.transfer(findings)]
+
+
+def _first_few_open(figures: list[Html], summary_of_others: str) -> list[Html]:
+    """Return some heat maps, with all but the first few folded away."""
+    if len(figures) <= _MOST_MAPS_OPEN:
+        return figures
+    return [*figures[:_MOST_MAPS_OPEN], details(summary_of_others, *figures[_MOST_MAPS_OPEN:])]
+
+
 def _test_parts(findings: Findings, figures: dict[str, list[Html]]) -> list[Html]:
     """Return the figures and tables of the paired tests, and the remarks on them."""
     parts = [*figures["tests"], *sections.tests(findings)]
@@ -244,10 +260,11 @@ def _default_title(results: Results) -> str:
 
 def _subtitle(results: Results) -> str:
     """Return words such as "1 backbone · 3 datasets · 36 probes"."""
+    n_probes = results.probes.filter(~IS_HEAD).height + results.heads.height + results.joined.height
     counts = [
         _counted(results.probes["backbone"].n_unique(), "backbone"),
         _counted(results.probes["dataset"].n_unique(), "dataset"),
-        _counted(results.probes.height + results.joined.height, "probe"),
+        _counted(n_probes, "probe"),
     ]
     return " · ".join(counts)
 

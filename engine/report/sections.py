@@ -10,7 +10,8 @@ import polars as pl
 
 from tunnelprobe.analysis.recipes import CURVE, Row, distinguishing_columns
 from tunnelprobe.analysis.scales import ERRORS, capital, score_words
-from tunnelprobe.analysis.verdict import TUNNEL, WITHOUT_STRENGTH
+from tunnelprobe.analysis.transfer import matrix_names
+from tunnelprobe.analysis.verdict import BELOW_CHANCE, TUNNEL, WITHOUT_STRENGTH
 from tunnelprobe.report.findings import Findings
 from tunnelprobe.report.markup import (
     MOST_ROWS_LISTED,
@@ -20,11 +21,13 @@ from tunnelprobe.report.markup import (
     TableColumn,
     aside,
     bullet_list,
+    chosen_layer_cell,
     details,
     folded_table,
     join,
     key_columns,
     score_column,
+    score_interval_text,
     table,
     tag,
 )
@@ -61,6 +64,28 @@ def side_by_side(findings: Findings) -> Iterator[Html]:
     yield aside("These have no depth, so they are left out of the curves and the metrics.")
 
 
+def transfer(findings: Findings) -> Iterator[Html]:
+    """Yield the numbers behind the figures of "Transfer"."""
+    if findings.transfer is None:
+        return
+    names = dict(enumerate(matrix_names(findings.transfer), start=1))
+    cells = findings.transfer.with_columns(
+        probes=pl.when(len(names) > 1).then(pl.col("matrix").replace_strict(names)),
+        finding=pl.when("below_chance").then(pl.lit(BELOW_CHANCE)),
+    )
+    columns = {
+        "probes": TableColumn("Probes"),
+        "trained_on": TableColumn("Trained on"),
+        "tested_on": TableColumn("Tested on"),
+        "chosen_layer": TableColumn("Layer", chosen_layer_cell),
+        "score": score_column(capital(score_words(cells["score_name"])), "score", cells),
+        "score_low": TableColumn("95% interval", score_interval_text),
+        "chance_score": score_column("Chance", "chance_score", cells),
+        "finding": TableColumn("Finding"),
+    }
+    yield folded_table("The numbers", cells, columns, "transfer")
+
+
 def compression(findings: Findings) -> Iterator[Html]:
     """Yield the numbers behind the figure of "Compression"."""
     if findings.compression is None:
@@ -73,7 +98,7 @@ def compression(findings: Findings) -> Iterator[Html]:
         "within_between": TableColumn("Within / between", ".3g"),
         "nc1": TableColumn("NC1", ".3g"),
     }
-    yield details("The numbers", table(findings.compression, columns))
+    yield folded_table("The numbers", findings.compression, columns, "compression")
 
 
 def tests(findings: Findings) -> Iterator[Html]:

@@ -32,6 +32,7 @@ from tunnelprobe.report.markup import (
     table,
     tag,
 )
+from tunnelprobe.tables.parts import IS_HEAD, layers_text, part_order
 from tunnelprobe.tables.upgrading import DEFAULT_TARGET
 
 _MOST_BACKBONES_OPEN = 6
@@ -161,16 +162,22 @@ def _backbone_cards(findings: Findings) -> Html:
     for cache in findings.cache_facts:
         facts[cache["name"]] |= _extraction_facts(cache)
 
-    by_backbone = findings.results.probes.sort("layer_index").group_by("backbone")
-    probed = by_backbone.agg(
-        pl.col("id_dataset", "backbone_id").first(),
-        layers=pl.col("layer").unique(maintain_order=True).str.join(", "),
+    results = findings.results
+    probes = pl.concat([results.probes.filter(~IS_HEAD), results.heads], how="diagonal")
+    probed = (
+        probes.sort(part_order(), "layer_index", "head")
+        .group_by("backbone")
+        .agg(
+            pl.col("id_dataset", "backbone_id").first(),
+            layers=pl.col("layer").unique(maintain_order=True),
+            heads=pl.col("layer").filter(IS_HEAD).unique(maintain_order=True),
+        )
     )
     for row in probed.iter_rows(named=True):
         facts[row["backbone"]] |= {
             "ID dataset": row["id_dataset"],
             "Fingerprint": row["backbone_id"],
-            "Layers probed": row["layers"],
+            "Layers probed": layers_text(row["layers"], row["heads"]),
         }
 
     cards = []

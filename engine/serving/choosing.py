@@ -1,8 +1,8 @@
 """Finding the one row of a probes table that a call means.
 
-The options narrow the table to one curve, which is the rows that differ only in their layer. Only the layer
-has a default: the one that `metrics` chooses. Any other choice that is left open is an error, and is never
-guessed.
+The options narrow the table to one curve, which is the rows that differ only in their layer. The layer has a
+default: the one that `metrics` chooses, with its head. So has the part, which is the residual stream. Any
+other choice that is left open is an error, and is never guessed.
 """
 
 import logging
@@ -13,12 +13,15 @@ from typing import Any
 import polars as pl
 
 from tunnelprobe.analysis.filters import select_rows
+from tunnelprobe.analysis.heads import best_heads, with_selection
 from tunnelprobe.analysis.metrics import metrics
 from tunnelprobe.analysis.recipes import IS_SHUFFLED
 from tunnelprobe.depth_order import GIVEN
 from tunnelprobe.errors import Flag, InputError, some_of, suggest, warn
 from tunnelprobe.scores import SCORES
 from tunnelprobe.serving.options import ChoiceOptions
+from tunnelprobe.tables.cells import numbers
+from tunnelprobe.tables.parts import IS_MAIN_CURVE, rows_of_part, with_curve_parts
 from tunnelprobe.tables.reader import describe, read_table
 from tunnelprobe.tables.schemas import CAVEAT_SEPARATOR, SHUFFLED
 from tunnelprobe.tables.upgrading import upgrade_probes, with_accuracy_as_score
@@ -28,7 +31,7 @@ logger = logging.getLogger(__name__)
 ProbeRow = dict[str, Any]  # a row of a probes table, by column
 
 # The columns that tell one curve from another. Those without a flag are chosen by `--where`.
-_COLUMNS_WITH_FLAGS = ("backbone", "dataset", "target", "solver", "shots", "seed")
+_COLUMNS_WITH_FLAGS = ("backbone", "dataset", "target", "solver", "shots", "seed", "part")
 _COLUMNS_WITHOUT_FLAGS = ("task", "folds", "score_name", "settings", "control", "test_on")
 
 _REQUIRED_TEXT = ("backbone", "dataset", "layer", "solver", "probe_key", "store")
@@ -60,13 +63,17 @@ def find_row(options: ChoiceOptions, test_on: str | None = None) -> tuple[ProbeR
     source = describe(options.probes)
     table = _read_probes(options)
     for column in _COLUMNS_WITH_FLAGS:
-        table = _rows_with(table, column, getattr(options, column))
+        if column not in ("seed", "part"):
+            table = _rows_with(table, column, getattr(options, column))
     table = _rows_with(table, "test_on", test_on)
     # A row of --test-on repeats a probe that has its own row, and shuffled labels teach nothing.
     table = _without_unless_all(table, pl.col("test_on").is_not_null())
     table = _without_unless_all(table, IS_SHUFFLED)
+    table = rows_of_part(table, options.part)
     if options.layer is not None:
         table = _rows_of_layer(table, options.layer)
+    candidates = _rows_of_default_part(table)
+    table = _rows_with(_rows_of_best_heads(candidates), "seed", options.seed)  # the seeds choose together
     _refuse_several_curves(table, source)
 
     if table["layer"].n_unique() == 1:
@@ -74,6 +81,8 @@ def find_row(options: ChoiceOptions, test_on: str | None = None) -> tuple[ProbeR
         how_chosen = ""
     else:
         row, how_chosen = _row_of_chosen_layer(table)
+    if candidates["head"].n_unique() > 1 and row["head"] is not None:
+        how_chosen = ", the head chosen on validation"
     if table.filter(layer=row["layer"])["probe_key"].n_unique() > 1:
         raise InputError(f"{source} has several rows for {name_of(row)}. Keep one.")
     _warn_of_caveats(row)
@@ -111,6 +120,12 @@ def _read_probes(options: ChoiceOptions) -> pl.DataFrame:
         selected = select_rows(table.with_row_index(".row"), [], options.where)
         table = table[selected[".row"]]
     table = with_accuracy_as_score(upgrade_probes(table).table, "the probes table")
+    table = table.with_columns(
+        pl.col("part").cast(pl.String),
+        numbers(table, "head", "the probes table").cast(pl.Int64),
+        numbers(table, "val_loss", "the probes table"),
+    )
+    table = with_curve_parts(table)
     absent = [name for name in ("backbone_id", "settings", "n_test") if name not in table]
     return table.with_columns(pl.lit(None, pl.String).alias(name) for name in absent)
 
@@ -152,6 +167,26 @@ def _rows_of_layer(table: pl.DataFrame, layer: str | int) -> pl.DataFrame:
     return rows
 
 
+def _rows_of_default_part(table: pl.DataFrame) -> pl.DataFrame:
+    """Return the rows of the residual stream if there are several parts and it is one, or else all."""
+    if table["part"].n_unique() == 1:
+        return table
+    single_layers = table.drop_nulls("layer_index")  # layers side by side are of no part
+    return _without_unless_all(single_layers, ~IS_MAIN_CURVE)
+
+
+def _rows_of_best_heads(table: pl.DataFrame) -> pl.DataFrame:
+    """Return the table with one head at each depth. Raise InputError if validation can choose none."""
+    if not table["head"].count():
+        return table
+    case = [name for name in _curve_columns(table) if name != "seed"]
+    best = best_heads(with_selection(table), case).select(table.columns)
+    if best.is_empty():
+        problem = "The heads have no validation score, and a head is never chosen on test. Name one with "
+        raise InputError(problem, Flag("layer"), f", such as {table['layer'][0]}.")
+    return best
+
+
 def _without_unless_all(table: pl.DataFrame, unwanted: pl.Expr) -> pl.DataFrame:
     """Return the table without the unwanted rows, unless it has no others."""
     others = table.filter(~unwanted)
@@ -178,14 +213,19 @@ def _refuse_several_curves(table: pl.DataFrame, source: str) -> None:
     raise InputError(f"{source} has several kinds of probe. Choose one by ", *parts, ".", advice)
 
 
-def _open_choices(table: pl.DataFrame) -> list[str]:
-    """Return the columns in which the curves differ, less any that the columns before it would settle."""
+def _curve_columns(table: pl.DataFrame) -> list[str]:
+    """Return the columns that may tell a table's curves apart."""
     columns = [*_COLUMNS_WITH_FLAGS, *_COLUMNS_WITHOUT_FLAGS]
     if "step" in table:  # a monitor's table
         columns.append("step")
+    return columns
+
+
+def _open_choices(table: pl.DataFrame) -> list[str]:
+    """Return the columns in which the curves differ, less any that the columns before it would settle."""
     open_choices: list[str] = []
     n_combinations = 1
-    for column in columns:
+    for column in _curve_columns(table):
         n_with_column = table.n_unique([*open_choices, column])
         if n_with_column > n_combinations:
             open_choices.append(column)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
+from tunnelprobe.analysis.options import PART
 from tunnelprobe.cache.options import CACHE
 from tunnelprobe.files import PathLike
 from tunnelprobe.options.declaring import DeviceOptions, Option, Options
@@ -27,6 +28,14 @@ class ChoiceOptions(Options):
     layer: Annotated[
         str | int | None,
         Option(_NAME, "The probe's layer: a name, A+B or an index. Default: the chosen layer."),
+    ] = None
+    part: Annotated[
+        str | None,
+        Option(
+            PART,
+            "The part of a transformer's blocks in which to choose. With head, it is the best head on "
+            "validation. Default: residual.",
+        ),
     ] = None
     dataset: Annotated[str | None, Option(_NAME, "The probe's dataset, if the table has several.")] = None
     backbone: Annotated[

@@ -114,6 +114,7 @@ def load_probe(
     probes: PathLike | pl.DataFrame,
     *,
     layer: str | int | None = None,
+    part: str | None = None,
     dataset: str | None = None,
     backbone: str | None = None,
     solver: str | None = None,
@@ -148,6 +149,7 @@ def load_probe(
     choice = ChoiceOptions(
         probes,
         layer=layer,
+        part=part,
         dataset=dataset,
         backbone=backbone,
         solver=solver,

@@ -31,6 +31,7 @@ from tunnelprobe.study.folder import StudyFolder
 from tunnelprobe.study.grids import StudyBackbone
 from tunnelprobe.study.keys import Table, at_key, numbered
 from tunnelprobe.tables.reader import read_table
+from tunnelprobe.tables.upgrading import with_place_variables_renamed
 from tunnelprobe.tables.writer import write_table
 
 
@@ -88,7 +89,7 @@ class StudyOutputs:
 
     def _read_probes(self, backbone: StudyBackbone, path: Path) -> pl.DataFrame:
         """Return one table of probes with its backbone's variables. A checkpoint's get its ranks too."""
-        table = pl.read_parquet(path, glob=False).with_columns(
+        table = with_place_variables_renamed(pl.read_parquet(path, glob=False)).with_columns(
             *backbone_columns(backbone, backbone.variables), store=pl.lit(printable(store_beside(path)))
         )
         is_checkpoint = backbone.run != backbone.name

@@ -19,6 +19,7 @@ from tunnelprobe.study.fits import ProbeVariant, may_regress
 from tunnelprobe.study.inputs import StudyInputs
 from tunnelprobe.study.keys import Table, as_list, at_key, numbered
 from tunnelprobe.study.outputs import backbone_columns, stack
+from tunnelprobe.tables.parts import PLACE_COLUMNS
 
 _KNOWN_BEFOREHAND = ("backbone", "dataset", "id_dataset", "solver", "shots", "seed")
 _MOST_ROWS_REHEARSED = 200_000
@@ -28,8 +29,12 @@ def rehearse_analyses(study: Study, inputs: StudyInputs) -> None:
     """Raise InputError if a `compare`, `shap` or `report` table names no column, or pairs rows unclearly."""
     variables = [inputs.variables(backbone) for backbone in study.backbones]
     known = set(_KNOWN_BEFOREHAND).union(*variables)
-    columns = sorted(known.union(METRIC_COLUMNS))
     ambiguous = frozenset[str]().union(*(backbone.renamed_variables for backbone in study.backbones))
+    # These go on meaning the variable: see `select_rows`.
+    still_variables = ambiguous.intersection(PLACE_COLUMNS)
+    ambiguous -= still_variables
+    known |= still_variables
+    columns = sorted(known.union(METRIC_COLUMNS))
     if any(may_regress(fit.options) for fit in study.fits) or not inputs.labelled:
         known.remove("solver")
     metrics = _made_up_metrics(study, variables) if inputs.complete else None

@@ -100,12 +100,14 @@ WRITERS = {
     "numerical_rank": "compression",
     "prediction": "predict",
     "cka_debiased": "similarity",
+    "trained_on": "transfer",
 }
 
 # The columns that say how a probe was made, in the order in which LaTeX and Markdown show them.
 RECIPE_COLUMNS = (
     "step",
     *("target", "task", "score_name", "solver", "shots", "seed", "folds", "settings", "test_on", "control"),
+    "part",
 )
 # What LaTeX and Markdown show of a wide table, after its backbone, dataset and recipe.
 MAIN_COLUMNS = {

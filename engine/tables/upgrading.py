@@ -12,6 +12,7 @@ import polars as pl
 
 from tunnelprobe.scores import SCORES
 from tunnelprobe.tables.cells import numbers
+from tunnelprobe.tables.parts import IS_HEAD, PLACE_COLUMNS, names_its_parts
 from tunnelprobe.tables.reader import TableSource, read_table
 from tunnelprobe.tables.schemas import ADDED_COLUMNS, FIRST_COLUMNS, PROBE_SCHEMA, variable_column
 
@@ -75,6 +76,11 @@ def upgrade_probes(table: pl.DataFrame) -> Upgraded:
     return Upgraded(table, renamed)
 
 
+def with_place_variables_renamed(table: pl.DataFrame) -> pl.DataFrame:
+    """Return a stored table that may be stacked on new ones: a variable `part` or `head` is renamed."""
+    return table.rename({name: variable_column(name, table.columns) for name in _place_variables(table)})
+
+
 def with_default_target(table: pl.DataFrame) -> pl.DataFrame:
     """Return a table in which rows that name no target, such as older ones pasted in, have the default."""
     for name, value in DEFAULT_TARGET.items():
@@ -99,4 +105,22 @@ def _variables_named_as_columns(table: pl.DataFrame) -> list[str]:
         return [name for name in ADDED_COLUMNS if name in table]
     present = [name for name in _ADDED_TOGETHER if name in table]
     written_by_fit = "test_rows" in table
-    return present if written_by_fit and present != _ADDED_TOGETHER else []
+    variables = present if written_by_fit and present != _ADDED_TOGETHER else []
+    return [*variables, *_place_variables(table)]
+
+
+def _place_variables(table: pl.DataFrame) -> list[str]:
+    """Return those of `part` and `head` that are variables. Ours come together, and only heads are numbered.
+
+    Without `head`, parts are still ours if they vary within a backbone, as no variable does.
+    """
+    present = [name for name in PLACE_COLUMNS if name in table]
+    if not names_its_parts(table):
+        return present
+    table = table.with_columns(pl.col("part").cast(pl.String))
+    if "head" in table:
+        are_ours = table.select((pl.col("head").is_not_null() == IS_HEAD).all()).item()
+        are_ours = are_ours and table["head"].cast(pl.Float64, strict=False).count() == table["head"].count()
+    else:
+        are_ours = "backbone" in table and table.n_unique(["backbone", "part"]) > table.n_unique("backbone")
+    return [] if are_ours else present

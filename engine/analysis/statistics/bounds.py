@@ -28,7 +28,7 @@ def tests_from_scores(probes: pl.DataFrame) -> pl.DataFrame:
     `probes` has a row for each case and layer, with the case's `chosen_layer`. The result has `tunnel_p` (an
     earlier layer beats the last), `chance_p` (some layer beats chance), `chosen_below_p` and `any_below_p`
     (the chosen layer, or any, is below chance), and `chance_score`. The p-values are one-sided, uncorrected,
-    and null where there is no test. `n_earlier` counts the layers before the last.
+    and null where there is no test. `n_earlier` counts the probes tried before the last layer.
     """
     index = pl.col("layer_index")
     is_last = index == pl.col("last_index")
@@ -58,7 +58,7 @@ def tests_from_scores(probes: pl.DataFrame) -> pl.DataFrame:
         chosen_below_p=pl.col("below_p").filter(index == pl.col("chosen_layer")).first(),
         any_below_p=pl.col("below_p").min(),
         chance_score=pl.col("chance").first(),
-        n_earlier=is_earlier.sum(),
+        n_earlier=pl.col("n_tried").filter(is_earlier).sum(),
     )
 
 

@@ -6,7 +6,7 @@ resampling treats those two gains as independent. To make up for that, every var
 factor from 1.25 to 2, the widening. Its constants were tuned on seed 0 of `tunnelprobe bench claims`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -39,21 +39,53 @@ class FoldChoice:
 
     def offer(self, layer_index: int, kept: StoredPredictions) -> None:
         """Let each fold take this layer, if it is at least as good as that fold's best so far."""
-        merits = self._sign * np.array(kept.fold_val_scores, float)
-        merits[np.isnan(merits)] = -np.inf
-        losses = np.array(kept.fold_val_losses or [None] * len(merits), float)
-        losses[np.isnan(losses)] = np.inf
-
+        merits, losses = _merits_and_losses(kept, self._sign)
         wins_tie = (merits == self._best_merits) & (losses <= self._best_losses)
         is_taken = (merits > self._best_merits) | wins_tie  # (folds,)
         self._best_merits[is_taken] = merits[is_taken]
         self._best_losses[is_taken] = losses[is_taken]
         self.layers[is_taken] = layer_index
 
-        predictions = kept.predictions
-        if predictions.scores is not None:
-            predictions = replace(predictions, scores=_ranks(predictions.scores))
-        self.pooled = predictions.where(is_taken[kept.folds], self.pooled)
+        self.pooled = _comparable(kept.predictions).where(is_taken[kept.folds], self.pooled)
+
+
+def best_of_each_fold(heads: Sequence[StoredPredictions], score: str) -> list[int]:
+    """Return the position of each fold's best head. A tie goes to the lower loss, and then to the first."""
+    of_heads = [_merits_and_losses(kept, SCORES[score].sign) for kept in heads]
+    merits, losses = np.transpose(of_heads, (1, 2, 0))  # each is (folds, heads)
+    return [int(position) for position in np.lexsort((losses, -merits))[:, 0]]
+
+
+def pool_folds(by_fold: Sequence[StoredPredictions]) -> StoredPredictions:
+    """Return as one probe's the predictions and validation of several, each in the fold that chose it."""
+    first = by_fold[0]
+    if all(kept is first for kept in by_fold):
+        return first
+    pooled = first.predictions
+    scores = []
+    losses = []
+    for fold, kept in enumerate(by_fold):
+        assert kept.folds is not None and kept.fold_val_scores is not None
+        pooled = _comparable(kept.predictions).where(kept.folds == fold, pooled)
+        scores.append(kept.fold_val_scores[fold])
+        losses.append(kept.fold_val_losses[fold] if kept.fold_val_losses else None)
+    return replace(first, predictions=pooled, fold_val_scores=scores, fold_val_losses=losses)
+
+
+def _merits_and_losses(kept: StoredPredictions, sign: int) -> tuple[Array, Array]:
+    """Return each fold's validation score times `sign`, and its loss. One that is missing is the worst."""
+    merits = sign * np.array(kept.fold_val_scores, float)
+    merits[np.isnan(merits)] = -np.inf
+    losses = np.array(kept.fold_val_losses or [None] * len(merits), float)
+    losses[np.isnan(losses)] = np.inf
+    return merits, losses
+
+
+def _comparable(predictions: Predictions) -> Predictions:
+    """Return predictions whose rows can be mixed with another probe's, since their outputs are ranks."""
+    if predictions.scores is None:
+        return predictions
+    return replace(predictions, scores=_ranks(predictions.scores))
 
 
 def with_widening(score: ResampledScore, kept: StoredPredictions, n_features: int | None) -> ResampledScore:

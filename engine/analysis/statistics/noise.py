@@ -21,7 +21,7 @@ import polars as pl
 
 from tunnelprobe.analysis.recipes import CASE, CURVE, Row
 from tunnelprobe.analysis.statistics.chance import above_chance_p, below_chance_p, chance_score
-from tunnelprobe.analysis.statistics.folds import FoldChoice, with_widening
+from tunnelprobe.analysis.statistics.folds import FoldChoice, best_of_each_fold, pool_folds, with_widening
 from tunnelprobe.analysis.statistics.intervals import (
     ALPHA,
     Interval,
@@ -54,6 +54,7 @@ _SCHEMA = {
     "kept_groups": pl.Int64,  # the number of groups among the test rows
     "kept_labels": pl.Int64,  # a checksum of the test rows' labels
     "fold_layers": pl.String,  # the layer that each outer fold chose, as in "3 3 4"
+    "fold_heads": pl.String,  # and the head, if it had a choice of those
     "noise_note": pl.String,  # why there is no interval
     "kept_caveat": pl.String,
 }
@@ -113,6 +114,14 @@ class _Judgement(NamedTuple):
 
     cells: dict[str, Any]
     chosen_score: ResampledScore | None
+
+
+class FoldHeads(NamedTuple):
+    """The head that each outer fold chose at one depth, and the score of their predictions together."""
+
+    heads: list[int]
+    probe_keys: list[str]
+    score: float
 
 
 class _UnusablePredictionsError(Exception):
@@ -180,10 +189,48 @@ def layer_intervals(curves: pl.DataFrame, cases: pl.DataFrame, probes: pl.DataFr
     return [found[case_number] for case_number in range(cases.height)]
 
 
+def choose_heads_by_fold(depth: Row) -> FoldHeads | None:
+    """Let each outer fold choose a head without its own rows. Return None if the predictions are not at hand.
+
+    `depth` describes one curve at one depth, with lists that have an item for each head.
+    """
+    heads = []
+    for position, key in enumerate(depth["probe_key"]):
+        kept = _find_kept(depth, position, key)
+        if kept is None or not kept.fold_val_scores:
+            return None
+        heads.append(kept)
+    positions = best_of_each_fold(heads, depth["selected_by"])
+
+    name = depth["score_name"]
+    chosen = {}
+    for position in set(positions):
+        kept = heads[position]
+        has_outputs = getattr(kept.predictions, SCORES[name].needs) is not None
+        if not has_outputs or not _have_same_rows(kept, heads[0]):
+            return None
+        if _differs_from_table(kept.predictions, name, depth["score"][position]):
+            return None
+        chosen[position] = _with_needed_arrays(kept, name)
+    score = depth["score"][positions[0]]
+    if len(chosen) > 1:
+        score = pool_folds([chosen[position] for position in positions]).predictions.score(name)
+    numbers = [depth["head"][position] for position in positions]
+    return FoldHeads(numbers, [depth["probe_key"][position] for position in positions], score)
+
+
 def _list_layers(curves: pl.DataFrame, cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
     """Return a row for each curve, with its number, its case's, and lists with an item for each layer."""
     layers = probes.group_by(CURVE).agg(
-        "layer_index", "score", "probe_key", "store_beside", "store", "n_features"
+        "layer_index",
+        "score",
+        "probe_key",
+        "store_beside",
+        "store",
+        "n_features",
+        "fold_heads",
+        "fold_keys",
+        pl.col("selected_by").first(),
     )
     listed = curves.select(*CURVE, "chosen_layer", "chosen_on", "last_index").with_row_index("curve_number")
     listed = listed.join(layers, on=CURVE, nulls_equal=True, maintain_order="left")
@@ -222,7 +269,9 @@ def _resample_curve(curve: Row, intervals: bool) -> _ResampledCurve:
     if has_unscaled_folds:
         cells["kept_caveat"] = _UNSCALED_FOLDS_CAVEAT
     resampler = Resampler(score, first.predictions, first.groups, first.folds if has_unscaled_folds else None)
-    choice = FoldChoice(first, score) if first.fold_val_scores and curve["chosen_on"] != "test" else None
+    choice = None
+    if first.fold_val_scores and curve["chosen_on"] != "test":
+        choice = FoldChoice(first, curve["selected_by"])
 
     layers: dict[int, ResampledScore] = {}
     best = first
@@ -238,6 +287,7 @@ def _resample_curve(curve: Row, intervals: bool) -> _ResampledCurve:
     if choice:
         cells["pooled_score"] = _pooled_score(choice, curve)
         cells["fold_layers"] = " ".join(map(str, choice.layers))
+        cells["fold_heads"] = _heads_of_folds(choice, curve)
 
     if not intervals:
         return _ResampledCurve(cells)
@@ -272,6 +322,17 @@ def _pooled_score(choice: FoldChoice, curve: Row) -> float | None:
     return float(curve["score"][position])
 
 
+def _heads_of_folds(choice: FoldChoice, curve: Row) -> str | None:
+    """Return the head that each outer fold chose in its own layer, as in "4 4 7", or None if it had one."""
+    heads = []
+    for fold, index in enumerate(choice.layers):
+        by_fold = curve["fold_heads"][curve["layer_index"].index(index)]
+        if by_fold is None:
+            return None
+        heads.append(str(by_fold[fold]))
+    return " ".join(heads)
+
+
 def _is_undefined_without_a_block(score: ResampledScore) -> bool:
     """Say whether leaving out some block of rows makes the score NaN, so that there is no jackknife."""
     return any(np.isnan(left_out).any() for left_out in score.left_out)
@@ -286,7 +347,26 @@ def _test_below_chance(
         if layers[index].value < chance.value:
             kept = _read_layer(curve, position, first)
             p_values[index] = below_chance_p(kept, curve["score_name"], layers[index].widening)
+        if curve["test_on"] is not None and SCORES[curve["score_name"]].needs != "scores":
+            p_values[index] = min(p_values.get(index, 1.0), _reversed_ranking_p(curve, position))
     return p_values
+
+
+def _reversed_ranking_p(curve: Row, position: int) -> float:
+    """Return the one-sided p-value that a layer's AUROC is below chance, or 1 unless it has two classes.
+
+    On another dataset all of a probe's outputs may shift to one side of its threshold. It then gives every
+    row one answer, and its accuracy is at chance even if it ranks the rows in reverse.
+    """
+    kept = _find_kept(curve, position, curve["probe_key"][position])
+    if kept is None or kept.predictions.task != "classes":
+        return 1.0
+    if kept.predictions.scores is None or len(kept.predictions.scores) != 1:
+        return 1.0
+    auroc = kept.predictions.score("auroc")
+    if auroc is None or auroc >= 0.5:
+        return 1.0
+    return below_chance_p(_with_needed_arrays(kept, "auroc"), "auroc", widening=1.0)
 
 
 def _mean_curve(seeds: list[_ResampledCurve]) -> _ResampledCurve:
@@ -301,6 +381,8 @@ def _mean_curve(seeds: list[_ResampledCurve]) -> _ResampledCurve:
     else:
         cells["pooled_score"] = None
         cells["fold_layers"] = None
+    fold_heads = [seed.cells.get("fold_heads") for seed in seeds]
+    cells["fold_heads"] = " ".join(filter(None, fold_heads)) if all(fold_heads) else None
 
     chances = [seed.chance for seed in seeds if seed.chance]
     if len(chances) < len(seeds):
@@ -394,32 +476,50 @@ def _read_layer(curve: Row, position: int, first: StoredPredictions | None) -> S
     """Return a layer's kept predictions, with only the arrays that its score needs.
 
     Raise `_UnusablePredictionsError` unless they give the table's score, on the rows of the `first` layer.
+    Where the outer folds chose heads, each row has the prediction of its own fold's head.
     """
     index = curve["layer_index"][position]
     name = curve["score_name"]
+    keys = curve["fold_keys"][position] or [curve["probe_key"][position]]
+    by_key = {key: _read_probe(curve, position, key) for key in set(keys)}
+    kept = pool_folds([by_key[key] for key in keys])
+    has_other_rows = first is not None and not _have_same_rows(kept, first)
+    if _differs_from_table(kept.predictions, name, curve["score"][position]) or has_other_rows:
+        raise _UnusablePredictionsError(f"the kept predictions for layer {index} do not match the table")
+    return kept
+
+
+def _read_probe(curve: Row, position: int, key: str | None) -> StoredPredictions:
+    """Return the arrays that a curve's score needs of one probe, or raise `_UnusablePredictionsError`."""
+    index = curve["layer_index"][position]
+    name = curve["score_name"]
     score = SCORES[name]
-    kept = _find_kept(curve, position)
+    kept = _find_kept(curve, position, key)
     if kept is None:
         raise _UnusablePredictionsError(f"no kept predictions for layer {index}")
 
-    predictions = kept.predictions
-    needed = getattr(predictions, score.needs)
-    if needed is None:
+    if getattr(kept.predictions, score.needs) is None:
         problem = f"the outputs that {score.display_name} needs were not kept"
         if score.needs == "scores":
             problem += f" (fit --score {name} keeps them, for up to 200 classes)"
         raise _UnusablePredictionsError(problem)
-    has_other_rows = first is not None and not _have_same_rows(kept, first)
-    if _differs_from_table(predictions, name, curve["score"][position]) or has_other_rows:
-        raise _UnusablePredictionsError(f"the kept predictions for layer {index} do not match the table")
+    return _with_needed_arrays(kept, name)
 
-    arrays = {score.needs: needed, "labels": predictions.labels, "predicted": predictions.predicted}
+
+def _with_needed_arrays(kept: StoredPredictions, score: str) -> StoredPredictions:
+    """Return some kept predictions without the arrays that a score does not need."""
+    predictions = kept.predictions
+    needs = SCORES[score].needs
+    arrays = {
+        needs: getattr(predictions, needs),
+        "labels": predictions.labels,
+        "predicted": predictions.predicted,
+    }
     return replace(kept, predictions=Predictions(predictions.task, **arrays))
 
 
-def _find_kept(curve: Row, position: int) -> StoredPredictions | None:
+def _find_kept(curve: Row, position: int, key: str | None) -> StoredPredictions | None:
     """Return a layer's predictions from the store beside its table, or else from the one that it names."""
-    key = curve["probe_key"][position]
     if not key:
         return None
     for folder in (curve["store_beside"][position], curve["store"][position]):

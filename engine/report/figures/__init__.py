@@ -1,5 +1,5 @@
 """The figures of a report.
 
-`contents.py` lists them. Each other module draws one kind, and words its captions, except for `style.py` and
-`panels.py`, which hold what they share.
+`contents.py` lists them. Each other module draws one kind, and words its captions, except for `style.py`,
+`panels.py` and `heat_maps.py`, which hold what they share.
 """

@@ -13,10 +13,12 @@ from tunnelprobe.report.figures.confusion import confusion_charts
 from tunnelprobe.report.figures.curves import curve_charts
 from tunnelprobe.report.figures.effects import paired_test_charts, slope_charts
 from tunnelprobe.report.figures.geometry import rank_charts, tsne_charts
-from tunnelprobe.report.figures.overlays import overlay_charts
+from tunnelprobe.report.figures.heads import head_charts
+from tunnelprobe.report.figures.overlays import overlay_charts, part_charts
 from tunnelprobe.report.figures.similarity import similarity_charts
 from tunnelprobe.report.figures.steps import step_charts
 from tunnelprobe.report.figures.style import Chart
+from tunnelprobe.report.figures.transfer import transfer_charts
 from tunnelprobe.report.findings import Findings, gather_findings
 from tunnelprobe.report.options import FigureOptions
 
@@ -44,8 +46,10 @@ def draw_charts(findings: Findings) -> dict[str, list[Chart]]:
             "scores": list(score_charts(findings)),
             "steps": list(step_charts(findings)),
             "shots": list(shot_charts(findings)),
-            "overlays": list(overlay_charts(findings)),
+            "overlays": [*part_charts(findings), *overlay_charts(findings)],
             "curves": list(curve_charts(findings)),
+            "heads": list(head_charts(findings)),
+            "transfer": list(transfer_charts(findings.transfer)),
             "confusions": list(confusion_charts(findings.examination.probes)),
             "compression": [*rank_charts(findings), *tsne_charts(findings)],
             "similarity": list(similarity_charts(findings.similarity)),

@@ -7,11 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from tunnelprobe.analysis.compression import along_depth
 from tunnelprobe.analysis.filters import levels_of, sorted_levels
 from tunnelprobe.analysis.verdict import TUNNEL
+from tunnelprobe.places import RESIDUAL
 from tunnelprobe.report.figures import style
 from tunnelprobe.report.figures.style import Chart
 from tunnelprobe.report.findings import Findings
+from tunnelprobe.tables.parts import IS_MAIN_CURVE, OTHER, PART_WORDS
 
 _MOST_MARKED_LAYERS = 25
 _WIDEST_LINEAR_RANGE = 10  # the highest variance over the lowest; a wider range gets a logarithmic axis
@@ -22,9 +25,11 @@ _WIDEST_LINEAR_RANGE = 10  # the highest variance over the lowest; a wider range
 
 def rank_charts(findings: Findings) -> Iterator[Chart]:
     """Yield the chart of the table of `compression`, if the findings have one."""
-    table = findings.compression
-    if table is None:
+    if findings.compression is None:
         return
+    table = along_depth(findings.compression)
+    has_depth = pl.col("part").ne_missing(OTHER)
+    table = table.filter(has_depth | ~has_depth.any())
     tunnel = _tunnel_to_shade(findings, table)
     if table["within_between"].count():
         caption = "Falling rank and falling within-class variance both show compression."
@@ -32,6 +37,8 @@ def rank_charts(findings: Findings) -> Iterator[Chart]:
         caption = "Falling rank shows compression."
     if tunnel is not None:
         caption += " The tunnel is shaded."
+    if table["head"].count():
+        caption += " The heads' line is their median at each depth."
     caption += f" Measured on up to {table['n_rows'].to_numpy().max():,.0f} {findings.noun}."
     yield Chart("rank", caption, _rank_figure(table, _color_values(findings, table), tunnel))
 
@@ -42,6 +49,8 @@ def _color_values(findings: Findings, table: pl.DataFrame) -> pl.Series:
     That is its backbone and dataset. If those outnumber the palette, it is the first variable of `--by`.
     """
     names = (table["backbone"] + ", " + table["dataset"]).alias("")
+    if not table.select(IS_MAIN_CURVE.all()).item():
+        names += ", " + table["part"].replace_strict(PART_WORDS, default="residual")
     variables = findings.results.variables
     by = [name for name in findings.overlay_columns if name in variables.columns[1:]]
     if not by or names.n_unique() <= len(style.PALETTE):
@@ -52,21 +61,23 @@ def _color_values(findings: Findings, table: pl.DataFrame) -> pl.Series:
 
 def _tunnel_to_shade(findings: Findings, table: pl.DataFrame) -> tuple[int, int] | None:
     """Return the tunnel's first and last layer, if the table is of one backbone whose only run has one."""
-    if table["backbone"].n_unique() != 1:
+    if table.n_unique(["backbone", "part"]) != 1:
         return None
     backbone = table["backbone"][0]
-    runs = findings.conclusions.runs.filter(pl.col("control").is_null(), backbone=backbone)
+    is_of_part = pl.col("part").fill_null(RESIDUAL) == (table["part"][0] or RESIDUAL)
+    runs = findings.conclusions.runs.filter(pl.col("control").is_null(), is_of_part, backbone=backbone)
     if runs.height != 1 or runs["verdict"][0] != TUNNEL or runs["tunnel_start"][0] is None:
         return None
-    probes = findings.results.probes.filter(backbone=backbone)
+    probes = findings.results.probes.filter(is_of_part, backbone=backbone)
     return runs["tunnel_start"][0], probes["last_index"][0]
 
 
 def _rank_figure(table: pl.DataFrame, color_values: pl.Series, tunnel: tuple[int, int] | None) -> Figure:
-    """Return a figure with a panel for each measure, and a line for each backbone, dataset and split."""
+    """Return a figure with a panel for each measure, and a line for each curve of the table."""
     levels = sorted_levels(color_values)
     palette = style.colors_by_level(levels, ordered=color_values.dtype.is_numeric())
-    curves = table.with_columns(level=levels_of(color_values)).partition_by("backbone", "dataset", "split")
+    table = table.with_columns(level=levels_of(color_values))
+    curves = table.partition_by("backbone", "dataset", "split", "part")
     has_few_curves = len(curves) <= len(style.MARKERS)
 
     titles = {"numerical_rank": "Numerical rank", "effective_rank": "Effective rank"}

@@ -35,9 +35,20 @@ from tunnelprobe.report.figures.panels import (
 from tunnelprobe.report.figures.style import MUTED, Chart, LegendEntry, Look
 from tunnelprobe.report.findings import Findings
 from tunnelprobe.report.leaders import CONTEST_COLUMNS, standings
+from tunnelprobe.tables.parts import OTHER
 
 # The levels of these columns have scores in the same unit, so their raw scores can share a panel.
-_SAME_UNIT_COLUMNS = ("backbone", "solver", "shots", "seed", "settings", "folds", "test_on", "control")
+_SAME_UNIT_COLUMNS = (
+    "backbone",
+    "solver",
+    "shots",
+    "seed",
+    "settings",
+    "folds",
+    "test_on",
+    "control",
+    "part",
+)
 _MOST_RAW_PANELS = 36
 _MOST_DEPTH_PANELS = 9
 
@@ -67,6 +78,14 @@ def overlay_charts(findings: Findings) -> Iterator[Chart]:
         yield from _charts_by("backbone", competing, variables)
 
 
+def part_charts(findings: Findings) -> Iterator[Chart]:
+    """Yield the overlay by part of the backbones that have several, unless `--by` asks for it."""
+    probes = findings.mean_probes.filter(pl.col("part") != OTHER)
+    probes = probes.filter(pl.col("part").n_unique().over("backbone") > 1)
+    if probes.height and "part" not in findings.overlay_columns:
+        yield from _charts_by("part", probes, findings.results.variables)
+
+
 def _charts_by(by: str, probes: pl.DataFrame, variables: pl.DataFrame) -> Iterator[Chart]:
     """Yield the overlays by one column, of the probes or of the backbones' `variables`."""
     if by in variables.columns[1:]:
@@ -91,8 +110,10 @@ def _partition(probes: pl.DataFrame, columns: list[str]) -> list[pl.DataFrame]:
 def _caption_ending(probes: pl.DataFrame) -> str:
     """Return the sentences on controls and seeds that apply to these probes, each after a space."""
     ending = ""
+    if probes["head"].count():
+        ending += " The heads' curve has each layer's best head on validation."
     if probes["control"].count():
-        ending = " Controls are dotted, and are never averaged with trained backbones."
+        ending += " Controls are dotted, and are never averaged with trained backbones."
     return ending + seeds_sentence(probes)
 
 

@@ -15,13 +15,14 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from tunnelprobe.analysis.similarity import INFLATED, PANEL, as_matrices, measure_similarity
+from tunnelprobe.analysis.similarity import INFLATED, PANEL, as_matrices, measure_similarity, short_names
 from tunnelprobe.cache.reading import open_caches
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.options.declaring import takes
 from tunnelprobe.report.figures import style
 from tunnelprobe.report.figures.style import Chart
 from tunnelprobe.report.options import SimilarityOptions
+from tunnelprobe.tables.parts import part_order
 from tunnelprobe.tables.writer import check_output, write_table
 
 # What suits a heat map, by the number of them that stand side by side.
@@ -48,6 +49,7 @@ def similarity(options: SimilarityOptions) -> pl.DataFrame:
         caches,
         datasets=options.datasets,
         layers=options.layers,
+        part=options.part,
         split=options.split,
         max_rows=options.max_rows,
         seed=options.seed,
@@ -85,8 +87,8 @@ def heat_map_figure(table: pl.DataFrame, column: str) -> Figure:
         figure.set_figwidth(style.NARROW_WIDTH)
 
     for panel, rows in zip(panels, panel_data, strict=True):
-        pairs = rows.sort("layer_index_a", "layer_index_b")
-        matrix = pairs.pivot("layer_b", index="layer_index_a", values=column).drop("layer_index_a")
+        pairs = rows.sort(*_layer_order("a"), *_layer_order("b"))
+        matrix = pairs.pivot("layer_b", index="layer_a", values=column).drop("layer_a")
         values = matrix.to_numpy().astype(float)  # layers of a × layers of b
         cells = panel.pcolormesh(values, vmin=0, vmax=1, cmap="viridis", edgecolor="face")
         _label_layers(panel.yaxis, pairs, "a", n_columns)
@@ -103,16 +105,21 @@ def heat_map_figure(table: pl.DataFrame, column: str) -> Figure:
     return figure
 
 
+def _layer_order(side: str) -> list[pl.Expr]:
+    """Return the keys that sort the layers of the `side` "a" or "b": one part after another, by depth."""
+    return [part_order(f"part_{side}"), pl.col(f"layer_index_{side}"), pl.col(f"head_{side}")]
+
+
 def _label_layers(axis: Axis, pairs: pl.DataFrame, side: str, n_columns: int) -> None:
     """Label an axis with the backbone and layers of the `side` "a" or "b". The last layer is always named."""
-    layers = pairs.select(name=f"layer_{side}", index=f"layer_index_{side}").unique(maintain_order=True)
+    layers = pairs.select(name=f"layer_{side}", index=short_names(pairs, side)).unique(maintain_order=True)
     stride = math.ceil(layers.height / _MOST_TICKS[n_columns])
     positions = range(layers.height - 1, -1, -stride)
     title = style.shorten(pairs[f"backbone_{side}"][0], 26)
     if all(len(name) <= _LONGEST_LAYER_NAME[n_columns] for name in layers["name"]):
         labels = [style.shorten(layers["name"][position], 40) for position in positions]
     else:
-        labels = [f"{layers['index'][position]:.0f}" for position in positions]
+        labels = [layers["index"][position] for position in positions]
         title += ", layer"
     axis.set_ticks([position + 0.5 for position in positions], labels, fontsize=8)
     axis.set_label_text(title)

@@ -72,7 +72,7 @@ def _ood_cases_with_rank(cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFr
 
     The rank is that on the ID set, or else on the case's own dataset. It is null if it was not measured.
     """
-    keys = ["backbone", "step"]
+    keys = ["backbone", "step", "part"]
     rank = pl.col("effective_rank") if "effective_rank" in probes.columns else pl.lit(None)
     last_layers = probes.filter(pl.col("layer_index") == pl.col("last_index"))
     last_layers = last_layers.with_columns(rank=rank.cast(pl.Float64))
@@ -80,8 +80,8 @@ def _ood_cases_with_rank(cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFr
     id_ranks = ranks.filter("is_id").select(*keys, id_rank="rank")
 
     cases = cases.filter(~pl.col("is_id") | pl.col("is_id").all())
-    cases = cases.join(id_ranks, on=keys, how="left")
-    cases = cases.join(ranks.drop("is_id"), on=[*keys, "dataset"], how="left")
+    cases = cases.join(id_ranks, on=keys, how="left", nulls_equal=True)
+    cases = cases.join(ranks.drop("is_id"), on=[*keys, "dataset"], how="left", nulls_equal=True)
     return cases.with_columns(rank=pl.coalesce("id_rank", "rank"))
 
 

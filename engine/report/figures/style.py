@@ -18,6 +18,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colorbar import Colorbar
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -188,11 +189,12 @@ def add_legend(figure: Figure, entries: Sequence[LegendEntry], title: str | None
 
 def add_color_bar(
     figure: Figure, cells: Any, panels: Axes | list[Axes], label: str, shrink: float = 1.0
-) -> None:
+) -> Colorbar:
     """Put the scale of a heat map's `cells` beside some panels. It is drawn as shapes, not as an image."""
     bar = figure.colorbar(cells, ax=panels, label=label, shrink=shrink, pad=0.02)
     for shades in bar.ax.collections:
         shades.set(rasterized=False, edgecolor="face")  # the page loads no images
+    return bar
 
 
 # Text
