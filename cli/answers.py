@@ -203,10 +203,10 @@ def _print_fitted_curves(table: pl.DataFrame) -> None:
 
 
 def _case_order(table: pl.DataFrame) -> list[pl.Expr]:
-    """Return the keys that sort cases by dataset, and keep the parts of one test together."""
+    """Return the keys that sort cases by dataset. Of several parts, those tested elsewhere come last."""
     if table["part"].n_unique() == 1:
         return sort_keys("dataset")
-    return sort_keys("dataset", "test_on", "part")
+    return [pl.col("test_on").is_not_null(), *sort_keys("dataset", "test_on", "part")]
 
 
 def _ood_if_any(cases: pl.DataFrame) -> pl.DataFrame:
@@ -218,7 +218,7 @@ def _ood_cases_with_steps(measures: Measures) -> pl.DataFrame:
     cases = measures.cases.filter(_IS_OOD)
     steps = measures.results.steps
     if steps.is_empty():
-        return cases.sort(sort_keys("dataset"), maintain_order=True)
+        return cases.sort(_case_order(cases), maintain_order=True)
     cases = cases.join(steps, on="backbone", how="left", maintain_order="left")
     cases = cases.with_columns(backbone=pl.coalesce("run", "backbone"))
     return cases.sort(*sort_keys("dataset", *CASE), "step")

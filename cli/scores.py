@@ -124,11 +124,15 @@ def print_cases(cases: pl.DataFrame, among: pl.DataFrame) -> None:
     if gains["gain"].count():
         in_points = ", in points" if cases["score_name"].is_in(ACCURACIES).all() else ""
         legend.append(f"The gain is over the last layer{in_points}.")
-    _print_first_that_fits(
+    gain = _gain_column("gain", gains, "gain")
+    layouts = [
         [*keys, score, *yardsticks, gain_with_interval, finding],
-        [*keys, score, *yardsticks, _gain_column("gain", gains, "gain"), finding],
-        legend=[*legend, *_legend(cases)],
-    )
+        [*keys, score, *yardsticks, gain, finding],
+    ]
+    if cases["chosen_head"].count():  # the names of heads are long
+        bare_score = score_column(_score_heading(cases), cases, "chosen_score")
+        layouts += [[*keys, score, gain, finding], [*keys, bare_score, gain, finding]]
+    _print_first_that_fits(*layouts, legend=[*legend, *_legend(cases)])
 
 
 def print_ranks(ranking: pl.DataFrame, cases: pl.DataFrame) -> None:

@@ -63,6 +63,7 @@ def with_verdicts(cases: pl.DataFrame, mean_probes: pl.DataFrame) -> pl.DataFram
         chosen_below_p  the p-value of the chosen layer being below chance
         any_below_p     the least such p-value of any layer
         n_tried         the number of layers, or more if their heads were chosen with the test rows' help
+        n_heads         the number of heads in a curve of heads, and of layers in any other
         control         what kind of control the case is, such as shuffled labels, or null
         disorder        why the layers are not in depth order, or null if they are
         tunnel_share    the share of the layers from the best to the last; 0 if none beats the last
@@ -70,9 +71,11 @@ def with_verdicts(cases: pl.DataFrame, mean_probes: pl.DataFrame) -> pl.DataFram
         id_run          a number that a case shares with the ID case (`is_id`) that it is compared with
     """
     cases = _with_tests_from_scores(cases, mean_probes)
+    # If all the outer folds choose one lucky head, its score is in effect the best of all the heads'.
+    n_tried_for_chance = pl.when(pl.col("folds").is_not_null()).then("n_heads").otherwise("n_tried")
     cases = cases.with_columns(
         _corrected("tunnel_p", 2 * pl.col("n_earlier")),
-        _corrected("chance_p", 2 * pl.col("n_tried")),
+        _corrected("chance_p", 2 * n_tried_for_chance),
         _corrected("chosen_below_p", 2 * pl.col("n_tried")),
         _corrected("any_below_p", 2 * pl.col("n_tried")),
     )

@@ -49,6 +49,7 @@ from tunnelprobe.analysis.verdict import (
 )
 from tunnelprobe.errors import some_of
 from tunnelprobe.scores import SCORES
+from tunnelprobe.tables.parts import IS_HEAD, IS_MAIN_CURVE
 
 # Past these numbers, sentences give way to counts.
 _MOST_CASES_ADVISED = 4
@@ -58,6 +59,8 @@ _MOST_CONTESTS_NAMED = 4
 
 _MOST_BACKBONES_NAMED = 4
 _MOST_RANGES_OF_STEPS = 6
+
+_RUN_BUT_PART = [name for name in RUN if name != "part"]
 
 
 @dataclass(frozen=True)
@@ -97,9 +100,8 @@ def conclude(measures: Measures, *, brief: bool = False) -> Conclusions:
         advice.append((reading, " ".join([text, *evidence(case)])))
     layers = cases.hstack(pl.DataFrame(advice, {"reading": pl.String, "advice": pl.String}, orient="row"))
     backbones = _runs_with_sentences(measures)
-    tunnels = backbones["sentence"].to_list()
-    n_runs = backbones.n_unique([name for name in RUN if name != "part"])  # counts would not shorten parts
-    if n_runs > (_MOST_RUNS_NAMED_BRIEFLY if brief else _MOST_RUNS_NAMED):
+    tunnels = _tunnel_sentences(backbones)
+    if backbones.n_unique(_RUN_BUT_PART) > (_MOST_RUNS_NAMED_BRIEFLY if brief else _MOST_RUNS_NAMED):
         tunnels = list(_tunnel_counts(backbones))
     ranking = rank_backbones(measures)
     return Conclusions(
@@ -145,12 +147,24 @@ def layer_sentences(cases: pl.DataFrame, among: pl.DataFrame | None = None) -> l
         if readings:
             others = ", ".join(f'{count:,} "{reading}"' for reading, count in readings.most_common())
             sentences.append(f"{'The others are' if n_sure else 'They are'}: {others}.")
-        return sentences
+        return [*_main_advice_among_parts(cases, among), *sentences]
     names = case_names(cases, among)
     sentences = [f"{name}: {text}" for name, (_, text) in zip(names, advice, strict=True)]
     if len(rows) == 1:
         sentences += evidence(rows[0])
     return sentences
+
+
+def _main_advice_among_parts(cases: pl.DataFrame, among: pl.DataFrame | None) -> list[str]:
+    """Return the advice for the residual stream and the heads on their own datasets, if those are few.
+
+    It is empty unless some case is of another part than the residual stream.
+    """
+    main = cases.filter(IS_MAIN_CURVE | IS_HEAD, pl.col("test_on", "control").is_null())
+    if cases.select(IS_MAIN_CURVE.all()).item() or main.height > _MOST_CASES_ADVISED:
+        return []
+    names = case_names(main, cases if among is None else among)
+    return [f"{name}: {advise(case).text}" for name, case in zip(names, main.rows(named=True), strict=True)]
 
 
 def case_names(cases: pl.DataFrame, among: pl.DataFrame | None = None) -> list[str]:
@@ -187,6 +201,19 @@ def _runs_with_sentences(measures: Measures) -> pl.DataFrame:
     for run in runs.with_columns(counts["n_retained"]).iter_rows(named=True):
         sentences.append(_tunnel_sentence(run, _run_text(run, columns)))
     return runs.with_columns(sentence=pl.Series(sentences, dtype=pl.String))
+
+
+def _tunnel_sentences(runs: pl.DataFrame) -> list[str]:
+    """Return each run's `sentence`. Parts that are all controls, or all below chance, share one."""
+    columns = [name for name in distinguishing_columns(runs) if name != "part"]
+    sentences = []
+    for parts in runs.partition_by(_RUN_BUT_PART):
+        first = parts.row(0, named=True)
+        if parts.height > 1 and set(parts["verdict"]) in ({CONTROL}, {BELOW_CHANCE}):
+            sentences.append(_tunnel_sentence(first, f"any part of {_run_text(first, columns)}"))
+        else:
+            sentences += parts["sentence"].to_list()
+    return sentences
 
 
 def _tunnel_sentence(run: Row, name: str) -> str:

@@ -129,9 +129,9 @@ def describe_backbone(root: Attributes) -> list[str]:
     facts["protocol"] = settings.get("protocol")
     facts["ID dataset"] = root["id_dataset"]
     places = root.get("places", {})
-    heads = [name for name in root["layers"] if places.get(name, {}).get("head") is not None]
+    parts = {name: places.get(name, {}).get("part") for name in root["layers"]}
     # This is a list, since a variable may have the same name as a fact.
-    labelled = [*facts.items(), *root["variables"].items(), ("layers", layers_text(root["layers"], heads))]
+    labelled = [*facts.items(), *root["variables"].items(), ("layers", layers_text(parts))]
     return [f"{label}: {value}" for label, value in labelled if value is not None]
 
 

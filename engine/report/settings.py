@@ -164,20 +164,13 @@ def _backbone_cards(findings: Findings) -> Html:
 
     results = findings.results
     probes = pl.concat([results.probes.filter(~IS_HEAD), results.heads], how="diagonal")
-    probed = (
-        probes.sort(part_order(), "layer_index", "head")
-        .group_by("backbone")
-        .agg(
-            pl.col("id_dataset", "backbone_id").first(),
-            layers=pl.col("layer").unique(maintain_order=True),
-            heads=pl.col("layer").filter(IS_HEAD).unique(maintain_order=True),
-        )
-    )
+    by_backbone = probes.sort(part_order(), "layer_index", "head").group_by("backbone")
+    probed = by_backbone.agg(pl.col("id_dataset", "backbone_id").first(), "layer", "part")
     for row in probed.iter_rows(named=True):
         facts[row["backbone"]] |= {
             "ID dataset": row["id_dataset"],
             "Fingerprint": row["backbone_id"],
-            "Layers probed": layers_text(row["layers"], row["heads"]),
+            "Layers probed": layers_text(dict(zip(row["layer"], row["part"], strict=True))),
         }
 
     cards = []

@@ -21,7 +21,8 @@ _PART = pl.col("part")
 IS_HEAD = _PART.eq_missing(HEAD)
 IS_MAIN_CURVE = _PART.is_null() | (_PART == RESIDUAL)
 
-_MOST_HEADS_NAMED = 8
+_COUNTED_PARTS = {ATTENTION: "attention outputs", MLP: "mlp outputs", HEAD: "heads"}
+_MOST_NAMED = 8  # of each of those
 
 
 def part_order(column: str = "part") -> pl.Expr:
@@ -97,10 +98,14 @@ def place_table(backbone: str, layers: Sequence[str], places: Mapping[str, Place
     return with_curve_parts(pl.DataFrame(rows, schema, orient="row"))
 
 
-def layers_text(layers: Sequence[str], heads: Sequence[str]) -> str:
-    """Return the names of some layers as a list. If many of them are `heads`, those are only counted."""
-    if len(heads) <= _MOST_HEADS_NAMED:
-        return ", ".join(layers)
-    counted = set(heads)
-    named = [name for name in layers if name not in counted]
-    return ", ".join([*named, f"{len(heads):,} heads from {heads[0]} to {heads[-1]}"])
+def layers_text(parts: Mapping[str, str | None]) -> str:
+    """Return some layers, given with their parts, as a list. Many of one part of a block are only counted."""
+    named = dict(parts)
+    counts = []
+    for part, noun in _COUNTED_PARTS.items():
+        names = [name for name in parts if parts[name] == part]
+        if len(names) > _MOST_NAMED:
+            counts.append(f"{len(names):,} {noun} ({names[0]} to {names[-1]})")
+            for name in names:
+                del named[name]
+    return ", ".join([*named, *counts])

@@ -4,6 +4,7 @@ Under outer folds, every row is tested once, by a probe that was trained on the 
 different folds thus each train the probe that tests the other. If they are alike by luck, both gain, yet
 resampling treats those two gains as independent. To make up for that, every variance is multiplied by a
 factor from 1.25 to 2, the widening. Its constants were tuned on seed 0 of `tunnelprobe bench claims`.
+A choice among heads gets more, which tests/analysis/test_heads.py checks by simulation.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,8 @@ _MOST_WIDENING = 2.0
 # decisions hardly depends on that choice, and the least widening covers it. Values and rankings get more.
 _LEAST_WIDENING = 1.25
 _WIDENING_FOR_PENALTY = 0.5
+# Among many heads, one that suits all the rows by luck is chosen by every fold, and gains in each of them.
+_WIDENING_FOR_HEADS = 2.5
 
 
 class FoldChoice:
@@ -102,6 +105,11 @@ def with_widening(score: ResampledScore, kept: StoredPredictions, n_features: in
     if kept.predictions.task == "regression" and kept.groups is None:
         drop_widening = _widening(kept.predictions, n_features, for_penalty=False)
     return replace(score, widening=widening, drop_widening=drop_widening)
+
+
+def with_widening_for_heads(score: ResampledScore) -> ResampledScore:
+    """Return the score of a depth at which each outer fold chose a head, with its widening."""
+    return replace(score, widening=_WIDENING_FOR_HEADS, drop_widening=_WIDENING_FOR_HEADS)
 
 
 def _widening(predictions: Predictions, n_features: int | None, *, for_penalty: bool) -> float:

@@ -21,7 +21,13 @@ import polars as pl
 
 from tunnelprobe.analysis.recipes import CASE, CURVE, Row
 from tunnelprobe.analysis.statistics.chance import above_chance_p, below_chance_p, chance_score
-from tunnelprobe.analysis.statistics.folds import FoldChoice, best_of_each_fold, pool_folds, with_widening
+from tunnelprobe.analysis.statistics.folds import (
+    FoldChoice,
+    best_of_each_fold,
+    pool_folds,
+    with_widening,
+    with_widening_for_heads,
+)
 from tunnelprobe.analysis.statistics.intervals import (
     ALPHA,
     Interval,
@@ -279,7 +285,10 @@ def _resample_curve(curve: Row, intervals: bool) -> _ResampledCurve:
         kept = _read_layer(curve, position, first) if position else first
         if intervals:
             resampled = resampler.resample(kept.predictions)
-            layers[index] = with_widening(resampled, kept, curve["n_features"][position])
+            if curve["fold_keys"][position]:
+                layers[index] = with_widening_for_heads(resampled)
+            else:
+                layers[index] = with_widening(resampled, kept, curve["n_features"][position])
             if resampled.value == max(layer.value for layer in layers.values()):
                 best = kept
         if choice:
