@@ -34,9 +34,9 @@ from tunnelprobe.cli.console import (
     remark_lines,
     spread_evenly,
 )
-from tunnelprobe.errors import InputError, TunnelprobeWarning
+from tunnelprobe.errors import InputError, TunnelprobeWarning, some_of
 from tunnelprobe.progress import without_notes
-from tunnelprobe.tables.parts import with_curve_parts
+from tunnelprobe.tables.parts import IS_HEAD, with_curve_parts
 
 # `fit` answers for no more cases than hold this many probes, so that it stays quick on thousands.
 _MOST_PROBES_TESTED = 300
@@ -192,6 +192,10 @@ def _print_fitted_curves(table: pl.DataFrame) -> None:
 
     answered = _ood_if_any(cases)
     print_text(*layer_sentences(answered, among=every_case))
+    unchosen = first_cases.join(cases, on=CASE, how="anti", nulls_equal=True).filter(IS_HEAD)
+    if unchosen.height:
+        names = some_of(case_names(unchosen, among=every_case))
+        print_text(f"No head is chosen for {names}, for want of a validation score.")
     if first_cases.height < every_case.height:
         print_text(
             f"That covers only the first {first_cases.height} of the {every_case.height:,} cases fitted."

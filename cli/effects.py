@@ -18,7 +18,7 @@ from tunnelprobe.cli.console import (
 )
 from tunnelprobe.cli.layout import Column
 from tunnelprobe.places import RESIDUAL
-from tunnelprobe.tables.parts import PART_WORDS
+from tunnelprobe.tables.parts import IS_MAIN_CURVE, PART_WORDS
 from tunnelprobe.tables.upgrading import DEFAULT_TARGET
 
 _MOST_SENTENCES = 3  # more findings than this are counted, and left to the table
@@ -149,7 +149,7 @@ def print_compression(table: pl.DataFrame) -> None:
             print()
         first = layers.row(0, named=True)
         subject = f"{first['dataset']} on {first['backbone']}"
-        if table["part"].n_unique() > 1 or first["part"] not in (None, RESIDUAL):
+        if not table.select(IS_MAIN_CURVE.all()).item():
             subject += f" ({PART_WORDS[first['part'] or RESIDUAL]})"
         print_text(f"{subject}: {_rank_text(layers)}")
         print_text(

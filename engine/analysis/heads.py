@@ -1,12 +1,13 @@
 """The heads' curve: at each depth, the head that is best on validation.
 
 A head is never chosen on test. The best of a thousand test scores is far above chance even if no head knows
-anything, whereas the test score of a head that validation chose is as honest as any one layer's. So the curve
-is judged like any other.
+anything, whereas the test score of a head that validation chose is as honest as any one layer's. So on a
+split the curve is judged like any other.
 
 Under outer folds, a row that one fold tests helps to validate the others. Each fold therefore chooses its own
 head, and the curve's score is that of their predictions together. The head that is named is the best on
-validation over all folds.
+validation over all folds. The folds' choices are correlated, which statistics/folds.py and verdict.py allow
+for.
 
 The seeds of a case share one head at each depth, so that their mean is the score of a head with a name.
 """
@@ -18,7 +19,7 @@ import polars as pl
 from tunnelprobe.analysis.curves import TIE_DECIMALS
 from tunnelprobe.analysis.recipes import CASE, CURVE
 from tunnelprobe.analysis.scales import ERRORS
-from tunnelprobe.analysis.statistics.noise import choose_heads_by_fold
+from tunnelprobe.analysis.statistics.kept import choose_heads_by_fold
 from tunnelprobe.errors import InputError, some_of, warn
 from tunnelprobe.tables.parts import IS_HEAD
 
@@ -26,7 +27,9 @@ from tunnelprobe.tables.parts import IS_HEAD
 _SELECTION_SIGN = pl.when(pl.col("selected_by").is_in(ERRORS)).then(-1).otherwise(1)
 SELECTION_MERIT = _SELECTION_SIGN * pl.col("selection_score")
 
-_FOLD_SCHEMA = {"fold_heads": pl.List(pl.Int64), "fold_keys": pl.List(pl.String), "fold_score": pl.Float64}
+_FOLD_SCHEMA = pl.Schema(
+    {"fold_heads": pl.List(pl.Int64), "fold_keys": pl.List(pl.String), "fold_score": pl.Float64()}
+)
 _DEPTH = [*CURVE, "layer_index"]
 
 
@@ -43,7 +46,7 @@ def best_heads(probes: pl.DataFrame, case: list[str]) -> pl.DataFrame:
     """
     depth = [*case, "layer_index"]
     of_head = [*depth, "head"]
-    probes = probes.with_row_index("row")
+    probes = probes.with_row_index(".row")
     heads = probes.filter(IS_HEAD).with_columns(n_heads=pl.col("head").n_unique().over(depth).cast(pl.Int64))
     has_no_choice = (pl.col("n_heads") == 1).all().over(case)
     heads = heads.filter(has_no_choice | pl.col("selection_score").is_not_null().all().over(case))
@@ -56,17 +59,19 @@ def best_heads(probes: pl.DataFrame, case: list[str]) -> pl.DataFrame:
     ranked = ranked.sort("n_seeds", "merit", "loss", "head", descending=[True, True, False, False])
     best = heads.join(ranked.unique(depth, keep="first"), on=of_head, how="semi", nulls_equal=True)
     others = probes.filter(~IS_HEAD).with_columns(n_heads=pl.lit(1, pl.Int64))
-    return pl.concat([others, best]).sort("row").drop("row")
+    return pl.concat([others, best]).sort(".row").drop(".row")
 
 
 def with_one_head_per_depth(probes: pl.DataFrame) -> pl.DataFrame:
-    """Return the probes with a row for each curve and depth. These columns are added:
+    """Return the probes with a row for each curve and depth.
 
-    n_heads     the number of heads among which this one was chosen, or 1
-    fold_heads  the head that each outer fold chose, or null if the folds made no choice
-    fold_keys   the `probe_key` of each of those
-    n_tried     the number of probes that the row's test score is in effect the best of. It is 1, unless
-                outer folds lack the kept predictions that they need to choose
+    These columns are added:
+
+        n_heads     the number of heads among which this one was chosen, or 1
+        fold_heads  the head that each outer fold chose, or null if the folds made no choice
+        fold_keys   the `probe_key` of each of those
+        n_tried     the number of probes that the row's test score is in effect the best of. It is 1, unless
+                    outer folds lack the kept predictions that they need to choose
     """
     if not probes.select(IS_HEAD.any()).item():
         nulls = [pl.lit(None, _FOLD_SCHEMA[name]).alias(name) for name in ("fold_heads", "fold_keys")]

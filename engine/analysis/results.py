@@ -154,6 +154,8 @@ def _read_probes(source: TableSource, score: str | None) -> tuple[pl.DataFrame, 
     table = _with_standard_columns(table, source)
     has_indices = "layer_index" in stored.columns
     _check_cells(table, "layer_index" if has_indices else "layer", where, may_join_layers=is_ours)
+    if not has_indices and table["head"].count():
+        raise InputError(f'{where} has heads, and no column "layer_index" to give their depth. Add one.')
     if not has_indices:
         table = _number_layers(table, where).with_columns(pl.col("layer_order").fill_null(GIVEN))
 
@@ -572,8 +574,8 @@ def _backbone_depth() -> pl.Expr:
 def _disorder_of_curves(probes: pl.DataFrame) -> pl.DataFrame:
     """Return a row for each curve. Its `disorder` says why its layers are not in depth order, if so."""
     order = pl.col("layer_order")
-    least_known = pl.when(order.eq_missing(TRACED).all()).then(order.first())
-    least_known = least_known.otherwise(order.filter(order.ne_missing(TRACED)).first())
+    first_untraced = order.filter(order.ne_missing(TRACED)).first()
+    least_known = pl.when(order.eq_missing(TRACED).all()).then(order.first()).otherwise(first_untraced)
     depths = probes.unique([*CURVE, "layer_index"], maintain_order=True)
     curves = depths.group_by(CURVE).agg("layer", layer_order=least_known)
     find_reason = cache(why_no_depth_order)  # most curves have the same layers

@@ -60,6 +60,7 @@ _MOST_CONTESTS_NAMED = 4
 _MOST_BACKBONES_NAMED = 4
 _MOST_RANGES_OF_STEPS = 6
 
+_OF_THE_RESIDUAL = "That is of the residual stream. The other parts have rows of their own."
 _RUN_BUT_PART = [name for name in RUN if name != "part"]
 
 
@@ -103,6 +104,8 @@ def conclude(measures: Measures, *, brief: bool = False) -> Conclusions:
     tunnels = _tunnel_sentences(backbones)
     if backbones.n_unique(_RUN_BUT_PART) > (_MOST_RUNS_NAMED_BRIEFLY if brief else _MOST_RUNS_NAMED):
         tunnels = list(_tunnel_counts(backbones))
+        if brief and _has_residual_among_parts(backbones):
+            tunnels = [*_tunnel_counts(backbones.filter(IS_MAIN_CURVE)), _OF_THE_RESIDUAL]
     ranking = rank_backbones(measures)
     return Conclusions(
         cases=layers.with_columns(sure=pl.col("reading") == BEYOND_NOISE),
@@ -114,6 +117,10 @@ def conclude(measures: Measures, *, brief: bool = False) -> Conclusions:
         caveats=list(caveat_sentences(cases)),
         method=list(method_sentences(cases)),
     )
+
+
+def _has_residual_among_parts(table: pl.DataFrame) -> bool:
+    return table.select(IS_MAIN_CURVE).to_series().n_unique() == 2
 
 
 def _with_recipe(subject: str, recipe: str) -> str:
@@ -388,6 +395,10 @@ def brief_winner_sentences(ranking: pl.DataFrame) -> list[str]:
     sentences = list(winner_sentences(ranking))
     if len(sentences) <= _MOST_CONTESTS_NAMED:
         return sentences
+    if _has_residual_among_parts(ranking):  # or one lead would be counted for each part
+        of_residual = brief_winner_sentences(ranking.filter(IS_MAIN_CURVE))
+        if of_residual:
+            return [*of_residual, _OF_THE_RESIDUAL]
     leads: Counter[str] = Counter()
     sure_leads: Counter[str] = Counter()
     for rivals in ranking.partition_by("contest"):

@@ -227,7 +227,8 @@ def _automatic_tsne_layers(cache: Cache, runs: pl.DataFrame) -> list[str]:
     middle = layers[len(layers) // 2]
     if len(starts) and starts[0] > places["layer_index"][0]:
         middle = layer_at.get(starts[0], middle)
-    return [layers[0], middle, cache.last_layer if cache.last_layer in layers else layers[-1]]
+    last = cache.last_layer or layers[-1]
+    return [layers[0], middle, last if last in layers else layers[-1]]
 
 
 def _read_calls(probes: pl.DataFrame) -> list[Call]:

@@ -21,7 +21,7 @@ MOST_ROWS_OPEN = 24  # a longer table starts folded away
 MOST_ROWS_LISTED = 5000  # a longer table is cut short
 _FEWEST_ROWS_FILTERED = 16  # a table this long gets a search box
 
-_VOID_TAGS = ("img", "input", "meta")  # these have no content and no closing tag
+_VOID_TAGS = ("br", "img", "input", "meta")  # these have no content and no closing tag
 
 # A function formats these columns, yet they are aligned as numbers and never wrapped.
 _NUMBER_COLUMNS = (
@@ -229,4 +229,5 @@ def chosen_layer_cell(row: Row) -> Html:
     if name == str(row["chosen_layer"]):
         return tag("b", f"layer {name}")
     place = layer_text(row["chosen_layer"], str(row["chosen_layer"]), row["chosen_head"])
-    return join([tag("b", name), tag("small", f" {place}")])
+    line_break = None if row["chosen_head"] is None else tag("br")  # a head's name is long
+    return join([tag("b", name), line_break, tag("small", f" {place}")])

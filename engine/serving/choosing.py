@@ -81,7 +81,7 @@ def find_row(options: ChoiceOptions, test_on: str | None = None) -> tuple[ProbeR
         how_chosen = ""
     else:
         row, how_chosen = _row_of_chosen_layer(table)
-    if candidates["head"].n_unique() > 1 and row["head"] is not None:
+    if candidates["head"].n_unique() > 1 and None not in (row["head"], row["val_score"]):
         how_chosen = ", the head chosen on validation"
     if table.filter(layer=row["layer"])["probe_key"].n_unique() > 1:
         raise InputError(f"{source} has several rows for {name_of(row)}. Keep one.")

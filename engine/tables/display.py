@@ -4,6 +4,7 @@ import math
 
 import polars as pl
 
+from tunnelprobe.places import RESIDUAL
 from tunnelprobe.scores import ACCURACIES, IN_TARGET_UNITS, SCORES
 from tunnelprobe.tables.schemas import CAVEAT_SEPARATOR, MAIN_COLUMNS, RECIPE_COLUMNS, writer_of
 from tunnelprobe.tables.typesetting import Sheet
@@ -36,6 +37,8 @@ def as_sheet(table: pl.DataFrame) -> Sheet:
     if command and {"backbone", "control"} <= set(table.columns):
         table = _with_control_in_name(table)
     recipe = [name for name in RECIPE_COLUMNS if name in table.columns] if command else []
+    if "part" in recipe and set(table["part"]) <= {None, RESIDUAL}:  # that goes without saying
+        recipe.remove("part")
 
     names = _main_columns(table, command, recipe)
     shared = [name for name in recipe if name in names and table[name].n_unique() == 1]
@@ -44,7 +47,11 @@ def as_sheet(table: pl.DataFrame) -> Sheet:
     if "score_name" in shared and table["score_name"][0] in SCORES:
         score = table["score_name"][0]
 
-    headings = [_heading(name, score) for name in names]
+    are_datasets = [command == "transfer" and table.schema[name].is_float() for name in names]
+    headings = [
+        name if is_dataset else _heading(name, score)
+        for name, is_dataset in zip(names, are_datasets, strict=True)
+    ]
     columns = [_cells(table, name, 100 if _is_percentage(name, score) else 1) for name in names]
     numeric = [table.schema[name].is_numeric() for name in names]
     note = _note(table, names, shared, with_caveats=command is not None)

@@ -55,10 +55,8 @@ def with_curve_parts(layers: pl.DataFrame) -> pl.DataFrame:
         return layers
     layer = pl.col("layer")
     index = pl.col("layer_index")
-    is_residual = _PART.eq_missing(RESIDUAL)
-    layers = layers.with_columns(
-        part=pl.when(is_residual.any().over("backbone", "layer")).then(pl.lit(RESIDUAL)).otherwise(_PART)
-    )
+    is_known_as_residual = _PART.eq_missing(RESIDUAL).any().over("backbone", "layer")
+    layers = layers.with_columns(_PART.fill_null(pl.when(is_known_as_residual).then(pl.lit(RESIDUAL))))
     is_unplaced = _PART.is_null() & index.is_not_null()
     shares_its_index = is_unplaced & (layer.n_unique().over("backbone", "layer_index") > 1)
     layers = layers.with_columns((shares_its_index | ~IS_MAIN_CURVE).alias(".is_off_the_curve"))
@@ -81,7 +79,7 @@ def rows_of_part(layers: pl.DataFrame, part: str | None) -> pl.DataFrame:
 
 def place_table(backbone: str, layers: Sequence[str], places: Mapping[str, Place]) -> pl.DataFrame:
     """Return a row for each layer of a cache, with its `layer_index`, the `part` of its curve and `head`."""
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for position, name in enumerate(layers, start=1):
         place = places.get(name)
         if place is None:

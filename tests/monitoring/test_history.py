@@ -47,6 +47,14 @@ def test_a_resumed_run_continues_its_table(tmp_path, again, expected):
     assert set_aside(tmp_path) == []
 
 
+def test_an_older_table_whose_variable_is_called_head_is_continued(tmp_path):
+    run(tmp_path, 2, variables={"head": "mlp"})
+    older = table(tmp_path).drop("part", "head").rename({"head_variable": "head"})
+    older.write_parquet(tmp_path / "probes.parquet")
+    assert run(tmp_path, 4, variables={"head": "mlp"}) == [2, 4]
+    assert table(tmp_path)["head", "head_variable"].unique().rows() == [(None, "mlp")]
+
+
 @pytest.mark.parametrize(
     ("steps", "options"),
     [
@@ -117,6 +125,16 @@ def test_steps_whose_texts_an_earlier_release_misread_are_not_continued(tmp_path
     (tmp_path / "monitor.json").write_text(json.dumps(record))
     with pytest.raises(InputError, match="is now corrected"):
         Monitor(model, data, tmp_path, tokenizer=tokenizer, l2=[0.1])
+
+
+def test_each_part_of_a_transformer_has_its_own_curve_at_each_step(tmp_path):
+    model, tokenizer = text_model()
+    monitor = Monitor(
+        model, {"d": sentences(60)}, tmp_path, tokenizer=tokenizer, layers="auto,heads", l2=[0.1]
+    )
+    for step in (0, 1):
+        assert monitor.probe(step)["step", "part"].rows() == [(step, "residual"), (step, "head")]
+    assert tunnelprobe.metrics(tmp_path / "probes.parquet")["chosen_head"].count() == 2
 
 
 def test_two_runs_of_one_name_are_not_read_as_one(tmp_path):

@@ -137,6 +137,13 @@ def test_a_name_that_is_both_a_variable_and_a_result_is_refused_before_any_work(
     assert run(folder, BACKBONES + '[[shap]]\nvariables = "seed, task_variable"', dry_run=True).height
 
 
+@pytest.mark.parametrize("name", ["part", "head"])
+def test_a_variable_called_part_or_head_is_still_named_so_in_analyses(folder, name):
+    analyses = f'[[shap]]\nvariables = "seed, {name}"\nwhere = "{name}=none"'
+    with pytest.warns(UserWarning, match=f"{name}_variable"):
+        assert run(folder, BACKBONES.replace("task =", f"{name} =") + analyses, dry_run=True).height
+
+
 def test_a_variable_that_only_looks_renamed_hides_no_result(folder):
     backbones = BACKBONES.replace("task =", "task_variable =")
     assert backbones != BACKBONES

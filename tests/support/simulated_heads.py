@@ -26,7 +26,7 @@ def _validation(features, signs, folds, left_out):
 
 
 def simulated_heads(kept, trial, signal, *, by_folds, n_depths=4, n_heads=32, n_rows=200, width=4):
-    """One trial's table, in which the classes are `signal` apart in every head. `kept` gains the predictions."""
+    """One trial's table. The classes are `signal` apart in every head. `kept` gains the predictions."""
     rng = np.random.default_rng(trial)
     n_rows *= 1 if by_folds else 2
     labels = np.arange(n_rows) % 2
@@ -58,15 +58,10 @@ def simulated_heads(kept, trial, signal, *, by_folds, n_depths=4, n_heads=32, n_
         n_test=is_tested.sum(),
         n_features=width,
         n_classes=2,
-        **{
-            name: pl.lit(text)
-            for name, text in {
-                "backbone": f"net{trial}",
-                "dataset": "pets",
-                "part": "head",
-                "task": "classes",
-                "score_name": "accuracy",
-                "store": ".",
-            }.items()
-        },
+        backbone=pl.lit(f"net{trial}"),
+        dataset=pl.lit("pets"),
+        part=pl.lit("head"),
+        task=pl.lit("classes"),
+        score_name=pl.lit("accuracy"),
+        store=pl.lit("."),
     )

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import polars as pl
+import pytest
 
 from tunnelprobe.tables.schemas import PROBE_COLUMNS
 from tunnelprobe.tables.upgrading import upgrade_probes, with_accuracy_as_score
@@ -26,3 +27,23 @@ def test_upgrading_twice_changes_nothing_more():
     once = upgrade_probes(FIRST_RELEASE).table
     twice = upgrade_probes(once)
     assert twice.table.equals(once) and twice.renamed == {}
+
+
+@pytest.mark.parametrize(
+    ("columns", "renamed"),
+    [
+        ({"head": ["mlp", "mlp"]}, ["head"]),
+        ({"head": [2, 2]}, ["head"]),
+        ({"part": ["mlp", "mlp"]}, ["part"]),
+        ({"part": ["mlp", "mlp"], "head": [2, 2]}, ["part", "head"]),
+        ({"part": ["head", "head"], "head": ["linear", "linear"]}, ["part", "head"]),
+        ({"part": ["mlp", "head"], "head": [None, 2]}, []),
+        ({"part": ["mlp", "attention"]}, []),
+    ],
+)
+def test_part_and_head_are_variables_unless_they_are_as_fit_writes_them(columns, renamed):
+    stored = upgrade_probes(FIRST_RELEASE.head(2)).table.drop("part", "head").hstack(pl.DataFrame(columns))
+    upgraded = upgrade_probes(stored)
+    assert upgraded.renamed == {name: f"{name}_variable" for name in renamed}
+    for name, values in columns.items():
+        assert upgraded.table[upgraded.renamed.get(name, name)].to_list() == values

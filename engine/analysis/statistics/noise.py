@@ -9,9 +9,8 @@ differ only in their seed. Kept predictions are each probe's outputs on the test
 chosen layer is the best on validation, and the best layer is the best on test.
 """
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -23,8 +22,6 @@ from tunnelprobe.analysis.recipes import CASE, CURVE, Row
 from tunnelprobe.analysis.statistics.chance import above_chance_p, below_chance_p, chance_score
 from tunnelprobe.analysis.statistics.folds import (
     FoldChoice,
-    best_of_each_fold,
-    pool_folds,
     with_widening,
     with_widening_for_heads,
 )
@@ -39,9 +36,15 @@ from tunnelprobe.analysis.statistics.intervals import (
     pooled_seed_variance,
     score_interval,
 )
-from tunnelprobe.probes.store.predictions import StoredPredictions, read_predictions
+from tunnelprobe.analysis.statistics.kept import (
+    UnusablePredictionsError,
+    find_kept,
+    read_layer,
+    with_needed_arrays,
+)
+from tunnelprobe.probes.store.predictions import StoredPredictions
 from tunnelprobe.progress import Progress, Tally
-from tunnelprobe.scores import SCORES, Array, Predictions
+from tunnelprobe.scores import SCORES, Array
 
 # The columns that `judge_noise` adds. Scores are in their own unit, and p-values one-sided and uncorrected.
 _SCHEMA = {
@@ -66,11 +69,6 @@ _SCHEMA = {
 }
 
 _FEWEST_GROUPS = 5  # for an interval
-
-# How far kept predictions may score from the table, which a spreadsheet may have rounded to three decimals.
-# Scores of stored outputs, and errors, get more room.
-_TOLERANCE = 6e-4
-_WIDE_TOLERANCE = 2e-3
 
 # Release 0.1.0 pooled the folds' outputs as they came. The tests of such a curve leave out each fold too.
 _UNSCALED_FOLDS_CAVEAT = (
@@ -120,18 +118,6 @@ class _Judgement(NamedTuple):
 
     cells: dict[str, Any]
     chosen_score: ResampledScore | None
-
-
-class FoldHeads(NamedTuple):
-    """The head that each outer fold chose at one depth, and the score of their predictions together."""
-
-    heads: list[int]
-    probe_keys: list[str]
-    score: float
-
-
-class _UnusablePredictionsError(Exception):
-    """A curve's kept predictions are missing, or are not those of the table. The message becomes its note."""
 
 
 def judge_noise(
@@ -195,36 +181,6 @@ def layer_intervals(curves: pl.DataFrame, cases: pl.DataFrame, probes: pl.DataFr
     return [found[case_number] for case_number in range(cases.height)]
 
 
-def choose_heads_by_fold(depth: Row) -> FoldHeads | None:
-    """Let each outer fold choose a head without its own rows. Return None if the predictions are not at hand.
-
-    `depth` describes one curve at one depth, with lists that have an item for each head.
-    """
-    heads = []
-    for position, key in enumerate(depth["probe_key"]):
-        kept = _find_kept(depth, position, key)
-        if kept is None or not kept.fold_val_scores:
-            return None
-        heads.append(kept)
-    positions = best_of_each_fold(heads, depth["selected_by"])
-
-    name = depth["score_name"]
-    chosen = {}
-    for position in set(positions):
-        kept = heads[position]
-        has_outputs = getattr(kept.predictions, SCORES[name].needs) is not None
-        if not has_outputs or not _have_same_rows(kept, heads[0]):
-            return None
-        if _differs_from_table(kept.predictions, name, depth["score"][position]):
-            return None
-        chosen[position] = _with_needed_arrays(kept, name)
-    score = depth["score"][positions[0]]
-    if len(chosen) > 1:
-        score = pool_folds([chosen[position] for position in positions]).predictions.score(name)
-    numbers = [depth["head"][position] for position in positions]
-    return FoldHeads(numbers, [depth["probe_key"][position] for position in positions], score)
-
-
 def _list_layers(curves: pl.DataFrame, cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
     """Return a row for each curve, with its number, its case's, and lists with an item for each layer."""
     layers = probes.group_by(CURVE).agg(
@@ -253,7 +209,7 @@ def _try_resampling(curve: Row, intervals: bool) -> _ResampledCurve:
         return _ResampledCurve({})
     try:
         return _resample_curve(curve, intervals)
-    except _UnusablePredictionsError as reason:
+    except UnusablePredictionsError as reason:
         return _ResampledCurve({"noise_note": f"{reason}, so no interval" if intervals else str(reason)})
 
 
@@ -263,7 +219,7 @@ def _resample_curve(curve: Row, intervals: bool) -> _ResampledCurve:
     Of all the layers, only the first one's and the best one's predictions stay in memory.
     """
     score = curve["score_name"]
-    first = _read_layer(curve, 0, None)
+    first = read_layer(curve, 0, None)
     cells: dict[str, Any] = {"kept_labels": crc32(first.predictions.labels.astype(float).tobytes())}
     if first.groups is not None:
         cells["kept_groups"] = len(np.unique(first.groups))
@@ -282,7 +238,7 @@ def _resample_curve(curve: Row, intervals: bool) -> _ResampledCurve:
     layers: dict[int, ResampledScore] = {}
     best = first
     for position, index in enumerate(curve["layer_index"]):
-        kept = _read_layer(curve, position, first) if position else first
+        kept = read_layer(curve, position, first) if position else first
         if intervals:
             resampled = resampler.resample(kept.predictions)
             if curve["fold_keys"][position]:
@@ -354,7 +310,7 @@ def _test_below_chance(
     p_values = {}
     for position, index in enumerate(curve["layer_index"]):
         if layers[index].value < chance.value:
-            kept = _read_layer(curve, position, first)
+            kept = read_layer(curve, position, first)
             p_values[index] = below_chance_p(kept, curve["score_name"], layers[index].widening)
         if curve["test_on"] is not None and SCORES[curve["score_name"]].needs != "scores":
             p_values[index] = min(p_values.get(index, 1.0), _reversed_ranking_p(curve, position))
@@ -367,7 +323,7 @@ def _reversed_ranking_p(curve: Row, position: int) -> float:
     On another dataset all of a probe's outputs may shift to one side of its threshold. It then gives every
     row one answer, and its accuracy is at chance even if it ranks the rows in reverse.
     """
-    kept = _find_kept(curve, position, curve["probe_key"][position])
+    kept = find_kept(curve, position, curve["probe_key"][position])
     if kept is None or kept.predictions.task != "classes":
         return 1.0
     if kept.predictions.scores is None or len(kept.predictions.scores) != 1:
@@ -375,7 +331,7 @@ def _reversed_ranking_p(curve: Row, position: int) -> float:
     auroc = kept.predictions.score("auroc")
     if auroc is None or auroc >= 0.5:
         return 1.0
-    return below_chance_p(_with_needed_arrays(kept, "auroc"), "auroc", widening=1.0)
+    return below_chance_p(with_needed_arrays(kept, "auroc"), "auroc", widening=1.0)
 
 
 def _mean_curve(seeds: list[_ResampledCurve]) -> _ResampledCurve:
@@ -476,80 +432,3 @@ def judge_layers(
     while end + 1 < len(layers) and is_as_good(end + 1):
         end += 1
     return LayerTests(gain, (start, end), drop_p)
-
-
-# Reading one layer
-
-
-def _read_layer(curve: Row, position: int, first: StoredPredictions | None) -> StoredPredictions:
-    """Return a layer's kept predictions, with only the arrays that its score needs.
-
-    Raise `_UnusablePredictionsError` unless they give the table's score, on the rows of the `first` layer.
-    Where the outer folds chose heads, each row has the prediction of its own fold's head.
-    """
-    index = curve["layer_index"][position]
-    name = curve["score_name"]
-    keys = curve["fold_keys"][position] or [curve["probe_key"][position]]
-    by_key = {key: _read_probe(curve, position, key) for key in set(keys)}
-    kept = pool_folds([by_key[key] for key in keys])
-    has_other_rows = first is not None and not _have_same_rows(kept, first)
-    if _differs_from_table(kept.predictions, name, curve["score"][position]) or has_other_rows:
-        raise _UnusablePredictionsError(f"the kept predictions for layer {index} do not match the table")
-    return kept
-
-
-def _read_probe(curve: Row, position: int, key: str | None) -> StoredPredictions:
-    """Return the arrays that a curve's score needs of one probe, or raise `_UnusablePredictionsError`."""
-    index = curve["layer_index"][position]
-    name = curve["score_name"]
-    score = SCORES[name]
-    kept = _find_kept(curve, position, key)
-    if kept is None:
-        raise _UnusablePredictionsError(f"no kept predictions for layer {index}")
-
-    if getattr(kept.predictions, score.needs) is None:
-        problem = f"the outputs that {score.display_name} needs were not kept"
-        if score.needs == "scores":
-            problem += f" (fit --score {name} keeps them, for up to 200 classes)"
-        raise _UnusablePredictionsError(problem)
-    return _with_needed_arrays(kept, name)
-
-
-def _with_needed_arrays(kept: StoredPredictions, score: str) -> StoredPredictions:
-    """Return some kept predictions without the arrays that a score does not need."""
-    predictions = kept.predictions
-    needs = SCORES[score].needs
-    arrays = {
-        needs: getattr(predictions, needs),
-        "labels": predictions.labels,
-        "predicted": predictions.predicted,
-    }
-    return replace(kept, predictions=Predictions(predictions.task, **arrays))
-
-
-def _find_kept(curve: Row, position: int, key: str | None) -> StoredPredictions | None:
-    """Return a layer's predictions from the store beside its table, or else from the one that it names."""
-    if not key:
-        return None
-    for folder in (curve["store_beside"][position], curve["store"][position]):
-        kept = read_predictions(os.fsdecode(folder), key) if folder else None
-        if kept is not None:
-            return kept
-    return None
-
-
-def _differs_from_table(predictions: Predictions, name: str, listed: float) -> bool:
-    """Say whether some predictions fail to give the score that the table has `listed` for them."""
-    value = predictions.score(name)
-    score = SCORES[name]
-    tolerance = _TOLERANCE if score.needs == "predicted" and score.sign > 0 else _WIDE_TOLERANCE
-    return value is None or abs(value - listed) > tolerance * max(1, abs(listed))
-
-
-def _have_same_rows(kept: StoredPredictions, other: StoredPredictions) -> bool:
-    """Say whether two layers' test rows have the same labels, groups and folds."""
-    return (
-        np.array_equal(kept.predictions.labels, other.predictions.labels, equal_nan=True)
-        and np.array_equal(kept.groups, other.groups)  # type: ignore[arg-type]
-        and np.array_equal(kept.folds, other.folds)  # type: ignore[arg-type]
-    )

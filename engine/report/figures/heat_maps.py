@@ -63,6 +63,6 @@ def draw_scores(
         bar.ax.set_ylim(*scale * ends)
         bar.ax.axhline(scale * chance, color=style.INK, linewidth=1)
         labels = {float(end): score_text(score_name, end) for end in ends if abs(end - chance) > reach / 5}
-        labels[chance] = f"{score_text(score_name, chance)}, chance"
+        labels[chance] = f"{score_text(score_name, chance)}\nchance"
         bar.set_ticks([scale * value for value in labels], labels=list(labels.values()))
     return cells

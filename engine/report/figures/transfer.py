@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Patch, Rectangle
+from matplotlib.patheffects import withStroke
 
 from tunnelprobe.analysis.advice import layer_text
 from tunnelprobe.analysis.recipes import Row
@@ -32,7 +33,7 @@ _MOST_COLUMNS_WITH_SCORES = 14
 _DARK_BELOW = 0.5  # the brightness under which a cell needs white text
 _MARK = "▼"
 
-_OWN_ROWS: Look = {"fill": False, "edgecolor": INK, "linewidth": 1.6}
+_OWN_ROWS: Look = {"fill": False, "edgecolor": INK, "linewidth": 1.2}
 
 
 def transfer_charts(cells: pl.DataFrame | None) -> Iterator[Chart]:
@@ -44,8 +45,10 @@ def transfer_charts(cells: pl.DataFrame | None) -> Iterator[Chart]:
         sentences = [f"Test {score_words(matrix['score_name'])} of the probes of {name} on each dataset."]
         sentences += how_chosen_sentences(matrix)
         sentences += below_chance_sentences(matrix, _MARK)
-        if _shared_chance(matrix) is None and matrix["chance_score"].count():
-            sentences.append("Chance differs from one dataset to the next.")
+        chances = matrix["chance_score"].drop_nulls().sort()
+        ends = [score_text(matrix["score_name"][0], chance) for chance in (*chances[:1], *chances[-1:])]
+        if len(set(ends)) > 1:
+            sentences.append(f"Chance depends on the dataset, and runs from {ends[0]} to {ends[1]}.")
         if len(matrices) > _MOST_MATRICES:
             sentences.append(f"Of {len(matrices):,} matrices, {_MOST_MATRICES} are drawn.")
         yield Chart(f"transfer {name}", " ".join(sentences), _matrix_figure(name, matrix))
@@ -79,7 +82,7 @@ def _matrix_figure(title: str, cells: pl.DataFrame) -> Figure:
         _describe_cell(panel, image, cell, place, len(tested))
 
     labels = [style.shorten(name, 28) for name in tested]
-    fits_level = max(map(len, labels)) * len(labels) <= 6.5 * figure.get_figwidth()
+    fits_level = max(map(len, labels)) * len(labels) <= 7 * figure.get_figwidth()
     slant: Look = {} if fits_level else {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
     panel.set_xticks(range(len(tested)), labels, color=INK, **slant)
     panel.set_yticks(range(len(trained)), [_row_label(row) for row in rows.iter_rows(named=True)], color=INK)
@@ -99,7 +102,9 @@ def _describe_cell(panel: Axes, image: AxesImage, cell: Row, place: tuple[int, i
     """Write a cell's score and whether it is below chance. Frame it if its probe knows that dataset."""
     x, y = place
     if cell["tested_on"] in (cell["trained_on"], *cell["trained_on"].split("+")):
-        panel.add_patch(Rectangle((x - 0.47, y - 0.45), 0.94, 0.9, **_OWN_ROWS))
+        frame = Rectangle((x - 0.46, y - 0.42), 0.92, 0.84, **_OWN_ROWS)
+        frame.set_path_effects([withStroke(linewidth=3, foreground="white")])  # to show on dark cells
+        panel.add_patch(frame)
 
     lines = [score_text(cell["score_name"], cell["score"])] if n_columns <= _MOST_COLUMNS_WITH_SCORES else []
     if cell["below_chance"]:
