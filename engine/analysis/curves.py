@@ -25,7 +25,7 @@ from tunnelprobe.analysis.recipes import (
     sort_keys,
     with_run_folds,
 )
-from tunnelprobe.analysis.scales import SIGN, share_of_best
+from tunnelprobe.analysis.scales import SIGN, TIE_DECIMALS, share_of_best
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.options.declaring import takes
 from tunnelprobe.options.parsing import as_names
@@ -36,8 +36,6 @@ from tunnelprobe.tables.writer import check_output, write_table
 # The least % retained of each class of tunnel. The paper set these for accuracy, and we use them for every
 # score, so an AUROC that falls from 0.9 to chance still retains 56%.
 STRENGTHS = {"negligible": 95, "weak": 90, "medium": 80, "strong": 0}
-
-TIE_DECIMALS = 12  # means are rounded to this, so that equal counts of right answers still tie
 
 _HIGHEST_PERCENTAGE = 100.001  # a little over 100, for rounding
 

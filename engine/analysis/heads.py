@@ -16,9 +16,8 @@ import math
 
 import polars as pl
 
-from tunnelprobe.analysis.curves import TIE_DECIMALS
 from tunnelprobe.analysis.recipes import CASE, CURVE
-from tunnelprobe.analysis.scales import ERRORS
+from tunnelprobe.analysis.scales import ERRORS, TIE_DECIMALS
 from tunnelprobe.analysis.statistics.kept import choose_heads_by_fold
 from tunnelprobe.errors import InputError, some_of, warn
 from tunnelprobe.tables.parts import IS_HEAD

@@ -17,7 +17,6 @@ import numpy as np
 import polars as pl
 
 from tunnelprobe.analysis.caveats import join_remarks, remark_if
-from tunnelprobe.analysis.curves import TIE_DECIMALS
 from tunnelprobe.analysis.metrics import Measures, measure, read_curves, with_variables
 from tunnelprobe.analysis.options import RankOptions
 from tunnelprobe.analysis.paired import holm
@@ -30,7 +29,7 @@ from tunnelprobe.analysis.recipes import (
     sort_keys,
 )
 from tunnelprobe.analysis.results import as_list
-from tunnelprobe.analysis.scales import SIGN
+from tunnelprobe.analysis.scales import SIGN, TIE_DECIMALS
 from tunnelprobe.analysis.statistics.bounds import COUNTED_ROWS, loosest_sign_test
 from tunnelprobe.analysis.statistics.intervals import ALPHA, ResampledScore, ScorePair, pooled_seed_variance
 from tunnelprobe.analysis.verdict import ONE_DRAW_OF_SHOTS

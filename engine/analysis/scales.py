@@ -11,6 +11,8 @@ from tunnelprobe.scores import ACCURACIES, SCORES
 ERRORS = [name for name, score in SCORES.items() if score.sign < 0]
 FRACTIONS = [name for name, score in SCORES.items() if score.value_range == (0, 1)]
 
+TIE_DECIMALS = 12  # means are rounded to this, so that equal counts of right answers still tie
+
 _SCORE_NAME = pl.col("score_name")
 IS_ACCURACY = _SCORE_NAME.is_in(ACCURACIES)
 IS_ERROR = _SCORE_NAME.is_in(ERRORS)

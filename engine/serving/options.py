@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
-from tunnelprobe.analysis.options import PART
 from tunnelprobe.cache.options import CACHE
 from tunnelprobe.files import PathLike
 from tunnelprobe.options.declaring import DeviceOptions, Option, Options
@@ -32,7 +31,7 @@ class ChoiceOptions(Options):
     part: Annotated[
         str | None,
         Option(
-            PART,
+            TEXT.named("residual|attention|mlp|head"),
             "The part of a transformer's blocks in which to choose. With head, it is the best head on "
             "validation. Default: residual.",
         ),
