@@ -25,7 +25,7 @@ from tunnelprobe.analysis.recipes import (
     sort_keys,
     with_run_folds,
 )
-from tunnelprobe.analysis.scales import SIGN, share_of_best
+from tunnelprobe.analysis.scales import SIGN, TIE_DECIMALS, share_of_best
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.options.declaring import takes
 from tunnelprobe.options.parsing import as_names
@@ -37,8 +37,6 @@ from tunnelprobe.tables.writer import check_output, write_table
 # score, so an AUROC that falls from 0.9 to chance still retains 56%.
 STRENGTHS = {"negligible": 95, "weak": 90, "medium": 80, "strong": 0}
 
-TIE_DECIMALS = 12  # means are rounded to this, so that equal counts of right answers still tie
-
 _HIGHEST_PERCENTAGE = 100.001  # a little over 100, for rounding
 
 
@@ -46,7 +44,7 @@ _HIGHEST_PERCENTAGE = 100.001  # a little over 100, for rounding
 def summarize(options: SummarizeOptions) -> pl.DataFrame:
     """Return each backbone's mean % retained and tunnel strength, from any table with a row per OOD set.
 
-    Solvers, shots, seeds, targets and controls keep rows of their own.
+    Solvers, shots, seeds, targets, controls and parts keep rows of their own.
     """
     check_output(options.out, "summarize", [options.table])
     column = options.retained
@@ -155,8 +153,11 @@ def mean_curves(probes: pl.DataFrame) -> pl.DataFrame:
     ood_means = mean_intervals(ood.rename({"normalized": "ood"}), layer_keys, ["ood"])
     ood_means = ood_means.with_columns(deviations["ood_std"]).rename({"ood": "ood_normalized"})
 
+    layer = pl.col("layer")
     layers = probes.group_by(layer_keys).agg(
-        pl.col("layer", "place", "last_index").first(),
+        # Each dataset chooses its own head.
+        pl.when(layer.n_unique() == 1).then(layer.first()).otherwise(pl.lit("chosen heads")).alias("layer"),
+        pl.col("place", "last_index").first(),
         id_normalized=pl.col("normalized").filter("is_id").first(),
     )
     curves = layers.join(ood_means, on=layer_keys, how="left", nulls_equal=True)

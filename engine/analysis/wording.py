@@ -49,6 +49,7 @@ from tunnelprobe.analysis.verdict import (
 )
 from tunnelprobe.errors import some_of
 from tunnelprobe.scores import SCORES
+from tunnelprobe.tables.parts import IS_HEAD, IS_MAIN_CURVE
 
 # Past these numbers, sentences give way to counts.
 _MOST_CASES_ADVISED = 4
@@ -58,6 +59,9 @@ _MOST_CONTESTS_NAMED = 4
 
 _MOST_BACKBONES_NAMED = 4
 _MOST_RANGES_OF_STEPS = 6
+
+_OF_THE_RESIDUAL = "That is of the residual stream. The other parts have rows of their own."
+_RUN_BUT_PART = [name for name in RUN if name != "part"]
 
 
 @dataclass(frozen=True)
@@ -97,9 +101,11 @@ def conclude(measures: Measures, *, brief: bool = False) -> Conclusions:
         advice.append((reading, " ".join([text, *evidence(case)])))
     layers = cases.hstack(pl.DataFrame(advice, {"reading": pl.String, "advice": pl.String}, orient="row"))
     backbones = _runs_with_sentences(measures)
-    tunnels = backbones["sentence"].to_list()
-    if len(tunnels) > (_MOST_RUNS_NAMED_BRIEFLY if brief else _MOST_RUNS_NAMED):
+    tunnels = _tunnel_sentences(backbones)
+    if backbones.n_unique(_RUN_BUT_PART) > (_MOST_RUNS_NAMED_BRIEFLY if brief else _MOST_RUNS_NAMED):
         tunnels = list(_tunnel_counts(backbones))
+        if brief and _has_residual_among_parts(backbones):
+            tunnels = [*_tunnel_counts(backbones.filter(IS_MAIN_CURVE)), _OF_THE_RESIDUAL]
     ranking = rank_backbones(measures)
     return Conclusions(
         cases=layers.with_columns(sure=pl.col("reading") == BEYOND_NOISE),
@@ -111,6 +117,10 @@ def conclude(measures: Measures, *, brief: bool = False) -> Conclusions:
         caveats=list(caveat_sentences(cases)),
         method=list(method_sentences(cases)),
     )
+
+
+def _has_residual_among_parts(table: pl.DataFrame) -> bool:
+    return table.select(IS_MAIN_CURVE).to_series().n_unique() == 2
 
 
 def _with_recipe(subject: str, recipe: str) -> str:
@@ -144,12 +154,24 @@ def layer_sentences(cases: pl.DataFrame, among: pl.DataFrame | None = None) -> l
         if readings:
             others = ", ".join(f'{count:,} "{reading}"' for reading, count in readings.most_common())
             sentences.append(f"{'The others are' if n_sure else 'They are'}: {others}.")
-        return sentences
+        return [*_main_advice_among_parts(cases, among), *sentences]
     names = case_names(cases, among)
     sentences = [f"{name}: {text}" for name, (_, text) in zip(names, advice, strict=True)]
     if len(rows) == 1:
         sentences += evidence(rows[0])
     return sentences
+
+
+def _main_advice_among_parts(cases: pl.DataFrame, among: pl.DataFrame | None) -> list[str]:
+    """Return the advice for the residual stream and the heads on their own datasets, if those are few.
+
+    It is empty unless some case is of another part than the residual stream.
+    """
+    main = cases.filter(IS_MAIN_CURVE | IS_HEAD, pl.col("test_on", "control").is_null())
+    if cases.select(IS_MAIN_CURVE.all()).item() or main.height > _MOST_CASES_ADVISED:
+        return []
+    names = case_names(main, cases if among is None else among)
+    return [f"{name}: {advise(case).text}" for name, case in zip(names, main.rows(named=True), strict=True)]
 
 
 def case_names(cases: pl.DataFrame, among: pl.DataFrame | None = None) -> list[str]:
@@ -186,6 +208,19 @@ def _runs_with_sentences(measures: Measures) -> pl.DataFrame:
     for run in runs.with_columns(counts["n_retained"]).iter_rows(named=True):
         sentences.append(_tunnel_sentence(run, _run_text(run, columns)))
     return runs.with_columns(sentence=pl.Series(sentences, dtype=pl.String))
+
+
+def _tunnel_sentences(runs: pl.DataFrame) -> list[str]:
+    """Return each run's `sentence`. Parts that are all controls, or all below chance, share one."""
+    columns = [name for name in distinguishing_columns(runs) if name != "part"]
+    sentences = []
+    for parts in runs.partition_by(_RUN_BUT_PART):
+        first = parts.row(0, named=True)
+        if parts.height > 1 and set(parts["verdict"]) in ({CONTROL}, {BELOW_CHANCE}):
+            sentences.append(_tunnel_sentence(first, f"any part of {_run_text(first, columns)}"))
+        else:
+            sentences += parts["sentence"].to_list()
+    return sentences
 
 
 def _tunnel_sentence(run: Row, name: str) -> str:
@@ -297,7 +332,7 @@ def _solver_sentences(runs: pl.DataFrame) -> Iterator[str]:
         counts = f"every solver in {n_every} cases, some in {n_some} and none in {n_none}"
         yield f"A tunnel is shown under {counts}."
         return
-    columns = [name for name in distinguishing_columns(runs) if name in PROBLEM_COLUMNS]
+    columns = [name for name in distinguishing_columns(runs) if name in (*PROBLEM_COLUMNS, "part")]
     for row in table.iter_rows(named=True):
         name = _run_text(row, columns)
         if row["shots"] is not None:
@@ -317,7 +352,7 @@ def _solvers_by_outcome(runs: pl.DataFrame) -> pl.DataFrame:
     `with_tunnel`, for those that found one under every setting tried, and `without_tunnel` for the rest.
     Inconclusive runs are ignored, and rows with fewer than two solvers are left out.
     """
-    keys = ["backbone", "shots", *PROBLEM_COLUMNS]
+    keys = ["backbone", "shots", *PROBLEM_COLUMNS, "part"]
     is_inconclusive = pl.col("verdict").is_in([CONTROL, ONE_DRAW, UNTESTED, NO_DEPTH_ORDER])
     tested = runs.drop_nulls("solver").filter(~is_inconclusive)
     solvers = tested.group_by(*keys, "solver", maintain_order=True).agg(
@@ -360,6 +395,10 @@ def brief_winner_sentences(ranking: pl.DataFrame) -> list[str]:
     sentences = list(winner_sentences(ranking))
     if len(sentences) <= _MOST_CONTESTS_NAMED:
         return sentences
+    if _has_residual_among_parts(ranking):  # or one lead would be counted for each part
+        of_residual = brief_winner_sentences(ranking.filter(IS_MAIN_CURVE))
+        if of_residual:
+            return [*of_residual, _OF_THE_RESIDUAL]
     leads: Counter[str] = Counter()
     sure_leads: Counter[str] = Counter()
     for rivals in ranking.partition_by("contest"):
@@ -385,7 +424,7 @@ def _winner_text(rivals: pl.DataFrame) -> str:
         return "no backbone is clearly above chance."
     leader = rivals.row(0, named=True)
     others = rivals[1:]
-    layer = layer_text(leader["chosen_layer"], leader["chosen_layer_name"])
+    layer = layer_text(leader["chosen_layer"], leader["chosen_layer_name"], leader["chosen_head"])
     verb = "ties for the lead" if others["rank"][0] == 1 else "leads"
     text = f"{_run_text(leader, ['control'])} {verb} with {named_score(leader, 'score')}, at {layer}."
     if others["p_holm"].has_nulls():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from tunnelprobe.analysis.advice import layer_text
 from tunnelprobe.analysis.filters import level_text
 from tunnelprobe.analysis.recipes import PROBLEM_COLUMNS, Row, recipe_text
 from tunnelprobe.analysis.scales import score_text
@@ -20,7 +21,7 @@ MOST_ROWS_OPEN = 24  # a longer table starts folded away
 MOST_ROWS_LISTED = 5000  # a longer table is cut short
 _FEWEST_ROWS_FILTERED = 16  # a table this long gets a search box
 
-_VOID_TAGS = ("img", "input", "meta")  # these have no content and no closing tag
+_VOID_TAGS = ("br", "img", "input", "meta")  # these have no content and no closing tag
 
 # A function formats these columns, yet they are aligned as numbers and never wrapped.
 _NUMBER_COLUMNS = (
@@ -215,9 +216,18 @@ def score_column(heading: str, name: str, rows: pl.DataFrame) -> TableColumn:
     return TableColumn(heading, cell)
 
 
+def score_interval_text(row: Row) -> str:
+    """Return the interval from a row's `score_low` to its `score_high`."""
+    low = score_text(row["score_name"], row["score_low"])
+    high = score_text(row["score_name"], row["score_high"])
+    return f"{low} to {high}"
+
+
 def chosen_layer_cell(row: Row) -> Html:
     """Return the chosen layer's name and then its index, or only "layer 3" if its name is its index."""
     name = row["chosen_layer_name"]
     if name == str(row["chosen_layer"]):
         return tag("b", f"layer {name}")
-    return join([tag("b", name), tag("small", f" layer {row['chosen_layer']}")])
+    place = layer_text(row["chosen_layer"], str(row["chosen_layer"]), row["chosen_head"])
+    line_break = None if row["chosen_head"] is None else tag("br")  # a head's name is long
+    return join([tag("b", name), line_break, tag("small", f" {place}")])

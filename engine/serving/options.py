@@ -29,6 +29,14 @@ class ChoiceOptions(Options):
         str | int | None,
         Option(_NAME, "The probe's layer: a name, A+B or an index. Default: the chosen layer."),
     ] = None
+    part: Annotated[
+        str | None,
+        Option(
+            TEXT.named("residual|attention|mlp|head"),
+            "The part of a transformer's blocks in which to choose. With head, it is the best head on "
+            "validation. Default: residual.",
+        ),
+    ] = None
     dataset: Annotated[str | None, Option(_NAME, "The probe's dataset, if the table has several.")] = None
     backbone: Annotated[
         str | None, Option(_NAME, "The probe's backbone, if the table has several. `rank` compares them.")

@@ -9,9 +9,8 @@ differ only in their seed. Kept predictions are each probe's outputs on the test
 chosen layer is the best on validation, and the best layer is the best on test.
 """
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -21,7 +20,11 @@ import polars as pl
 
 from tunnelprobe.analysis.recipes import CASE, CURVE, Row
 from tunnelprobe.analysis.statistics.chance import above_chance_p, below_chance_p, chance_score
-from tunnelprobe.analysis.statistics.folds import FoldChoice, with_widening
+from tunnelprobe.analysis.statistics.folds import (
+    FoldChoice,
+    with_widening,
+    with_widening_for_heads,
+)
 from tunnelprobe.analysis.statistics.intervals import (
     ALPHA,
     Interval,
@@ -33,9 +36,15 @@ from tunnelprobe.analysis.statistics.intervals import (
     pooled_seed_variance,
     score_interval,
 )
-from tunnelprobe.probes.store.predictions import StoredPredictions, read_predictions
+from tunnelprobe.analysis.statistics.kept import (
+    UnusablePredictionsError,
+    find_kept,
+    read_layer,
+    with_needed_arrays,
+)
+from tunnelprobe.probes.store.predictions import StoredPredictions
 from tunnelprobe.progress import Progress, Tally
-from tunnelprobe.scores import SCORES, Array, Predictions
+from tunnelprobe.scores import SCORES, Array
 
 # The columns that `judge_noise` adds. Scores are in their own unit, and p-values one-sided and uncorrected.
 _SCHEMA = {
@@ -54,16 +63,12 @@ _SCHEMA = {
     "kept_groups": pl.Int64,  # the number of groups among the test rows
     "kept_labels": pl.Int64,  # a checksum of the test rows' labels
     "fold_layers": pl.String,  # the layer that each outer fold chose, as in "3 3 4"
+    "fold_heads": pl.String,  # and the head, if it had a choice of those
     "noise_note": pl.String,  # why there is no interval
     "kept_caveat": pl.String,
 }
 
 _FEWEST_GROUPS = 5  # for an interval
-
-# How far kept predictions may score from the table, which a spreadsheet may have rounded to three decimals.
-# Scores of stored outputs, and errors, get more room.
-_TOLERANCE = 6e-4
-_WIDE_TOLERANCE = 2e-3
 
 # Release 0.1.0 pooled the folds' outputs as they came. The tests of such a curve leave out each fold too.
 _UNSCALED_FOLDS_CAVEAT = (
@@ -113,10 +118,6 @@ class _Judgement(NamedTuple):
 
     cells: dict[str, Any]
     chosen_score: ResampledScore | None
-
-
-class _UnusablePredictionsError(Exception):
-    """A curve's kept predictions are missing, or are not those of the table. The message becomes its note."""
 
 
 def judge_noise(
@@ -183,7 +184,15 @@ def layer_intervals(curves: pl.DataFrame, cases: pl.DataFrame, probes: pl.DataFr
 def _list_layers(curves: pl.DataFrame, cases: pl.DataFrame, probes: pl.DataFrame) -> pl.DataFrame:
     """Return a row for each curve, with its number, its case's, and lists with an item for each layer."""
     layers = probes.group_by(CURVE).agg(
-        "layer_index", "score", "probe_key", "store_beside", "store", "n_features"
+        "layer_index",
+        "score",
+        "probe_key",
+        "store_beside",
+        "store",
+        "n_features",
+        "fold_heads",
+        "fold_keys",
+        pl.col("selected_by").first(),
     )
     listed = curves.select(*CURVE, "chosen_layer", "chosen_on", "last_index").with_row_index("curve_number")
     listed = listed.join(layers, on=CURVE, nulls_equal=True, maintain_order="left")
@@ -200,7 +209,7 @@ def _try_resampling(curve: Row, intervals: bool) -> _ResampledCurve:
         return _ResampledCurve({})
     try:
         return _resample_curve(curve, intervals)
-    except _UnusablePredictionsError as reason:
+    except UnusablePredictionsError as reason:
         return _ResampledCurve({"noise_note": f"{reason}, so no interval" if intervals else str(reason)})
 
 
@@ -210,7 +219,7 @@ def _resample_curve(curve: Row, intervals: bool) -> _ResampledCurve:
     Of all the layers, only the first one's and the best one's predictions stay in memory.
     """
     score = curve["score_name"]
-    first = _read_layer(curve, 0, None)
+    first = read_layer(curve, 0, None)
     cells: dict[str, Any] = {"kept_labels": crc32(first.predictions.labels.astype(float).tobytes())}
     if first.groups is not None:
         cells["kept_groups"] = len(np.unique(first.groups))
@@ -222,15 +231,20 @@ def _resample_curve(curve: Row, intervals: bool) -> _ResampledCurve:
     if has_unscaled_folds:
         cells["kept_caveat"] = _UNSCALED_FOLDS_CAVEAT
     resampler = Resampler(score, first.predictions, first.groups, first.folds if has_unscaled_folds else None)
-    choice = FoldChoice(first, score) if first.fold_val_scores and curve["chosen_on"] != "test" else None
+    choice = None
+    if first.fold_val_scores and curve["chosen_on"] != "test":
+        choice = FoldChoice(first, curve["selected_by"])
 
     layers: dict[int, ResampledScore] = {}
     best = first
     for position, index in enumerate(curve["layer_index"]):
-        kept = _read_layer(curve, position, first) if position else first
+        kept = read_layer(curve, position, first) if position else first
         if intervals:
             resampled = resampler.resample(kept.predictions)
-            layers[index] = with_widening(resampled, kept, curve["n_features"][position])
+            if curve["fold_keys"][position]:
+                layers[index] = with_widening_for_heads(resampled)
+            else:
+                layers[index] = with_widening(resampled, kept, curve["n_features"][position])
             if resampled.value == max(layer.value for layer in layers.values()):
                 best = kept
         if choice:
@@ -238,6 +252,7 @@ def _resample_curve(curve: Row, intervals: bool) -> _ResampledCurve:
     if choice:
         cells["pooled_score"] = _pooled_score(choice, curve)
         cells["fold_layers"] = " ".join(map(str, choice.layers))
+        cells["fold_heads"] = _heads_of_folds(choice, curve)
 
     if not intervals:
         return _ResampledCurve(cells)
@@ -272,6 +287,17 @@ def _pooled_score(choice: FoldChoice, curve: Row) -> float | None:
     return float(curve["score"][position])
 
 
+def _heads_of_folds(choice: FoldChoice, curve: Row) -> str | None:
+    """Return the head that each outer fold chose in its own layer, as in "4 4 7", or None if it had one."""
+    heads = []
+    for fold, index in enumerate(choice.layers):
+        by_fold = curve["fold_heads"][curve["layer_index"].index(index)]
+        if by_fold is None:
+            return None
+        heads.append(str(by_fold[fold]))
+    return " ".join(heads)
+
+
 def _is_undefined_without_a_block(score: ResampledScore) -> bool:
     """Say whether leaving out some block of rows makes the score NaN, so that there is no jackknife."""
     return any(np.isnan(left_out).any() for left_out in score.left_out)
@@ -284,9 +310,28 @@ def _test_below_chance(
     p_values = {}
     for position, index in enumerate(curve["layer_index"]):
         if layers[index].value < chance.value:
-            kept = _read_layer(curve, position, first)
+            kept = read_layer(curve, position, first)
             p_values[index] = below_chance_p(kept, curve["score_name"], layers[index].widening)
+        if curve["test_on"] is not None and SCORES[curve["score_name"]].needs != "scores":
+            p_values[index] = min(p_values.get(index, 1.0), _reversed_ranking_p(curve, position))
     return p_values
+
+
+def _reversed_ranking_p(curve: Row, position: int) -> float:
+    """Return the one-sided p-value that a layer's AUROC is below chance, or 1 unless it has two classes.
+
+    On another dataset all of a probe's outputs may shift to one side of its threshold. It then gives every
+    row one answer, and its accuracy is at chance even if it ranks the rows in reverse.
+    """
+    kept = find_kept(curve, position, curve["probe_key"][position])
+    if kept is None or kept.predictions.task != "classes":
+        return 1.0
+    if kept.predictions.scores is None or len(kept.predictions.scores) != 1:
+        return 1.0
+    auroc = kept.predictions.score("auroc")
+    if auroc is None or auroc >= 0.5:
+        return 1.0
+    return below_chance_p(with_needed_arrays(kept, "auroc"), "auroc", widening=1.0)
 
 
 def _mean_curve(seeds: list[_ResampledCurve]) -> _ResampledCurve:
@@ -301,6 +346,8 @@ def _mean_curve(seeds: list[_ResampledCurve]) -> _ResampledCurve:
     else:
         cells["pooled_score"] = None
         cells["fold_layers"] = None
+    fold_heads = [seed.cells.get("fold_heads") for seed in seeds]
+    cells["fold_heads"] = " ".join(filter(None, fold_heads)) if all(fold_heads) else None
 
     chances = [seed.chance for seed in seeds if seed.chance]
     if len(chances) < len(seeds):
@@ -385,62 +432,3 @@ def judge_layers(
     while end + 1 < len(layers) and is_as_good(end + 1):
         end += 1
     return LayerTests(gain, (start, end), drop_p)
-
-
-# Reading one layer
-
-
-def _read_layer(curve: Row, position: int, first: StoredPredictions | None) -> StoredPredictions:
-    """Return a layer's kept predictions, with only the arrays that its score needs.
-
-    Raise `_UnusablePredictionsError` unless they give the table's score, on the rows of the `first` layer.
-    """
-    index = curve["layer_index"][position]
-    name = curve["score_name"]
-    score = SCORES[name]
-    kept = _find_kept(curve, position)
-    if kept is None:
-        raise _UnusablePredictionsError(f"no kept predictions for layer {index}")
-
-    predictions = kept.predictions
-    needed = getattr(predictions, score.needs)
-    if needed is None:
-        problem = f"the outputs that {score.display_name} needs were not kept"
-        if score.needs == "scores":
-            problem += f" (fit --score {name} keeps them, for up to 200 classes)"
-        raise _UnusablePredictionsError(problem)
-    has_other_rows = first is not None and not _have_same_rows(kept, first)
-    if _differs_from_table(predictions, name, curve["score"][position]) or has_other_rows:
-        raise _UnusablePredictionsError(f"the kept predictions for layer {index} do not match the table")
-
-    arrays = {score.needs: needed, "labels": predictions.labels, "predicted": predictions.predicted}
-    return replace(kept, predictions=Predictions(predictions.task, **arrays))
-
-
-def _find_kept(curve: Row, position: int) -> StoredPredictions | None:
-    """Return a layer's predictions from the store beside its table, or else from the one that it names."""
-    key = curve["probe_key"][position]
-    if not key:
-        return None
-    for folder in (curve["store_beside"][position], curve["store"][position]):
-        kept = read_predictions(os.fsdecode(folder), key) if folder else None
-        if kept is not None:
-            return kept
-    return None
-
-
-def _differs_from_table(predictions: Predictions, name: str, listed: float) -> bool:
-    """Say whether some predictions fail to give the score that the table has `listed` for them."""
-    value = predictions.score(name)
-    score = SCORES[name]
-    tolerance = _TOLERANCE if score.needs == "predicted" and score.sign > 0 else _WIDE_TOLERANCE
-    return value is None or abs(value - listed) > tolerance * max(1, abs(listed))
-
-
-def _have_same_rows(kept: StoredPredictions, other: StoredPredictions) -> bool:
-    """Say whether two layers' test rows have the same labels, groups and folds."""
-    return (
-        np.array_equal(kept.predictions.labels, other.predictions.labels, equal_nan=True)
-        and np.array_equal(kept.groups, other.groups)  # type: ignore[arg-type]
-        and np.array_equal(kept.folds, other.folds)  # type: ignore[arg-type]
-    )
