@@ -8,7 +8,7 @@ from tunnelprobe.cache.options import CACHE
 from tunnelprobe.data.options import INPUT_COLUMN
 from tunnelprobe.files import PathLike
 from tunnelprobe.options.declaring import DeviceOptions, Option, Options
-from tunnelprobe.options.kinds import ANY, COUNT, FLAG, PATH, SEED, choice
+from tunnelprobe.options.kinds import ANY, COUNT, FLAG, PATH, SEED, TEXT, choice
 
 _INPUTS = replace(ANY.named("INPUT..."), shell=list[str])
 _NAME = ANY.named("NAME")
