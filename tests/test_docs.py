@@ -126,6 +126,21 @@ def test_the_tutorial_and_the_examples_that_continue_it_print_what_they_show(cli
     assert (names["predicted"] == names["labels"]).mean() == pytest.approx(best["last_accuracy"])
 
 
+@pytest.mark.pretrained
+@pytest.mark.slow
+def test_the_language_models_page_prints_what_it_shows(cli, capsys, reference_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").symlink_to(reference_data("statements.tar.gz").parent)
+    for block in blocks("docs/language-models.md", "console"):
+        run_console(cli, block)
+    capsys.readouterr()
+    exec(*blocks("docs/language-models.md", "python"), {})
+    _, *pushes = capsys.readouterr().out.splitlines()
+    _, *shown = blocks("docs/language-models.md", "text")[0].splitlines()
+    for line, shown_line in zip(pushes, shown, strict=True):
+        assert float(line.split()[1]) == pytest.approx(float(shown_line.split()[1]), abs=0.1)
+
+
 @pytest.mark.long
 def test_the_training_pages_commands_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -185,6 +200,7 @@ SUBJECTS = {
     "backbones.md": ["extract"],
     "benchmarks.md": ["extract"],
     "data.md": ["extract"],
+    "language-models.md": ["extract"],
     "options.md": ["extract"],
     "probes.md": ["fit"],
     "results.md": ["metrics"],

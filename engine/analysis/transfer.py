@@ -25,7 +25,7 @@ from tunnelprobe.analysis.recipes import (
 from tunnelprobe.analysis.results import Results, as_list
 from tunnelprobe.analysis.scales import SIGN
 from tunnelprobe.analysis.statistics.intervals import ALPHA
-from tunnelprobe.errors import Flag, InputError, suggest
+from tunnelprobe.errors import Flag, InputError, some_of, suggest
 from tunnelprobe.options.declaring import takes
 from tunnelprobe.progress import Progress
 from tunnelprobe.tables.parts import IS_HEAD, rows_of_part
@@ -191,8 +191,11 @@ def how_chosen_sentences(cells: pl.DataFrame) -> list[str]:
     if "validation" in cells["chosen_on"]:
         chosen = "layer and head are" if cells.select(IS_HEAD.any()).item() else "layer is"
         sentences.append(f"Each row's {chosen} chosen on the validation rows of its own training set.")
-        if cells["folds"].count():
-            sentences.append("A dataset's own score is by folds, each of which chooses for itself.")
+        by_folds = cells.drop_nulls("folds")["trained_on"].unique(maintain_order=True)
+        if len(by_folds):
+            sentences.append(
+                f"The own score of {some_of(by_folds)} is by folds, which each choose for themselves."
+            )
     if "depth" in cells["chosen_on"]:
         sentences.append("A probe with no validation score is taken at the deepest layer.")
     if (cells["n_seeds"] > 1).any():
