@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tunnelprobe.errors import InputError
 from tunnelprobe.kernels.products import cpu_supports
 
-_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED|bad_alloc")
+_OUT_OF_MEMORY = re.compile("(can't|Cannot) allocate memory|out of memory|ALLOC_FAILED|bad_alloc")
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -72,11 +72,18 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + idle
     import psutil
 
-    free = [int(psutil.virtual_memory().available), *cgroup_headroom()]
+    free = [free_physical_memory()]
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit != resource.RLIM_INFINITY:
         free.append(max(0, limit - psutil.Process().memory_info().vms))
     return min(free)
+
+
+def free_physical_memory() -> int:
+    """Return the bytes of the host's memory that this process can still fill, as with a mapped file."""
+    import psutil
+
+    return min([int(psutil.virtual_memory().available), *cgroup_headroom()])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

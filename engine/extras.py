@@ -7,13 +7,14 @@ from typing import Literal
 
 from tunnelprobe.errors import MissingExtraError
 
-Extra = Literal["dali", "cupy", "cuml", "hf", "peft", "dask", "tiff", "sound", "lightning"]
+Extra = Literal["dali", "cupy", "cuml", "hf", "accelerate", "peft", "dask", "tiff", "sound", "lightning"]
 
 _MODULES = {
     "dali": "nvidia.dali",
     "cupy": "cupy",
     "cuml": "cuml",
     "hf": "transformers",
+    "accelerate": "accelerate",
     "peft": "peft",
     "dask": "distributed",
     "tiff": "tifffile",
@@ -32,7 +33,7 @@ def is_installed(extra: Extra) -> bool:
 
 def install_line(extra: Extra) -> str:
     """Return the command that installs an extra in a checkout, for the CUDA version that torch has."""
-    name: str = extra
+    name: str = "hf" if extra == "accelerate" else extra  # it comes with that extra
     if extra in ("dali", "cupy", "cuml"):
         import torch
 

@@ -10,12 +10,15 @@ torch without the name still works.
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from tunnelprobe.backbones.lazy_weights import LazyWeight, can_be_lazy, free_scratch, is_large, source_of
+from tunnelprobe.backbones.transformers_models import is_transformers
 
 # The attributes in which torch keeps a module's forward hooks. It has no public way to list them.
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
@@ -25,12 +28,17 @@ _COMPILED_CALL = "_compiled_call_impl"
 
 @contextmanager
 def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = False) -> Iterator[None]:
-    """Hold a module in eval mode, in float32 and on a device. Then give it back as it came."""
+    """Hold a module in eval mode, in float32 and on a device. Then give it back as it came.
+
+    Lazy weights stay as they are. A large transformers model in half precision gets such weights for the
+    while, and so is not copied.
+    """
     was_training = module.training
     modes = [_mode_of(part) for part in module.modules()]
-    swapped = _swap_in_stand_ins(module, device)
+    swapped = replace_parameters(module, _stand_ins(module, device))
     buffer_ids = {id(buffer) for buffer in module.buffers()}
-    originals = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    tensors = (*module.parameters(), *module.buffers())
+    originals = [(tensor, tensor.data) for tensor in tensors if not isinstance(tensor, LazyWeight)]
     state = None
     try:
         module.eval()
@@ -44,6 +52,7 @@ def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = F
             tensor.data = _moved(data, device, copy=id(tensor) in buffer_ids, channels_last=channels_last)
         yield
     finally:
+        free_scratch()
         if state is not None:
             state.restore()
         for tensor, data in originals:
@@ -55,6 +64,32 @@ def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = F
             mode.module.training = mode.training
             if mode.compiled_call is not None:
                 setattr(mode.module, _COMPILED_CALL, mode.compiled_call)
+
+
+@contextmanager
+def with_parameters(module: nn.Module, stand_ins: Mapping[int, nn.Parameter]) -> Iterator[None]:
+    """Replace some of a module's parameters for a while. `stand_ins` is by the `id` of what each replaces."""
+    swapped = replace_parameters(module, stand_ins)
+    try:
+        yield
+    finally:
+        for owner, name, parameter in swapped:
+            setattr(owner, name, parameter)
+
+
+def replace_parameters(module: nn.Module, stand_ins: Mapping[int, nn.Parameter]) -> list["_SwappedParameter"]:
+    """Replace each parameter whose `id` is a key of `stand_ins`, and return the originals.
+
+    Tied weights stay tied.
+    """
+    swapped = []
+    for part in module.modules():
+        for name, parameter in _own_parameters(part):
+            if id(parameter) in stand_ins:
+                swapped.append(_SwappedParameter(part, name, parameter))
+    for owner, name, parameter in swapped:
+        setattr(owner, name, stand_ins[id(parameter)])
+    return swapped
 
 
 class SavedState:
@@ -110,24 +145,30 @@ def _mode_of(module: nn.Module) -> _ModuleMode:
     return _ModuleMode(module, module.training, getattr(module, _COMPILED_CALL, None))
 
 
-def _swap_in_stand_ins(module: nn.Module, device: torch.device) -> list[_SwappedParameter]:
-    """Replace each trainable parameter that must change its type or device, and return the originals.
+def _own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    # This is the base class's method, since a module may override it with one that takes fewer keywords.
+    return nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)
 
-    Such a change drops a parameter's gradient accumulator, and with it DistributedDataParallel's hooks. So
-    it is made to a stand-in: another parameter with the same values.
+
+def _stand_ins(module: nn.Module, device: torch.device) -> dict[int, nn.Parameter]:
+    """Return, by the original's `id`, a stand-in for each parameter that cannot be changed where it is.
+
+    A change of type or device drops a trainable parameter's gradient accumulator, and with it
+    DistributedDataParallel's hooks. So it is made to a stand-in: another parameter with the same values.
     """
-    swapped = []
+    widens_lazily = is_transformers(module) and is_large(module)
+    stand_ins = {}
     for part in module.modules():
-        # This is the base class's method, since a module may override it with one that takes fewer keywords.
-        for name, parameter in nn.Module.named_parameters(part, recurse=False, remove_duplicate=False):
-            must_change = parameter.dtype != torch.float32 or parameter.device != device
-            if parameter.requires_grad and must_change:
-                swapped.append(_SwappedParameter(part, name, parameter))
-    stand_ins: dict[int, nn.Parameter] = {}  # by the original's id, so that tied weights stay tied
-    for owner, name, parameter in swapped:
-        stand_in = stand_ins.setdefault(id(parameter), nn.Parameter(parameter.data))
-        setattr(owner, name, stand_in)
-    return swapped
+        for _, parameter in _own_parameters(part):
+            if isinstance(parameter, LazyWeight):
+                continue
+            is_float32 = parameter.dtype == torch.float32
+            if widens_lazily and can_be_lazy(parameter) and not is_float32:
+                weight = LazyWeight.of(source_of(parameter), parameter.shape, device)
+                stand_ins[id(parameter)] = nn.Parameter(weight)
+            elif parameter.requires_grad and (not is_float32 or parameter.device != device):
+                stand_ins[id(parameter)] = nn.Parameter(parameter.data)
+    return stand_ins
 
 
 def _moved(data: Tensor, device: torch.device, *, copy: bool, channels_last: bool) -> Tensor:

@@ -26,6 +26,7 @@ import torch
 from torch import Tensor, nn
 
 from tunnelprobe.backbones.backbone import Backbone
+from tunnelprobe.backbones.lazy_weights import LazyWeight
 
 Signature = dict[str, Any]
 
@@ -64,10 +65,13 @@ def fingerprints(module: nn.Module, arguments: Mapping[str, Any]) -> Fingerprint
     for name, value in module.state_dict().items():
         if isinstance(value, torch.Tensor):
             label = f"{name} {value.dtype} {tuple(value.shape)}"
-            content = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
             exact.update(label.encode())
-            exact.update(content)
-            portable.update(f"{label} {zlib.crc32(content)}".encode())  # far quicker than a second SHA-256
+            checksum = 0
+            for block in value.blocks() if isinstance(value, LazyWeight) else [value]:
+                content = block.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+                exact.update(content)
+                checksum = zlib.crc32(content, checksum)  # far quicker than a second SHA-256
+            portable.update(f"{label} {checksum}".encode())
     return Fingerprints(exact.hexdigest()[:_HEX_DIGITS], portable.hexdigest()[:_HEX_DIGITS])
 
 

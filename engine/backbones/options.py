@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tunnelprobe.data.options import SIZE, InputOptions, SequenceOptions, Size
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import PathLike
-from tunnelprobe.options.declaring import Option, ProtocolOptions
-from tunnelprobe.options.kinds import ANY, FLAG, NAMES, PATH, SEED, TEXT, Kind, pairs, require
+from tunnelprobe.options.declaring import DeviceOptions, Option, ProtocolOptions
+from tunnelprobe.options.kinds import ANY, FLAG, NAMES, PATH, SEED, TEXT, Kind, choice, pairs, require
 
 if TYPE_CHECKING:
     from tunnelprobe.backbones.backbone import Model
@@ -136,6 +136,31 @@ class ModelOptions(SequenceOptions, InputOptions):
                     Flag("model_arg"), f" {name}: choose weights by the model's name, ", Flag("weights"),
                     " or ", Flag("random_init"), ".",
                 )  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceMapOptions(DeviceOptions):
+    """Whether a model is spread over several devices."""
+
+    heading = "Running"
+
+    device_map: Annotated[
+        str | None,
+        Option(
+            choice("auto"),
+            "Spread an hf: model that is too large for one device over all GPUs, the host's memory and the "
+            "disk.",
+            speed=True,
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device_map is not None and self.device.startswith("cuda:"):
+            raise InputError(
+                Flag("device_map"), " uses every GPU, and ", Flag("device"), f" {self.device} names one. "
+                "Leave one of them out. CUDA_VISIBLE_DEVICES chooses among the GPUs.",
+            )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)

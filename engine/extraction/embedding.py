@@ -19,6 +19,7 @@ from torch import Tensor
 from tunnelprobe.backbones.backbone import Backbone, Model
 from tunnelprobe.backbones.fingerprints import signature_of, signatures_agree
 from tunnelprobe.backbones.loading.load import is_built_by_name, load_backbone
+from tunnelprobe.backbones.options import DeviceMapOptions
 from tunnelprobe.backbones.running.forward import trial_features
 from tunnelprobe.backbones.tracing.axes import LAYOUTS
 from tunnelprobe.backbones.tracing.layers import plan_layers
@@ -65,6 +66,7 @@ def embed(
     root: PathLike | None = None,
     batch_size: int | None = None,
     device: str = "auto",
+    device_map: str | None = None,
     progress: Progress | None = None,
 ) -> Tensor:
     """Return one layer's float32 features, inputs × features, ready for a probe from `load_probe`.
@@ -76,6 +78,7 @@ def embed(
     """
     opened = open_cache(cache)
     torch_device = resolve_device(device)
+    device_map = DeviceMapOptions(device=device, device_map=device_map).device_map
     if batch_size is not None:
         batch_size = COUNT.check("batch_size", batch_size)
     split = list_unlabelled(images, modality_of(opened), input_column=input_column, root=root)
@@ -92,6 +95,7 @@ def embed(
     def refuse(batch: DecodedBatch, row: int) -> None:
         raise batch.unreadable_error(split, row)
 
+    embedder = replace(embedder, device_map=device_map)
     features = torch.empty((len(split), embedder.width))
     batches = embedder.batches(split, torch_device, refuse, batch_size=batch_size, progress=progress)
     for rows, values in batches:
@@ -112,6 +116,7 @@ class Embedder:
     plan: LayerPlan
     precision: str
     old_cache: Path | None = None  # the cache's path, if it is of revision 0, which misread some inputs
+    device_map: str | None = None
 
     @classmethod
     def of(cls, cache: Cache, layer: str, *, dataset: str | None, **overrides: Any) -> "Embedder":
@@ -145,7 +150,12 @@ class Embedder:
     def open(self, device: torch.device, batch_size: int | None = None) -> AbstractContextManager[Forward]:
         """Return a context that holds the backbone on a device, in the cache's precision."""
         return open_forward(
-            self.backbone, self.plan, device=device, precision=self.precision, batch_size=batch_size
+            self.backbone,
+            self.plan,
+            device=device,
+            precision=self.precision,
+            batch_size=batch_size,
+            device_map=self.device_map,
         )
 
     def batches(

@@ -219,11 +219,20 @@ def open_forward(
     precision: str,
     compile: bool = False,
     batch_size: int | None = None,
+    device_map: str | None = None,
+    is_trial: bool = False,
 ) -> Iterator[Forward]:
     """Hold the backbone on the device. A lack of memory that no smaller batch cures is an InputError."""
     try:
         with tapped(
-            backbone, plan, device=device, precision=precision, compile=compile, batch_size=batch_size
+            backbone,
+            plan,
+            device=device,
+            precision=precision,
+            compile=compile,
+            batch_size=batch_size,
+            device_map=device_map,
+            is_trial=is_trial,
         ) as passes:
             yield Forward(passes, plan, device, precision, batch_size)
     except torch.OutOfMemoryError as error:

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tunnelprobe.backbones.options import LayerOptions, ModelOptions
+from tunnelprobe.backbones.options import DeviceMapOptions, LayerOptions, ModelOptions
 from tunnelprobe.cache.options import CACHE, STORE, CacheOptions
 from tunnelprobe.data.options import DataOptions
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.files import PathLike
-from tunnelprobe.options.declaring import ClusterOptions, DeviceOptions, Option, Options
+from tunnelprobe.options.declaring import ClusterOptions, Option, Options
 from tunnelprobe.options.kinds import COUNT, FLAG, choice, pairs
 
 PRECISIONS = ("float32", "float16", "bfloat16")
@@ -29,7 +29,7 @@ class StoreOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(StoreOptions, DeviceOptions):
+class RunOptions(StoreOptions, DeviceMapOptions):
     """How inputs are decoded and run through the backbone."""
 
     heading = "Running"
@@ -92,6 +92,12 @@ class ExtractOptions(ClusterOptions, RunOptions, CacheOptions, DataOptions, Back
         super().__post_init__()
         if not self.data:
             raise InputError(Flag("data"), " has no dataset. Give NAME=SOURCE, or {name: source} in Python.")
+        for name in ("workers", "scheduler", "compile"):
+            if self.device_map is not None and getattr(self, name):
+                raise InputError(
+                    Flag("device_map"), " moves weights among the devices of one process, and cannot go with ",
+                    Flag(name), ". Leave one of them out.",
+                )  # fmt: skip
         if self.init_seed is None:
             object.__setattr__(self, "init_seed", self.seed)
 

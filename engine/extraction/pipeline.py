@@ -129,6 +129,7 @@ def open_pipeline(
         precision=precision,
         compile=options.compile,
         batch_size=options.batch_size,
+        device_map=options.device_map,
     ) as forward:
         yield ShardPipeline(forward, options)
 

@@ -93,7 +93,9 @@ def choose_precision(
     candidates = _half_precisions(device)
     if not candidates:
         return PrecisionChoice("float32")
-    with open_forward(backbone, plan, device=device, precision="float32", batch_size=batch_size) as forward:
+    with open_forward(
+        backbone, plan, device=device, precision="float32", batch_size=batch_size, is_trial=True
+    ) as forward:
         trial = PrecisionTrial(forward, samples)
         objections = []
         for precision in candidates:

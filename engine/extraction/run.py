@@ -23,6 +23,7 @@ from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.fingerprints import Signature, signature_of
 from tunnelprobe.backbones.loading.load import reads_only_images
 from tunnelprobe.backbones.running.forward import trial_features, warn_of_repeats
+from tunnelprobe.backbones.running.placement import check_device_map
 from tunnelprobe.backbones.tracing.plan import LayerPlan
 from tunnelprobe.cache import writing
 from tunnelprobe.cache.info import splits_table
@@ -156,6 +157,8 @@ def _prepare(options: ExtractOptions) -> _Extraction:
     if reads_only_images(options.model) and options.modality is None:
         sources = open_sources()
     backbone, plan = load_planned(options)
+    if options.device_map is not None:
+        check_device_map(backbone)
     modality = backbone.encoder.modality
     if options.loader == "dali" and backbone.encoder.varies_in_length:
         raise InputError(Flag("loader"), f" dali decodes images, and no {modality.nouns}. Leave it out.")

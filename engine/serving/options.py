@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
+from tunnelprobe.backbones.options import DeviceMapOptions
 from tunnelprobe.cache.options import CACHE
 from tunnelprobe.files import PathLike
 from tunnelprobe.options.declaring import DeviceOptions, Option, Options
@@ -96,7 +97,7 @@ class NewInputOptions(Options):
 
 
 @dataclass(frozen=True)
-class PredictOptions(NewInputOptions, ServingOptions):
+class PredictOptions(NewInputOptions, DeviceMapOptions, ServingOptions):
     """The arguments of `predict`."""
 
     heading = "Options"

@@ -4,7 +4,7 @@ A near tie on a test row may come out otherwise than in `fit`, which saw feature
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -143,7 +143,8 @@ def _predict_readable(
             raise batch.unreadable_error(split, row, other_remedy)
         errors[row] = batch.skipped[row]
 
-    batches = predictor.embedder.batches(
+    embedder = replace(predictor.embedder, device_map=options.device_map)
+    batches = embedder.batches(
         split, device, on_unreadable, batch_size=options.batch_size, progress=options.progress, task="predict"
     )
     tables = []

@@ -22,6 +22,7 @@ from tunnelprobe.backbones.loading.adapters import ADAPTER_CONFIG_FILE, ADAPTER_
 from tunnelprobe.backbones.loading.building import BuiltModel, ModelRequest, loading_error
 from tunnelprobe.backbones.loading.checkpoints import Checkpoint, StateDict, read_checkpoint
 from tunnelprobe.backbones.loading.image_processors import native_size, repository_preprocessing
+from tunnelprobe.backbones.loading.mapping import finish_loading, map_checkpoint
 from tunnelprobe.backbones.loading.matching import (
     HAS_OTHER_SHAPES,
     LACKS,
@@ -226,7 +227,7 @@ def _with_published_weights(
 ) -> BuiltModel:
     """Return a repository's tower with its published weights, and with any adapter merged into them."""
     model_class = blueprint.model_class if adapter is None else _adapted_class(blueprint, adapter, request)
-    model, report = _from_pretrained(model_class, repository, blueprint.config)
+    model, report = _load_repository(model_class, repository, blueprint.config)
     tower = tower_of(model if adapter is None else model.base_model, blueprint.modality)
     prefix = key_prefix(tower, model)
 
@@ -258,6 +259,17 @@ def _adapted_class(blueprint: _Blueprint, adapter: Path, request: ModelRequest) 
         if hasattr(transformers, name):
             return getattr(transformers, name)
     return blueprint.model_class
+
+
+def _load_repository(model_class: Any, repository: str, config: Any) -> tuple[Any, Any]:
+    """Return a float32 model with a repository's weights, which are lazy if they are large, and a report."""
+    state = map_checkpoint(repository, config)
+    if state is None:
+        return _from_pretrained(model_class, repository, config)
+    model, report = _from_pretrained(model_class, None, config, state)
+    finish_loading(model)
+    model.name_or_path = model.config.name_or_path = repository
+    return model, report
 
 
 def _from_pretrained(

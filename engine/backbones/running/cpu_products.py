@@ -1,6 +1,6 @@
 """Faster matrix products for a backbone on a CPU, in two cases where torch's own are slow.
 
-- `WidenedProducts` is for float16, which torch computes many times slower than float32 on most processors.
+- `WidenedProducts` is for a half precision that the processor lacks, in which torch is many times slower.
 - `OnednnLinear` is for linear layers in float32, on the processors where MKL, torch's choice, is slow.
 
 Each is a torch function mode: while it is entered, it sees every torch call of its thread, and may run
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from tunnelprobe.backbones.lazy_weights import LazyWeight
 from tunnelprobe.kernels.products import ONEDNN_FROM, has_onednn, onednn_product
 
 _PRODUCTS = {functional.linear, functional.conv1d, functional.conv2d, torch.addmm, torch.matmul, torch.bmm}
@@ -26,10 +27,14 @@ _MOST_MATRICES_IN_HEAD = 3  # of a convolutional network, as in VGG
 
 
 class WidenedProducts(TorchFunctionMode):
-    """Under autocast, rounds a product's operands and result to float16, but computes it in float32.
+    """Under autocast, rounds a product's operands and result to half precision, but computes it in float32.
 
-    A GPU's tensor cores do the same, so the features are those of float16, at nearly the speed of float32.
+    A GPU's tensor cores do the same, so the features are that precision's, at nearly the speed of float32.
     """
+
+    def __init__(self, dtype: torch.dtype = torch.float16) -> None:
+        super().__init__()
+        self._dtype = dtype
 
     def __torch_function__(
         self,
@@ -38,11 +43,13 @@ class WidenedProducts(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func not in _PRODUCTS or kwargs or not _is_autocast_to_float16(args):
+        if func in _PRODUCTS and LazyWeight in types:
+            return NotImplemented  # the weight calls the function again, with its values
+        if func not in _PRODUCTS or kwargs or not _is_autocast_to(self._dtype, args):
             return func(*args, **(kwargs or {}))
-        rounded = [value.half().float() if isinstance(value, Tensor) else value for value in args]
+        rounded = [value.to(self._dtype).float() if isinstance(value, Tensor) else value for value in args]
         with torch.autocast("cpu", enabled=False):
-            return func(*rounded).half()
+            return func(*rounded).to(self._dtype)
 
 
 class OnednnLinear(TorchFunctionMode):
@@ -60,6 +67,8 @@ class OnednnLinear(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if func in _PRODUCTS and LazyWeight in types:
+            return NotImplemented  # the weight calls the function again, with its values
         if func is functional.linear and not kwargs and _suits_onednn(*args):
             return self._linear(*args)
         if func is torch.addmm and not kwargs and len(args) == 3:
@@ -99,15 +108,15 @@ def mkl_is_slow() -> bool:
     return has_onednn() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
-def _is_autocast_to_float16(arguments: Sequence[object]) -> bool:
-    """Return whether autocast would run a product of these arguments in float16.
+def _is_autocast_to(dtype: torch.dtype, arguments: Sequence[object]) -> bool:
+    """Return whether autocast would run a product of these arguments in this type.
 
     A model may turn autocast off for a step, and autocast leaves integers and float64 alone.
     """
-    if not torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") != torch.float16:
+    if not torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") != dtype:
         return False
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    return all(tensor.dtype in (torch.float32, torch.float16) for tensor in tensors)
+    return all(tensor.dtype in (torch.float32, dtype) for tensor in tensors)
 
 
 def _suits_onednn(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:

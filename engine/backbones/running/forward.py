@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from tunnelprobe.backbones.backbone import Backbone
-from tunnelprobe.backbones.borrowing import borrowed
 from tunnelprobe.backbones.running.cpu_products import OnednnLinear, WidenedProducts, gains_from_onednn
 from tunnelprobe.backbones.running.lanes import ParallelFunction, side_by_side, twin_of
 from tunnelprobe.backbones.running.lengths import LengthBatcher
+from tunnelprobe.backbones.running.placement import placed, plan_placement
 from tunnelprobe.backbones.running.taps import FeatureFunction, LayerTaps, memory_format_for
 from tunnelprobe.backbones.tracing.folding import folded
 from tunnelprobe.backbones.tracing.plan import LayerPlan
 from tunnelprobe.backbones.transformers_models import has_sparse_blocks, quiet
 from tunnelprobe.data.encoders.encoder import Inputs
-from tunnelprobe.devices import exact_float32
+from tunnelprobe.devices import exact_float32, has_bfloat16
 from tunnelprobe.errors import Flag, InputError, some_of, warn
 from tunnelprobe.extras import require
 
@@ -75,19 +75,33 @@ def tapped(
     precision: str = "float32",
     compile: bool = False,
     batch_size: int | None = None,
+    device_map: str | None = None,
+    is_trial: bool = False,
 ) -> Iterator[TappedBackbone]:
     """Yield a function from a batch of inputs to each layer's features, with the rows in the same order.
 
     Images must be on the device already. Texts and clips are moved there, and are run in smaller batches of
     like length, with at most `batch_size` rows each. Afterwards the backbone is as it was.
+
+    `device_map` and `is_trial` decide where the weights lie, as placement.py describes.
     """
     encoder = backbone.encoder
     if encoder.varies_in_length and compile:
         nouns = encoder.modality.nouns
         raise InputError(Flag("compile"), f" is for inputs of one size, which {nouns} are not. Leave it out.")
 
+    placement = plan_placement(
+        backbone,
+        plan,
+        device,
+        precision,
+        device_map=device_map,
+        is_trial=is_trial,
+        must_be_plain=compile,
+        run_trial=partial(trial_features, backbone, plan),
+    )
     with ExitStack() as stack:
-        stack.enter_context(borrowed(backbone.module, device, channels_last=True))
+        stack.enter_context(placed(backbone.module, device, placement))
         if encoder.varies_in_length and has_sparse_blocks(backbone.module):
             stack.enter_context(quiet(require("hf", backbone.spec)))  # it would log each batch of short texts
         kernels = _fold_and_list_kernels(backbone, plan, stack)
@@ -124,7 +138,7 @@ def tapped(
 def trial_features(backbone: Backbone, plan: LayerPlan, count: int = 1) -> dict[str, Tensor]:
     """Return each layer's features of the encoder's examples, count × width, made where the backbone is."""
     device = backbone.device
-    with tapped(backbone, replace(plan, folds=()), device=device) as run:
+    with tapped(backbone, replace(plan, folds=()), device=device, is_trial=True) as run:
         return run(backbone.encoder.example(count).mapped(lambda tensor: tensor.to(device)))
 
 
@@ -185,6 +199,8 @@ def _fold_and_list_kernels(backbone: Backbone, plan: LayerPlan, stack: ExitStack
 def _cpu_product_modes(backbone: Backbone, precision: str) -> dict[str, AbstractContextManager[object]]:
     """Return, by precision, the ways to multiply matrices on this CPU that are faster than torch's."""
     modes: dict[str, AbstractContextManager[object]] = {"float16": WidenedProducts()}
+    if not has_bfloat16(torch.device("cpu")):
+        modes["bfloat16"] = WidenedProducts(torch.bfloat16)
     if precision == "float32" and gains_from_onednn(backbone.module):
         modes["float32"] = OnednnLinear(rows_vary=backbone.encoder.varies_in_length)
     return modes
