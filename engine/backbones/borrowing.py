@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tunnelprobe.backbones.lazy_weights import LazyWeight, can_be_lazy, free_scratch, is_large, source_of
+from tunnelprobe.backbones.lazy_weights import LazyWeight, can_be_lazy, is_large, source_of
+from tunnelprobe.backbones.scratch import free_scratch
 from tunnelprobe.backbones.transformers_models import is_transformers
 
 # The attributes in which torch keeps a module's forward hooks. It has no public way to list them.

@@ -12,7 +12,6 @@ may also *keep* a copy of them, on the device and in the type that suit the run.
 import ctypes
 import math
 import mmap
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,11 +20,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tunnelprobe.allocator import release_memory
+from tunnelprobe.backbones.scratch import lasting_tensor, scratch_copy
+
 # A model is *large* if it has more bytes than this in float32. A smaller one is simply held in float32.
 LARGE_BYTES = 640 << 20
 
+_CPU = torch.device("cpu")
 _LAZY_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_BLOCK_VALUES = 1 << 22
+_BLOCK_VALUES = 1 << 18
 # The functions whose weight autocast rounds to half precision.
 _PRODUCTS = (functional.linear, torch.addmm)
 # The methods and properties that need no values.
@@ -35,10 +38,6 @@ _METADATA = {
     "_has_compatible_shallow_copy_type", "__set__", "__get__",
 }  # fmt: skip
 _PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real"}
-
-# Each thread's `memory` for the weight of one product on a CPU. Fresh memory for each would have its pages
-# faulted in anew, which takes twice as long as the widening.
-_scratch = threading.local()
 
 
 @dataclass(eq=False)
@@ -116,52 +115,61 @@ class LazyWeight(Tensor):
 
     def values_in(self, dtype: torch.dtype) -> Tensor:
         """Return the values as a plain tensor of this type, on the weight's device."""
-        if not self._copy_serves_for(dtype):
-            return self.source.copy_to(self.device, dtype)
-        return self._kept_copy().to(self.device).to(dtype)
+        device = self.device
+        if self._copy_serves_for(dtype):
+            kept = self._kept_copy()
+            if device != _CPU or kept.dtype == dtype:
+                return kept.to(device).to(dtype)
+            return scratch_copy(kept, dtype)
+        if device != _CPU:
+            return self.source.copy_to(device, dtype)
+        values = scratch_copy(self.source.read(), dtype)
+        self.source.release()
+        return values
 
     def blocks(self) -> Iterator[Tensor]:
-        """Yield the values in order, a few megabytes at a time, each as a vector in the weight's own type."""
+        """Yield the values in order, a megabyte at a time, each as a vector in the weight's own type."""
         for block in self.source.read().reshape(-1).split(_BLOCK_VALUES):
             yield block.to(self.dtype)
+        self.source.release()
+
+    def drop_copy(self) -> None:
+        """Give back the memory of the values, until they are next used."""
+        self._kept = None
         self.source.release()
 
     def _copy_serves_for(self, dtype: torch.dtype) -> bool:
         """Return whether a copy is kept, and is exact or has been rounded to this very type."""
         return self.keeping is not None and self.keeping.dtype in (dtype, self.source.dtype, torch.float32)
 
-    def _for_product(self) -> Tensor:
-        """Return the values for one product, in the type that any autocast would give them.
+    def _multiply(self, product: Callable[..., Tensor], args: Sequence[Any]) -> Tensor:
+        """Run a product with this weight among its arguments, in the type that any autocast would give it."""
+        device_type = self.device.type
+        is_autocast = torch.is_autocast_enabled(device_type)
+        values = self.values_in(torch.get_autocast_dtype(device_type) if is_autocast else self.dtype)
+        result = product(*[values if argument is self else argument for argument in args])
+        if self._is_kept_in_place():
+            self.source.release()  # the system still caches the pages, so mapping them again costs little
+        return result
 
-        They are valid until the thread's next product.
-        """
-        device = self.device
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else self.dtype
-        is_kept = self._copy_serves_for(dtype)
-        if is_kept and self.keeping == (device, dtype):
-            return self._kept_copy()
-        if device.type != "cpu" or torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-            return self.values_in(dtype)
-
-        values = self._kept_copy() if is_kept else self.source.read()
-        n_bytes = values.numel() * dtype.itemsize
-        if len(getattr(_scratch, "memory", ())) < n_bytes:
-            free_scratch()
-            _scratch.memory = torch.empty(n_bytes, dtype=torch.uint8)
-        converted: Tensor = _scratch.memory[:n_bytes].view(dtype).view(values.shape).copy_(values)
-        if not is_kept:
-            self.source.release()
-        return converted
+    def _is_kept_in_place(self) -> bool:
+        """Return whether the source is in the form that is to be kept, and so serves as the copy."""
+        return self.keeping == (_CPU, self.source.dtype) and not self.source.is_computed
 
     def _kept_copy(self) -> Tensor:
-        """Return the copy that is kept. If the source is in that form already, it serves as the copy."""
+        """Return the copy that is kept, and make it if this is its first use."""
         assert self.keeping is not None
-        if self._kept is None:
-            is_on_host = self.keeping.device.type == "cpu"
-            if is_on_host and self.keeping.dtype == self.source.dtype and not self.source.is_computed:
-                self._kept = self.source.read().cpu()
-            else:
-                self._kept = self.source.copy_to(*self.keeping)
+        if self._kept is not None:
+            return self._kept
+        if self._is_kept_in_place():
+            self._kept = self.source.read().cpu()
+        elif self.keeping.device == _CPU:
+            self._kept = lasting_tensor(self.shape, self.keeping.dtype).copy_(self.source.read())
+            self.source.release()
+            if self.source.is_computed:
+                release_memory()  # that of the steps in between
+        else:
+            self._kept = self.source.copy_to(*self.keeping)
         return self._kept
 
     def _rows(self, index: Any) -> Tensor:
@@ -170,8 +178,7 @@ class LazyWeight(Tensor):
         table = self._kept_copy() if is_exact else self.source.read()
         index = map_tensors(lambda tensor: tensor.to(table.device), index)
         rows = table[index].to(self.device, self.dtype, copy=True)
-        if not is_exact:
-            self.source.release()
+        self.source.release()
         return rows
 
     def _overwrite(self, values: Tensor) -> None:
@@ -181,7 +188,7 @@ class LazyWeight(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """Return a plain copy, which can be changed and trained like any other."""
-        values = self.values_in(self.dtype).clone()
+        values = self.source.copy_to(self.device, self.dtype).clone()
         return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
 
     @classmethod
@@ -190,8 +197,10 @@ class LazyWeight(Tensor):
     ) -> Any:
         """Run a torch function that has a lazy weight among its arguments."""
         kwargs = kwargs or {}
-        if func in _PRODUCTS and not kwargs and sum(isinstance(arg, LazyWeight) for arg in args) == 1:
-            return func(*[arg._for_product() if isinstance(arg, LazyWeight) else arg for arg in args])
+        if func in _PRODUCTS and not kwargs:
+            return next(argument for argument in args if isinstance(argument, LazyWeight))._multiply(
+                func, args
+            )
         if func is functional.embedding and kwargs.get("max_norm") is None:
             return args[1]._rows(args[0])
 
@@ -212,15 +221,10 @@ class LazyWeight(Tensor):
         return _call_on_values(func, args, kwargs)
 
 
-def free_scratch() -> None:
-    """Give back the memory in which this thread has widened weights."""
-    vars(_scratch).clear()
-
-
 def can_be_lazy(tensor: Tensor) -> bool:
     """Return whether a tensor is a plain or lazy matrix, or a stack of them. Those are nearly all weights."""
     is_ordinary = isinstance(tensor, LazyWeight) or type(tensor) in (Tensor, nn.Parameter)
-    return is_ordinary and tensor.ndim in (2, 3) and tensor.dtype in _LAZY_DTYPES
+    return is_ordinary and tensor.ndim in (2, 3) and tensor.dtype in _LAZY_DTYPES and tensor.numel() > 0
 
 
 def source_of(weight: Tensor) -> WeightSource:
@@ -264,8 +268,10 @@ def _changes_nothing(conversion: Callable[..., Any], args: Sequence[Any], kwargs
 
 def _assign(target: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """Do the part of `target.data = value` that concerns values, and return what torch is to assign."""
-    if isinstance(value, LazyWeight) and not (isinstance(target, LazyWeight) and value.source is target.source):
-        value = value.values_in(value.dtype)
+    if isinstance(value, LazyWeight) and not (
+        isinstance(target, LazyWeight) and value.source is target.source
+    ):
+        value = value.source.copy_to(value.device, value.dtype)
     if not isinstance(target, LazyWeight) or isinstance(value, LazyWeight):
         return target, value
     target._overwrite(value.detach())
@@ -287,6 +293,8 @@ def _call_on_values(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
 
     result = func(*map_tensors(fetch, tuple(args)), **map_tensors(fetch, kwargs))
     for weight, values, n_writes in fetched:
-        if values._version != n_writes:
-            weight._overwrite(values)
+        written = values.clone() if values._version != n_writes else None  # out of the mapping or scratch
+        weight.source.release()
+        if written is not None:
+            weight._overwrite(written)
     return result

@@ -21,7 +21,7 @@ def list_layers(options: ListingOptions) -> pl.DataFrame:
     that many `images` take as `store` values, before compression. `inputs` is images, texts or clips.
     """
     needs_no_weights = options.weights is None and is_built_by_name(options.model)
-    backbone, plan = load_planned(replace(options, random_init=needs_no_weights))
+    backbone, plan = load_planned(replace(options, random_init=needs_no_weights), shapes_only=True)
     rows = []
     for index, layer in enumerate(plan.layers, start=1):
         row = {

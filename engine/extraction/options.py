@@ -95,7 +95,7 @@ class ExtractOptions(ClusterOptions, RunOptions, CacheOptions, DataOptions, Back
         for name in ("workers", "scheduler", "compile"):
             if self.device_map is not None and getattr(self, name):
                 raise InputError(
-                    Flag("device_map"), " moves weights among the devices of one process, and cannot go with ",
+                    Flag("device_map"), " moves weights about within one process, and cannot go with ",
                     Flag(name), ". Leave one of them out.",
                 )  # fmt: skip
         if self.init_seed is None:

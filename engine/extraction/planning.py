@@ -31,10 +31,13 @@ _INSPECTED_ROWS = 16
 _CPU = torch.device("cpu")
 
 
-def load_planned(options: BackboneOptions) -> tuple[Backbone, LayerPlan]:
-    """Load the backbone and find the layers to tap. Any warnings on the way become its `caveats`."""
+def load_planned(options: BackboneOptions, *, shapes_only: bool = False) -> tuple[Backbone, LayerPlan]:
+    """Load the backbone and find the layers to tap. Any warnings on the way become its `caveats`.
+
+    `shapes_only` is as for `load_backbone`.
+    """
     with noted_warnings() as caveats:
-        backbone = load_backbone(**options.values(ModelOptions))
+        backbone = load_backbone(**options.values(ModelOptions), shapes_only=shapes_only)
         plan = plan_layers(backbone, **options.values(LayerOptions))
     check_first_token(backbone, plan)
     return replace(backbone, caveats=tuple(caveats)), plan

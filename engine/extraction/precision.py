@@ -85,6 +85,7 @@ def choose_precision(
     samples: Iterable[TrialInputs],
     device: torch.device,
     batch_size: int | None,
+    device_map: str | None = None,
 ) -> PrecisionChoice:
     """Return the first half precision that agrees with float32 on every sample, or else float32.
 
@@ -94,7 +95,13 @@ def choose_precision(
     if not candidates:
         return PrecisionChoice("float32")
     with open_forward(
-        backbone, plan, device=device, precision="float32", batch_size=batch_size, is_trial=True
+        backbone,
+        plan,
+        device=device,
+        precision="float32",
+        batch_size=batch_size,
+        device_map=device_map,
+        is_trial=True,
     ) as forward:
         trial = PrecisionTrial(forward, samples)
         objections = []

@@ -12,7 +12,7 @@ A run takes these steps:
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,8 +21,8 @@ import polars as pl
 
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.fingerprints import Signature, signature_of
-from tunnelprobe.backbones.loading.load import reads_only_images
-from tunnelprobe.backbones.running.forward import trial_features, warn_of_repeats
+from tunnelprobe.backbones.loading.load import known_modalities, reads_only_images
+from tunnelprobe.backbones.running.forward import place_on_one_device, trial_features, warn_of_repeats
 from tunnelprobe.backbones.running.placement import check_device_map
 from tunnelprobe.backbones.tracing.plan import LayerPlan
 from tunnelprobe.cache import writing
@@ -99,6 +99,12 @@ def extract(options: ExtractOptions) -> pl.DataFrame:
         if options.dry_run:
             return preview.dry_run(header, datasets, extraction.options)
 
+        if workers is None and options.device_map is None and not writing.holds_rows(cache):
+            # A model that cannot fit is refused here, so that no empty cache is left to fix the precision.
+            device = resolve_device(options.device)
+            place_on_one_device(
+                extraction.backbone, extraction.plan, device, precision, compile=options.compile
+            )
         claimed = _claim_cache(cache, header, list(headers.values()), overwrite=options.overwrite)
         if claimed is not header:
             header = claimed
@@ -156,6 +162,8 @@ def _prepare(options: ExtractOptions) -> _Extraction:
     sources = None
     if reads_only_images(options.model) and options.modality is None:
         sources = open_sources()
+    elif options.modality is None:
+        options, sources = _follow_data(options, open_sources)
     backbone, plan = load_planned(options)
     if options.device_map is not None:
         check_device_map(backbone)
@@ -173,6 +181,23 @@ def _prepare(options: ExtractOptions) -> _Extraction:
     signature = signature_of(backbone, trial)
     corrected = corrects_revision_0(options, backbone, sources)
     return _Extraction(options, backbone, plan, sources, signature, corrected)
+
+
+def _follow_data(
+    options: ExtractOptions, open_sources: Callable[..., dict[str, SourceDataset]]
+) -> tuple[ExtractOptions, dict[str, SourceDataset] | None]:
+    """If a model reads several modalities, choose the first that the sources hold, and return them opened."""
+    modalities = known_modalities(options.model)
+    if len(modalities) > 1:
+        for modality in modalities:
+            with suppress(InputError):  # if none serves, the error is later raised for the model's own
+                sources = open_sources(modality=modality)
+                for source in sources.values():
+                    if source.kind == "dataset":  # one in memory is listed whatever its inputs are
+                        source.splits["train"].read(0)
+                is_default = modality == modalities[0]
+                return (options if is_default else replace(options, modality=modality.name)), sources
+    return options, None
 
 
 def _uses_workers(options: ExtractOptions) -> bool:
@@ -213,7 +238,9 @@ def _tried_precision(extraction: _Extraction, workers: ExtractionWorkers | None)
     samples = draw_trial_inputs(extraction.backbone, extraction.plan, extraction.sources, options)
     if workers is None:
         device = resolve_device(options.device)
-        choice = choose_precision(extraction.backbone, extraction.plan, samples, device, options.batch_size)
+        choice = choose_precision(
+            extraction.backbone, extraction.plan, samples, device, options.batch_size, options.device_map
+        )
     else:
         choice = workers.choose_precision(samples)
     choice.announce()

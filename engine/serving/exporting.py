@@ -87,7 +87,7 @@ def export(options: ExportOptions) -> pl.DataFrame:
     tally.add()
 
     saved = io.BytesIO()
-    with quiet_export(backbone.spec):
+    with quiet_export(backbone):
         torch.export.save(traced, saved)
         saved.seek(0)
         loaded = torch.export.load(saved).module()
@@ -168,7 +168,7 @@ def _check_against_predict(program: nn.Module, predictor: Predictor, interface: 
     difference = float((actual - expected).abs().max()) / output_range
     if not difference <= _TOLERANCE:  # NaN fails too
         cause = f"its program differs from predict by {difference:.2g} of the outputs' range"
-        raise not_exportable(embedder.backbone.spec, cause)
+        raise not_exportable(embedder.backbone, cause)
     return difference
 
 

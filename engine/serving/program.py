@@ -19,12 +19,14 @@ from torch.export import Dim, ExportedProgram
 from torch.func import functional_call
 
 from tunnelprobe.backbones.backbone import Backbone, main_tensor
-from tunnelprobe.backbones.borrowing import borrowed
+from tunnelprobe.backbones.running.placement import placed, plain_placement
 from tunnelprobe.backbones.tracing.plan import Layer
+from tunnelprobe.backbones.transformers_models import is_transformers
 from tunnelprobe.data.encoders.encoder import Inputs, ProgramInterface
 from tunnelprobe.errors import Flag, InputError
 from tunnelprobe.extraction.embedding import Embedder
 
+_CPU = torch.device("cpu")
 _N_TRACED_ROWS = 3  # torch would take a size of 0 or 1 for a fixed one
 _TORCH_NAMESPACES = ("aten", "prims", "higher_order")  # of the operators that need no other library
 _MAX_CAUSE_CHARACTERS = 200
@@ -44,7 +46,8 @@ def trace_program(embedder: Embedder, interface: ProgramInterface, probe: nn.Lin
     for argument in arguments:
         shapes[argument] = dynamic_axes
 
-    with borrowed(backbone.module, torch.device("cpu")), quiet_export(backbone.spec):
+    placement = plain_placement(backbone, _CPU)
+    with placed(backbone.module, _CPU, placement), quiet_export(backbone):
         with _attributes_restored(backbone.module):
             module = _ProbedBackbone(embedder, interface, probe)
             whole = torch.export.export(module, arguments, dynamic_shapes=shapes)
@@ -56,21 +59,24 @@ def trace_program(embedder: Embedder, interface: ProgramInterface, probe: nn.Lin
     for node in _nodes_of(program):
         node.meta.pop("stack_trace", None)  # it has paths and source lines of this machine
         if getattr(node.target, "namespace", "aten") not in _TORCH_NAMESPACES:
-            raise not_exportable(backbone.spec, f"it calls {node.target}, which is not part of torch")
+            caller = "its mixture of experts" if "grouped_mm" in str(node.target) else "it"
+            raise not_exportable(backbone, f"{caller} calls {node.target}, which is not part of torch")
     return program
 
 
-def not_exportable(spec: str, cause: str) -> InputError:
-    """Return the error for a backbone that cannot be exported up to the layer that was asked for."""
-    return InputError(
-        f"{spec} cannot be exported: {cause}. Try an earlier ",
-        Flag("layer"),
-        ", or use `tunnelprobe predict`.",
-    )
+def not_exportable(backbone: Backbone, cause: str) -> InputError:
+    """Return the error for a backbone that cannot be exported up to the layer that was asked for.
+
+    The blocks of a transformers model are alike, so an earlier one would fail too.
+    """
+    problem = f"{backbone.spec} cannot be exported: {cause}. "
+    if is_transformers(backbone.module):
+        return InputError(problem, "Use `tunnelprobe predict`.")
+    return InputError(problem, "Try an earlier ", Flag("layer"), ", or use `tunnelprobe predict`.")
 
 
 @contextmanager
-def quiet_export(spec: str) -> Iterator[None]:
+def quiet_export(backbone: Backbone) -> Iterator[None]:
     """Silence torch.export, which prints whole graphs as it fails, and turn its errors into InputError."""
     disabled_before = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -81,8 +87,14 @@ def quiet_export(spec: str) -> Iterator[None]:
         raise
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
+        if "Constraints violated" in first_line:
+            cause = (
+                "its code holds for only one length or number of inputs, as a loop over the tokens does, "
+                "and a program must take any"
+            )
+            raise not_exportable(backbone, cause) from error
         cause = f"{type(error).__name__}: {first_line[:_MAX_CAUSE_CHARACTERS].rstrip('. ')}"
-        raise not_exportable(spec, f"torch.export cannot follow it ({cause})") from error
+        raise not_exportable(backbone, f"torch.export cannot follow it ({cause})") from error
     finally:
         logging.disable(disabled_before)
 

@@ -37,6 +37,7 @@ class ModelRequest:
     adapter: Path | None = None  # a folder, whose adapter goes on top of the model's weights
     modality: str | None = None  # None leaves it to the model
     weights_size: Size | None = None
+    shapes_only: bool = False  # True if random weights serve only to find the layers, and never for features
 
     @property
     def name(self) -> str:

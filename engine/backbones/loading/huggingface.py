@@ -10,6 +10,7 @@ one that was made for an oblong input runs only at that size. Other channels are
 import copy
 import inspect
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import isqrt
 from pathlib import Path
@@ -18,11 +19,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunnelprobe.backbones.loading.adapters import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILES, merge_adapter
-from tunnelprobe.backbones.loading.building import BuiltModel, ModelRequest, loading_error
+from tunnelprobe.backbones.lazy_weights import float32_bytes
+from tunnelprobe.backbones.loading.adapters import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_WEIGHTS_FILES,
+    MisfitError,
+    merge_adapter,
+)
+from tunnelprobe.backbones.loading.building import BuiltModel, ModelRequest, loading_error, seeded
 from tunnelprobe.backbones.loading.checkpoints import Checkpoint, StateDict, read_checkpoint
 from tunnelprobe.backbones.loading.image_processors import native_size, repository_preprocessing
-from tunnelprobe.backbones.loading.mapping import finish_loading, map_checkpoint
+from tunnelprobe.backbones.loading.mapping import finish_loading, is_small, map_checkpoint, sketch
 from tunnelprobe.backbones.loading.matching import (
     HAS_OTHER_SHAPES,
     LACKS,
@@ -32,15 +39,32 @@ from tunnelprobe.backbones.loading.matching import (
     is_spare,
     load_weights,
 )
-from tunnelprobe.backbones.loading.towers import class_modality, key_prefix, tower_config, tower_of
+from tunnelprobe.backbones.loading.towers import (
+    class_modality,
+    key_prefix,
+    modalities_taken_by,
+    tower_config,
+    tower_of,
+)
 from tunnelprobe.backbones.transformers_models import is_transformers, quiet
 from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.data.options import Size, size_text
+from tunnelprobe.devices import free_memory
 from tunnelprobe.errors import Flag, InputError, TunnelprobeError, suggest
 from tunnelprobe.extras import require
+from tunnelprobe.options.parsing import format_size
 
 # The keys under which a ViT keeps the embedding that it has learned for each position.
 _POSITION_KEYS = ("embeddings.position_embeddings", "embeddings.position_embedding.weight")
+# The classes of transformers in which an adapter of each of peft's tasks is trained.
+_TASK_MAPPINGS = {
+    "FEATURE_EXTRACTION": "MODEL_MAPPING",
+    "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +80,26 @@ class _Blueprint:
         """Return the whole model, with random weights."""
         model: nn.Module = self.model_class(self.config, **self.keywords)
         return model
+
+    def build_for(self, request: ModelRequest) -> nn.Module:
+        """Return the whole model with random weights, or a sketch of a large one if that serves the request.
+
+        Raise InputError if the weights would not fit in memory.
+        """
+        with seeded(0), torch.device("meta"):  # the request's own random numbers are left for the weights
+            n_bytes = float32_bytes(copy.deepcopy(self).build())
+        if request.shapes_only and not is_small(n_bytes):
+            return sketch(self.build)
+        free = free_memory(torch.device("cpu"))
+        if n_bytes > free:
+            cause = "random_init" if request.random_init else "weights" if request.weights else "model_arg"
+            remedy = "Save that model with save_pretrained where it fits, and give its folder as hf:FOLDER"
+            raise InputError(
+                "With ", Flag(cause), f", {request.spec} is built whole in float32, which takes "
+                f"{format_size(n_bytes)}, and {format_size(free)} of memory is free. {remedy}, which is read "
+                "a weight at a time. Or free some memory.",
+            )  # fmt: skip
+        return self.build()
 
     def changed_by(self, request: ModelRequest) -> "_Blueprint":
         """Return the blueprint with the request's `--channels` and `--model-arg`.
@@ -91,7 +135,7 @@ def build_huggingface(request: ModelRequest) -> BuiltModel:
             blueprint = _read_blueprint(transformers, base_repository, request)
             changed = blueprint.changed_by(request)
             if request.random_init:
-                built = BuiltModel(tower_of(changed.build(), changed.modality))
+                built = BuiltModel(tower_of(changed.build_for(request), changed.modality))
             elif checkpoint is not None:
                 built = _with_checkpoint(changed, checkpoint, request)
             else:
@@ -113,6 +157,19 @@ def build_huggingface(request: ModelRequest) -> BuiltModel:
         raise loading_error(request, error) from error
     _switch_off_masking(built.module)
     return replace(built, preprocessing=preprocessing, caveat=caveat)
+
+
+def hub_modalities(spec: str) -> list[Modality]:
+    """Return the modalities that an `hf:` model can read, from its configuration alone.
+
+    A repository that cannot be read has none. Loading it then says why.
+    """
+    transformers = require("hf", spec)
+    request = ModelRequest(spec, weights=None, random_init=True, seed=0, size=None)
+    with suppress(Exception), quiet(transformers):
+        repository, _ = _base_and_adapter(transformers, request)
+        return modalities_taken_by(_read_blueprint(transformers, repository, request).model_class.forward)
+    return []
 
 
 def transformers_converter(model: Any, modality: Modality) -> Converter | None:
@@ -192,31 +249,61 @@ def _base_and_adapter(transformers: Any, request: ModelRequest) -> tuple[str, Pa
 
 def _read_blueprint(transformers: Any, repository: str, request: ModelRequest) -> _Blueprint:
     """Return the blueprint of a repository's model as it was published, without any classifier."""
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(repository)
+    _check_model_is_known(transformers, settings, repository)
     config = transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False)
-    _refuse_custom_code(config, repository)
-    model_class = transformers.MODEL_MAPPING[type(config)]
-    if isinstance(model_class, tuple):
-        model_class = model_class[0]
+    model_class = _class_for(transformers.MODEL_MAPPING, config)
+    has_decoder = model_class and "decoder_input_ids" in inspect.signature(model_class.forward).parameters
+    # A T5EncoderModel has the configuration of a whole T5, which then says that it has no decoder.
+    if model_class is None or (has_decoder and not config.is_encoder_decoder):
+        model_class = next(iter(_saved_classes(transformers, config)), model_class)
+    if model_class is None:
+        raise InputError(
+            f"transformers has no base model for {config.model_type}, and the config.json of hf:{repository} "
+            "names none of its classes. Write a function that returns the model, and give ", Flag("model"),
+            " FILE.py:function.",
+        )  # fmt: skip
     return _Blueprint(model_class, config, {}, class_modality(model_class, request.modality, request.spec))
 
 
-def _refuse_custom_code(config: Any, repository: str) -> None:
-    """Raise InputError if a repository comes with code for its model.
+def _class_for(mapping: Any, config: Any) -> Any:
+    """Return the class that one of transformers' mappings has for a configuration, or None."""
+    model_class = mapping.get(type(config), None)
+    return model_class[0] if isinstance(model_class, tuple) else model_class
+
+
+def _saved_classes(transformers: Any, config: Any) -> list[Any]:
+    """Return the classes of transformers that a configuration was saved from. There is usually one."""
+    return [getattr(transformers, name) for name in config.architectures or () if hasattr(transformers, name)]
+
+
+def _check_model_is_known(transformers: Any, settings: dict[str, Any], repository: str) -> None:
+    """Raise InputError if a repository comes with code for its model, or transformers has none for it.
 
     If it knows the `model_type`, transformers would load its stock class, though the code may differ.
     """
-    custom_classes = getattr(config, "auto_map", None) or {}
+    model_type = settings.get("model_type")
+    is_known = model_type in transformers.CONFIG_MAPPING
+    custom_classes = settings.get("auto_map") or {}
     loaders = sorted(loader for loader in custom_classes if loader.startswith("AutoModel"))
     if loaders:
         loader = loaders[0]
+        stock = f"transformers' stock {model_type} may compute something else"
         raise InputError(
             f"hf:{repository} comes with its own model code ({custom_classes[loader]}), which tunnelprobe "
-            f"never runs, and transformers' stock {config.model_type} may compute something else. If you "
+            f"never runs, and {stock if is_known else 'transformers has no such model'}. If you "
             "trust the code, write a function that returns "
             f'transformers.{loader}.from_pretrained("{repository}", trust_remote_code=True), and give ',
             Flag("model"),
-            " FILE.py:function. With trust_remote_code=False, that function gives the stock class.",
+            " FILE.py:function.",
+            " With trust_remote_code=False, that function gives the stock class." if is_known else "",
         )
+    if model_type and not is_known:
+        raise InputError(
+            f"hf:{repository} is a model of the type {model_type}, which transformers "
+            f"{transformers.__version__} does not know. Upgrade transformers. If the model is another "
+            "library's, write a function that returns it, and give ", Flag("model"), " FILE.py:function.",
+        )  # fmt: skip
 
 
 # Loading weights
@@ -225,9 +312,29 @@ def _refuse_custom_code(config: Any, repository: str) -> None:
 def _with_published_weights(
     blueprint: _Blueprint, repository: str, adapter: Path | None, request: ModelRequest
 ) -> BuiltModel:
-    """Return a repository's tower with its published weights, and with any adapter merged into them."""
-    model_class = blueprint.model_class if adapter is None else _adapted_class(blueprint, adapter, request)
-    model, report = _load_repository(model_class, repository, blueprint.config)
+    """Return a repository's tower with its published weights, and with any adapter merged into them.
+
+    The class decides the weights' keys, so each likely class is tried until one takes them all.
+    """
+    transformers = require("hf", request.spec)
+    if adapter is None:
+        classes = [blueprint.model_class, *_saved_classes(transformers, blueprint.config)]
+    else:
+        classes = _adapted_classes(transformers, blueprint, adapter)
+    messages = []  # and not the errors, whose tracebacks would keep each model in memory
+    for model_class in dict.fromkeys(classes):
+        try:
+            return _load_as(replace(blueprint, model_class=model_class), repository, adapter, request)
+        except MisfitError as error:
+            messages.append(error.parts)
+    raise InputError(*messages[0])
+
+
+def _load_as(
+    blueprint: _Blueprint, repository: str, adapter: Path | None, request: ModelRequest
+) -> BuiltModel:
+    """Load a repository's tower through the blueprint's class. Raise MisfitError if weights do not fit it."""
+    model, report = _load_repository(blueprint.model_class, repository, blueprint.config)
     tower = tower_of(model if adapter is None else model.base_model, blueprint.modality)
     prefix = key_prefix(tower, model)
 
@@ -235,7 +342,7 @@ def _with_published_weights(
     misshapen = _names_under(prefix, [key for key, *_ in report["mismatched_keys"]])
     problems = {LACKS: [name for name in untrained if not is_spare(name)], HAS_OTHER_SHAPES: misshapen}
     if any(problems.values()):
-        raise InputError(
+        raise MisfitError(
             f"The weights of {request.spec} do not match its config.json: the file "
             f"{describe_problems(problems)}."
         )
@@ -245,20 +352,27 @@ def _with_published_weights(
     if adapter is None:
         return BuiltModel(tower, untrained=tuple(untrained))
 
-    merge_adapter(model, adapter)
+    heads = [name for name, _ in model.named_children() if prefix and not prefix.startswith(f"{name}.")]
+    merge_adapter(model, adapter, heads)
     merged_tower = model.get_submodule(prefix.removesuffix("."))
     origin = f"those of hf:{repository}, with the adapter {request.adapter or request.name}"
     return BuiltModel(merged_tower, untrained=tuple(untrained), weights_origin=origin)
 
 
-def _adapted_class(blueprint: _Blueprint, adapter: Path, request: ModelRequest) -> Any:
-    """Return the class that an adapter was trained in. It may have a classifier, which changes the keys."""
-    transformers = require("hf", request.spec)
-    recorded = json.loads((adapter / ADAPTER_CONFIG_FILE).read_bytes()).get("auto_mapping") or {}
-    for name in (recorded.get("base_model_class", ""), *(blueprint.config.architectures or ())):
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
-    return blueprint.model_class
+def _adapted_classes(transformers: Any, blueprint: _Blueprint, adapter: Path) -> list[Any]:
+    """Return the classes that an adapter may have been trained in. A classifier changes the keys.
+
+    peft records the class only if the adapter has no task, and a task need not be that of the class.
+    """
+    settings = json.loads((adapter / ADAPTER_CONFIG_FILE).read_bytes())
+    recorded = (settings.get("auto_mapping") or {}).get("base_model_class", "")
+    classes = [getattr(transformers, recorded, None), *_saved_classes(transformers, blueprint.config)]
+    if not any(classes):
+        classes.append(blueprint.model_class)
+    for task in (settings.get("task_type"), "FEATURE_EXTRACTION", "SEQ_CLS"):
+        if task in _TASK_MAPPINGS:
+            classes.append(_class_for(getattr(transformers, _TASK_MAPPINGS[task]), blueprint.config))
+    return [model_class for model_class in classes if model_class is not None]
 
 
 def _load_repository(model_class: Any, repository: str, config: Any) -> tuple[Any, Any]:
@@ -296,7 +410,7 @@ def _with_checkpoint(blueprint: _Blueprint, checkpoint: Checkpoint, request: Mod
 
     A ViT is rebuilt for the size that those were trained at. transformers interpolates from there.
     """
-    model = blueprint.build()
+    model = blueprint.build_for(request)
     tower = tower_of(model, blueprint.modality)
     try:
         return load_weights(tower, checkpoint, request, transformers_converter(model, blueprint.modality))

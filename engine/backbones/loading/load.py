@@ -13,17 +13,18 @@ from typing import Any
 from torch import nn
 
 from tunnelprobe.backbones.backbone import Backbone, Model
-from tunnelprobe.backbones.fingerprints import fingerprints
+from tunnelprobe.backbones.fingerprints import Fingerprints, fingerprints
 from tunnelprobe.backbones.loading.adapters import adapter_folder, merge_adapter
 from tunnelprobe.backbones.loading.building import BuiltModel, ModelRequest, seeded, set_channels
 from tunnelprobe.backbones.loading.checkpoints import read_checkpoint
 from tunnelprobe.backbones.loading.factories import adopt_module, build_from_factory
 from tunnelprobe.backbones.loading.hubs import build_timm, build_torchvision
-from tunnelprobe.backbones.loading.huggingface import build_huggingface, call_options
+from tunnelprobe.backbones.loading.huggingface import build_huggingface, call_options, hub_modalities
 from tunnelprobe.backbones.loading.matching import MismatchError, find_match, load_weights
 from tunnelprobe.backbones.loading.paper_models import build_paper_model, check_vgg_form, count_head_classes
 from tunnelprobe.backbones.loading.sentence_models import SentenceModel, read_sentence_model
 from tunnelprobe.backbones.loading.tokenizers import sound_encoder, text_encoder
+from tunnelprobe.backbones.loading.towers import modalities_taken_by
 from tunnelprobe.backbones.loading.trained import load_trained, read_record
 from tunnelprobe.backbones.options import ModelOptions
 from tunnelprobe.backbones.transformers_models import is_transformers
@@ -34,14 +35,18 @@ from tunnelprobe.data.options import InputOptions, SequenceOptions
 from tunnelprobe.errors import Flag, InputError, warn
 
 
-def load_backbone(model: Model, **given: Any) -> Backbone:
-    """Build a model and load its weights. The keywords are those of `ModelOptions`."""
+def load_backbone(model: Model, *, shapes_only: bool = False, **given: Any) -> Backbone:
+    """Build a model and load its weights. The other keywords are those of `ModelOptions`.
+
+    With `shapes_only` the backbone serves only to find layers. It has no fingerprint, and any random weights
+    may be a mere sketch.
+    """
     options = ModelOptions(model, **given)
     if isinstance(model, Backbone):
         return _with_input_options(model, options)
 
     spec = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
-    request = _request_for(spec, options)
+    request = replace(_request_for(spec, options), shapes_only=shapes_only)
     with seeded(request.seed):
         built = _build(model, request)
         # An hf: model has merged its adapter already, since that needs the classifier around the tower.
@@ -56,7 +61,8 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
     if built.modality == TEXT and is_transformers(built.module):
         sentence_model = read_sentence_model(built.repositories)
     encoder = _make_encoder(built, options, spec, sentence_model)
-    hashes = fingerprints(built.module, built.implied_arguments | request.model_arg)
+    arguments = built.implied_arguments | request.model_arg
+    hashes = Fingerprints("", "") if shapes_only else fingerprints(built.module, arguments)
     return Backbone(
         module=built.module,
         spec=spec,
@@ -75,6 +81,13 @@ def load_backbone(model: Model, **given: Any) -> Backbone:
 def reads_only_images(model: Model) -> bool:
     """Return whether a model is known, without loading it, to read images."""
     return isinstance(model, str) and model.startswith(("timm:", "torchvision:", "paper:"))
+
+
+def known_modalities(model: Model) -> list[Modality]:
+    """Return the modalities that a model of transformers can read, without loading it. Others have none."""
+    if isinstance(model, nn.Module):
+        return modalities_taken_by(model.forward) if is_transformers(model) else []
+    return hub_modalities(model) if isinstance(model, str) and model.startswith("hf:") else []
 
 
 def is_built_by_name(model: Model) -> bool:

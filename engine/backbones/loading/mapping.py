@@ -40,14 +40,19 @@ _REARRANGING = {"stack", "cat", "chunk", "split", "transpose", "permute", "resha
 _SKETCH_STD = 0.02
 
 
+def is_small(n_bytes: int) -> bool:
+    """Return whether a model of this size in float32 is simply held so. It must leave most memory free."""
+    return n_bytes <= min(lazy_weights.LARGE_BYTES, free_memory(_CPU) // 4)
+
+
 def map_checkpoint(repository: str, config: Any) -> StateDict | None:
-    """Return a large checkpoint's tensors, with the matrices lazy. Return None for one to be read as usual."""
+    """Return a large checkpoint's tensors, with the matrices lazy. Return None if it is read as usual."""
     if any(getattr(config, setting, None) for setting in _SPECIAL_SETTINGS):
         return None
     files = _checkpoint_files(repository)
     tensors = _map_files(files, repository)
     n_bytes = torch.float32.itemsize * sum(tensor.numel() for tensor in tensors.values())
-    if n_bytes <= min(lazy_weights.LARGE_BYTES, free_memory(_CPU) // 4):
+    if is_small(n_bytes):
         return None
 
     ranges = _mapped_ranges(files)
@@ -68,12 +73,12 @@ def finish_loading(model: nn.Module) -> None:
         if isinstance(parameter, LazyWeight) and can_be_lazy(parameter):
             finished[id(parameter)] = nn.Parameter(LazyWeight.of(parameter.source, parameter.shape, _CPU))
         elif isinstance(parameter, LazyWeight):
-            finished[id(parameter)] = nn.Parameter(parameter.values_in(torch.float32))
+            finished[id(parameter)] = nn.Parameter(parameter.source.copy_to(_CPU, torch.float32))
     replace_parameters(model, finished)
     for part in model.modules():
         for name, buffer in list(part.named_buffers(recurse=False, remove_duplicate=False)):
             if isinstance(buffer, LazyWeight):
-                setattr(part, name, buffer.values_in(torch.float32))
+                setattr(part, name, buffer.source.copy_to(_CPU, torch.float32))
 
 
 def sketch(build: Callable[[], nn.Module]) -> nn.Module:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from tunnelprobe.backbones.transformers_models import is_transformers
+from tunnelprobe.backbones.transformers_models import VIDEO_REFUSAL, is_transformers
 from tunnelprobe.data.modalities import IMAGE, MODALITIES, SOUND, TEXT, Modality
 from tunnelprobe.errors import Flag, InputError
 
@@ -22,7 +22,9 @@ _CONFIG_NAMES = {IMAGE: "vision_config", SOUND: "audio_config", TEXT: "text_conf
 
 def class_modality(model_class: type[nn.Module], asked: str | None, spec: str) -> Modality:
     """Return the modality that a class of transformers is to read: the one `asked` for, or else its first."""
-    accepted = _modalities_taken_by(model_class.forward)
+    accepted = modalities_taken_by(model_class.forward)
+    if not accepted and "pixel_values_videos" in inspect.signature(model_class.forward).parameters:
+        raise InputError(f"{spec} ", *VIDEO_REFUSAL)
     if not accepted:
         raise InputError(f"{spec} is a {model_class.__name__}, which takes no images, texts or clips.")
     if asked is None:
@@ -38,7 +40,7 @@ def class_modality(model_class: type[nn.Module], asked: str | None, spec: str) -
 def module_modality(module: nn.Module, asked: str | None, spec: str) -> Modality:
     """Return the modality that a module is to read. One that the user wrote reads images by default."""
     module = _without_peft(module)
-    if is_transformers(module) and _modalities_taken_by(module.forward):
+    if is_transformers(module) and modalities_taken_by(module.forward):
         return class_modality(type(module), asked, spec)
     return MODALITIES[asked or IMAGE.name]
 
@@ -49,9 +51,7 @@ def tower_of(module: nn.Module, modality: Modality) -> nn.Module:
     For texts and clips, that part has no decoder and gives no logits.
     """
     if modality == IMAGE:
-        tower = getattr(module, _TOWER_NAMES[IMAGE], None)
-        also_reads_text = "input_ids" in inspect.signature(module.forward).parameters
-        return tower if also_reads_text and isinstance(tower, nn.Module) else module
+        return _image_tower(module)
 
     model: Any = _without_peft(module)
     if not is_transformers(model):
@@ -79,10 +79,22 @@ def key_prefix(tower: nn.Module, model: nn.Module) -> str:
     return f"{path}." if path else ""
 
 
-def _modalities_taken_by(forward: Any) -> list[Modality]:
+def modalities_taken_by(forward: Any) -> list[Modality]:
     """Return the modalities for which a `forward` method has one of transformers' arguments."""
     parameters = inspect.signature(forward).parameters.keys()
     return [modality for modality, names in _ARGUMENT_NAMES.items() if parameters & names]
+
+
+def _image_tower(module: Any) -> nn.Module:
+    """Return the part of a model that reads images, if the model also reads texts, and else the whole."""
+    tower = module
+    if "input_ids" in inspect.signature(module.forward).parameters:
+        tower = getattr(module, _TOWER_NAMES[IMAGE], None)
+        if tower is None and is_transformers(module):  # as in LLaVA, where it feeds a language model
+            tower = module.get_encoder(modality="image")
+    is_part = isinstance(tower, nn.Module) and tower is not getattr(module, "base_model", None)
+    found: nn.Module = tower if is_part else module
+    return found
 
 
 def _without_peft(module: Any) -> nn.Module:

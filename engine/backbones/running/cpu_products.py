@@ -17,12 +17,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tunnelprobe.backbones.lazy_weights import LazyWeight
+from tunnelprobe.backbones.scratch import scratch_copy
 from tunnelprobe.kernels.products import ONEDNN_FROM, has_onednn, onednn_product
 
 _PRODUCTS = {functional.linear, functional.conv1d, functional.conv2d, torch.addmm, torch.matmul, torch.bmm}
 # oneDNN keeps code for each shape that it meets, so rows that vary in number are padded to a multiple of it.
 _ROW_MULTIPLE = 32
 _FEWEST_ROWS = 2 * _ROW_MULTIPLE  # a product with fewer is left to torch
+_LARGE_MATRIX_VALUES = 1 << 20
 _MOST_MATRICES_IN_HEAD = 3  # of a convolutional network, as in VGG
 
 
@@ -47,7 +49,7 @@ class WidenedProducts(TorchFunctionMode):
             return NotImplemented  # the weight calls the function again, with its values
         if func not in _PRODUCTS or kwargs or not _is_autocast_to(self._dtype, args):
             return func(*args, **(kwargs or {}))
-        rounded = [value.to(self._dtype).float() if isinstance(value, Tensor) else value for value in args]
+        rounded = [_widened(value.to(self._dtype)) if isinstance(value, Tensor) else value for value in args]
         with torch.autocast("cpu", enabled=False):
             return func(*rounded).to(self._dtype)
 
@@ -106,6 +108,12 @@ def mkl_is_slow() -> bool:
     With AVX2 alone, oneDNN's lead does not pay for the padding.
     """
     return has_onednn() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+
+
+def _widened(values: Tensor) -> Tensor:
+    """Return an operand in float32. A large matrix, such as a weight, is kept out of the heap."""
+    is_large_matrix = values.ndim == 2 and values.numel() >= _LARGE_MATRIX_VALUES and values.is_contiguous()
+    return scratch_copy(values, torch.float32) if is_large_matrix and values.is_cpu else values.float()
 
 
 def _is_autocast_to(dtype: torch.dtype, arguments: Sequence[object]) -> bool:

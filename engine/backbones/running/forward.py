@@ -18,7 +18,13 @@ from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.running.cpu_products import OnednnLinear, WidenedProducts, gains_from_onednn
 from tunnelprobe.backbones.running.lanes import ParallelFunction, side_by_side, twin_of
 from tunnelprobe.backbones.running.lengths import LengthBatcher
-from tunnelprobe.backbones.running.placement import placed, plan_placement
+from tunnelprobe.backbones.running.placement import (
+    Placement,
+    fitting_placement,
+    placed,
+    spread_placement,
+    trial_placement,
+)
 from tunnelprobe.backbones.running.taps import FeatureFunction, LayerTaps, memory_format_for
 from tunnelprobe.backbones.tracing.folding import folded
 from tunnelprobe.backbones.tracing.plan import LayerPlan
@@ -90,18 +96,14 @@ def tapped(
         nouns = encoder.modality.nouns
         raise InputError(Flag("compile"), f" is for inputs of one size, which {nouns} are not. Leave it out.")
 
-    placement = plan_placement(
-        backbone,
-        plan,
-        device,
-        precision,
-        device_map=device_map,
-        is_trial=is_trial,
-        must_be_plain=compile,
-        run_trial=partial(trial_features, backbone, plan),
-    )
+    if device_map is not None:
+        placement = spread_placement(backbone, device, precision)
+    elif is_trial:
+        placement = trial_placement(backbone, device)
+    else:
+        placement = place_on_one_device(backbone, plan, device, precision, compile=compile)
     with ExitStack() as stack:
-        stack.enter_context(placed(backbone.module, device, placement))
+        stack.enter_context(placed(backbone.module, device, placement, channels_last=True))
         if encoder.varies_in_length and has_sparse_blocks(backbone.module):
             stack.enter_context(quiet(require("hf", backbone.spec)))  # it would log each batch of short texts
         kernels = _fold_and_list_kernels(backbone, plan, stack)
@@ -133,6 +135,14 @@ def tapped(
 
         run = make_run(precision, in_pairs)
         yield TappedBackbone(precision, _CompiledPass(run) if compile else run, make_run)
+
+
+def place_on_one_device(
+    backbone: Backbone, plan: LayerPlan, device: torch.device, precision: str, *, compile: bool
+) -> Placement:
+    """Return how a run holds its weights on one device. Raise InputError if they cannot fit."""
+    run_trial = partial(trial_features, backbone, plan)
+    return fitting_placement(backbone, plan, device, precision, run_trial, must_be_plain=compile)
 
 
 def trial_features(backbone: Backbone, plan: LayerPlan, count: int = 1) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ each one keeps. A copy is made at its first use, so layers after the last tapped
 
 | Run | The copy that is kept |
 |---|---|
-| Half precision | A linear layer's weight in that precision. Any other, such as an embedding, as it is stored |
+| Half precision | A linear layer's weight in that precision. Any other, such as an embedding, as stored |
 | float32 on a GPU | In float32 if there is ample room, and else as it is stored, to be widened at each use |
 | float32 on a CPU | As it is stored, which is the mapped checkpoint itself |
 
@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _AMPLE_SHARE = 0.5  # weights within this share of the free memory leave ample room for activations
-_SPREAD_SHARE = 0.8  # the share of each device's free memory that a device map fills
+_FILLED_SHARE = 0.8  # the share of each device's free memory that weights may fill, if there is a choice
 
 # The copy that each lazy weight keeps, or None, by the weight's name. A weight that is not listed is plain.
 _Keepings = dict[str, Keeping | None]
@@ -54,32 +54,32 @@ class Placement(NamedTuple):
     block_devices: dict[str, torch.device]
 
 
-def plan_placement(
+def trial_placement(backbone: Backbone, device: torch.device) -> Placement:
+    """Return the placement for a few passes, which is never refused.
+
+    A GPU with room keeps the weights as they are stored. Otherwise they are fetched in each pass.
+    """
+    weights = _Weights(backbone, must_be_plain=False)
+    keepings = weights.keepings(device, "float32", as_stored=True)
+    if device.type == "cpu" or not weights.fit(keepings, device, _FILLED_SHARE):
+        keepings = dict.fromkeys(keepings)
+    return Placement(keepings, {})
+
+
+def fitting_placement(
     backbone: Backbone,
     plan: LayerPlan,
     device: torch.device,
     precision: str,
-    *,
-    device_map: str | None,
-    is_trial: bool,
-    must_be_plain: bool,
     run_trial: Callable[[], object],
+    *,
+    must_be_plain: bool,
 ) -> Placement:
-    """Decide where the weights lie. Raise InputError, before any is moved, if they cannot fit.
+    """Return the placement on one device. Raise InputError, before any weight is moved, if none fits.
 
-    A trial is a few passes, so it keeps only what has ample room on a GPU, and fetches the rest in each pass.
     `run_trial` runs the backbone as far as the plan's last layer, which shows the weights that are needed.
     """
     weights = _Weights(backbone, must_be_plain=must_be_plain)
-    if device_map is not None:
-        check_device_map(backbone)
-        return _spread(weights, device, precision)
-    if is_trial:
-        keepings = weights.keepings(device, precision, as_stored=True)
-        if device.type == "cpu" or not weights.fit(keepings, device, _AMPLE_SHARE):
-            keepings = dict.fromkeys(keepings)
-        return Placement(keepings, {})
-
     keepings = weights.choose(device, precision)
     if keepings is None:
         modules_run = _modules_run(backbone.module, run_trial)
@@ -90,15 +90,31 @@ def plan_placement(
     return Placement(keepings, {})
 
 
+def plain_placement(backbone: Backbone, device: torch.device) -> Placement:
+    """Return the placement with no lazy weights, as a traced graph needs. Raise InputError if too large."""
+    weights = _Weights(backbone, must_be_plain=True)
+    if not weights.fit({}, device):
+        raise InputError(
+            f"To be traced, {backbone.spec} must be whole in float32. That takes "
+            f"{format_size(weights.n_bytes({}, device))}, and {format_size(free_memory(device))} is free. "
+            "Free some, or use `tunnelprobe predict`."
+        )
+    return Placement({}, {})
+
+
 def check_device_map(backbone: Backbone) -> None:
     """Raise InputError unless the backbone is one that a device map can spread."""
     if not backbone.spec.startswith("hf:"):
-        raise InputError(Flag("device_map"), f" is for hf: models, and {backbone.spec} is none. Leave it out.")
+        raise InputError(
+            Flag("device_map"), f" is for hf: models, and {backbone.spec} is none. Leave it out."
+        )
     require("accelerate", str(Flag("device_map")))
 
 
 @contextmanager
-def placed(module: nn.Module, device: torch.device, placement: Placement) -> Iterator[None]:
+def placed(
+    module: nn.Module, device: torch.device, placement: Placement, *, channels_last: bool = False
+) -> Iterator[None]:
     """Borrow a module, with its weights where a placement puts them. `device` takes the inputs."""
     stand_ins = {}
     for name, parameter in module.named_parameters():
@@ -111,8 +127,11 @@ def placed(module: nn.Module, device: torch.device, placement: Placement) -> Ite
             stand_ins[id(parameter)] = nn.Parameter(source_of(parameter).copy_to(used_on, torch.float32))
 
     with ExitStack() as stack:
+        for stand_in in stand_ins.values():
+            if isinstance(stand_in, LazyWeight):
+                stack.callback(stand_in.drop_copy)  # at once, though a cycle of references may hold it
         stack.enter_context(with_parameters(module, stand_ins))
-        stack.enter_context(borrowed(module, device, channels_last=True))
+        stack.enter_context(borrowed(module, device, channels_last=channels_last))
         if placement.block_devices:
             for path, part in module.named_modules():
                 _move_part(part, _entry_for(path, placement.block_devices, None), stack)
@@ -177,8 +196,11 @@ class _Weights:
                 continue
             dtype = source_of(parameter).dtype
             if not as_stored and self._is_linear_weight(name):
-                is_widened_on_host = device.type == "cpu" and precision == "float32"
-                dtype = dtype if is_widened_on_host else getattr(torch, precision)
+                run_dtype = getattr(torch, precision)
+                # A CPU that multiplies in float32 widens each weight anyway, so a copy must be smaller.
+                is_widened = device.type == "cpu" and not (precision == "bfloat16" and has_bfloat16(device))
+                if not is_widened or run_dtype.itemsize < dtype.itemsize:
+                    dtype = run_dtype
             if not isinstance(parameter, LazyWeight) and parameter.device == device:
                 if dtype == parameter.dtype == torch.float32:
                     continue  # it serves as it is
@@ -232,7 +254,7 @@ class _Weights:
 
 
 def _outgrows_checkpoint(parameter: Tensor, dtype: torch.dtype) -> bool:
-    """Return whether a copy in this type is larger than the weight's part of its files, as with an adapter."""
+    """Return whether a copy in this type is larger than the weight in its files, as with an adapter."""
     mapped = source_of(parameter).mapped
     return bool(mapped) and dtype.itemsize > mapped[0].dtype.itemsize
 
@@ -240,24 +262,30 @@ def _outgrows_checkpoint(parameter: Tensor, dtype: torch.dtype) -> bool:
 # Several devices
 
 
-def _spread(weights: _Weights, device: torch.device, precision: str) -> Placement:
+def spread_placement(backbone: Backbone, device: torch.device, precision: str) -> Placement:
     """Have accelerate share the blocks among the GPUs, if `device` is one, and then the host and the disk."""
+    check_device_map(backbone)
     accelerate = require("accelerate", str(Flag("device_map")))
-    module = weights.backbone.module
+    module = backbone.module
+    weights = _Weights(backbone, must_be_plain=False)
     keepings = weights.smallest(device, precision)
     streamed = dict.fromkeys(keepings)
     n_reserved = weights.n_bytes(streamed, device)
     if not weights.fit(streamed, device):
         raise InputError(
-            f"{device} has too little memory to run {weights.backbone.spec} even a weight at a time: that "
+            f"{device} has too little memory to run {backbone.spec} even a weight at a time: that "
             f"takes {format_size(n_reserved)}, and {format_size(free_memory(device))} is free. Free some."
         )
 
     gpus = range(torch.cuda.device_count() if device.type == "cuda" else 0)
     homes: dict[int | str, torch.device] = {index: torch.device("cuda", index) for index in gpus}
     homes["cpu"] = _CPU
-    budgets = {key: max(0, int(_SPREAD_SHARE * free_memory(home)) - n_reserved) for key, home in homes.items()}
-    block_classes = {name for part in module.modules() for name in getattr(part, "_no_split_modules", None) or ()}
+    budgets = {
+        key: max(0, int(_FILLED_SHARE * free_memory(home)) - n_reserved) for key, home in homes.items()
+    }
+    block_classes = {
+        name for part in module.modules() for name in getattr(part, "_no_split_modules", None) or ()
+    }
     settings = {
         "no_split_module_classes": sorted(block_classes),
         "special_dtypes": {name: keeping.dtype for name, keeping in keepings.items() if keeping is not None},
@@ -274,7 +302,7 @@ def _spread(weights: _Weights, device: torch.device, precision: str) -> Placemen
         n_bytes_at[str(home or "disk")] += dtype.itemsize * weights.parameters[name].numel()
     if n_bytes_at:
         shares = ", ".join(f"{format_size(n_bytes)} on {home}" for home, n_bytes in n_bytes_at.items())
-        logger.info("%s has %s.", weights.backbone.spec, shares)
+        logger.info("%s has %s.", backbone.spec, shares)
 
     # A block that lies on the host or the disk runs on `device`.
     block_devices = {path: homes[key] if key in gpus else device for path, key in device_map.items()}
@@ -298,7 +326,7 @@ def _modules_run(module: nn.Module, run: Callable[[], object]) -> list[str]:
 def _too_large_error(
     weights: _Weights, plan: LayerPlan, modules_run: list[str], device: torch.device, precision: str
 ) -> InputError:
-    """Return the error that says what the weights take, what is free, and each way in which they would fit."""
+    """Return the error that says what the weights take, what is free, and each way to make them fit."""
     backbone = weights.backbone
     n_needed = weights.n_bytes(weights.smallest(device, precision), device)
     remedies: list[tuple[object, ...]] = []
@@ -314,6 +342,8 @@ def _too_large_error(
         remedies.append(("give ", Flag("device_map"), " auto"))
     if device.type != "cpu" and weights.choose(_CPU, precision) is not None:
         remedies.append(("use ", Flag("device"), " cpu"))
+    if not weights.can_be_lazy and _Weights(backbone, must_be_plain=False).choose(device, precision):
+        remedies.append(("leave out ", Flag("compile")))
     last_layer = _last_layer_that_fits(weights, plan, modules_run, device, precision)
     if last_layer is not None:
         remedies.append(("extract no ", Flag("layers"), f" after {last_layer}"))
@@ -341,7 +371,7 @@ def _last_layer_that_fits(
     def is_too_deep(index: int) -> bool:
         """Return whether the weights up to a layer take too much."""
         weights.needed = set(modules_run[: ends.get(plan.layers[index].module)])
-        return not weights.fit(keepings, device, _SPREAD_SHARE)
+        return not weights.fit(keepings, device, _FILLED_SHARE)
 
     n_fitting = bisect_left(range(len(plan.layers)), True, key=is_too_deep)
     return plan.layers[n_fitting - 1].name if n_fitting else None

@@ -126,7 +126,8 @@ class LayerTaps:
                     f"The layer {layer.name} ran in the trial pass but not for this batch. "
                     "Choose layers that run for every input."
                 )
-        return {layer.name: self._features[layer.name] for layer in self._layers}
+        device = inputs.arguments[0].device  # under a device map, a layer may lie on another
+        return {layer.name: self._features[layer.name].to(device) for layer in self._layers}
 
     def _in_memory_format(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous(memory_format=memory_format_for(tensor, self._channels_last))
@@ -197,13 +198,13 @@ class LayerTaps:
         n_positions = tensor.shape[layer.layout.index("T")]
         n_input_positions = self._mask.shape[1]
         if n_positions == n_input_positions:
-            return self._mask
+            return self._mask.to(tensor.device)
         if n_input_positions % n_positions:
             raise InputError(
                 f"The layer {layer.name} has {n_positions} positions for an input of {n_input_positions}, "
                 "so it is not clear which are padding. Choose other ", Flag("layers"), ".",
             )  # fmt: skip
-        return self._mask[:, :: n_input_positions // n_positions]
+        return self._mask[:, :: n_input_positions // n_positions].to(tensor.device)
 
 
 def memory_format_for(tensor: Tensor, channels_last: bool) -> torch.memory_format:

@@ -33,7 +33,7 @@ from tunnelprobe.backbones.tracing.axes import (
     follow_channel_axis,
     layout_of,
 )
-from tunnelprobe.backbones.transformers_models import is_transformers
+from tunnelprobe.backbones.transformers_models import is_transformers, why_no_image_serves
 from tunnelprobe.data.encoders.encoder import Inputs
 from tunnelprobe.errors import InputError, warn
 
@@ -173,6 +173,8 @@ def trace_backbone(backbone: Backbone) -> Trace:
                 output = backbone(inputs, **_hidden_state_options(backbone))
         except Exception as error:
             refusal = backbone.encoder.failure_advice(f"{type(error).__name__}: {error}")
+            if not backbone.encoder.varies_in_length:
+                refusal = why_no_image_serves(backbone.module) or refusal
             raise InputError(f"{backbone.spec} ", *refusal) from error
     if not torch.equal(torch.get_rng_state(), random_state):
         _warn_of_random_features(backbone, inputs, device)

@@ -196,8 +196,14 @@ def _check_generator(generator, to_device):
         )
 
 
+def _overrides_functions(tensor_class):
+    return tensor_class not in (Tensor, torch.nn.Parameter) and "__torch_function__" in vars(tensor_class)
+
+
 class _Placement(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if any(map(_overrides_functions, types)) and torch._C._is_torch_function_enabled():
+            return NotImplemented  # a real device lies below a subclass, and sees the calls that it makes
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if name == "__get__":
             asked = getattr(function.__self__, "__name__", None)

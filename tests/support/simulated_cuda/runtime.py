@@ -46,6 +46,10 @@ def _grouped(*arguments):
     }
 
 
+def _asking_of_cpu(question):
+    return lambda device_type="cuda": question("cpu" if device_type == "cuda" else device_type)
+
+
 def install():
     generator = _Generator("cuda")
     replacements = {
@@ -90,3 +94,5 @@ def install():
         start_autocast(self, device_type, dtype, *args, **kwargs)
 
     torch.autocast.__init__ = autocast
+    for name in ("is_autocast_enabled", "get_autocast_dtype"):
+        setattr(torch, name, _asking_of_cpu(getattr(torch, name)))
