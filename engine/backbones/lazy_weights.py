@@ -217,7 +217,7 @@ class LazyWeight(Tensor):
             if name in ("to", "float", "cpu", "cuda") and _changes_nothing(func, args, kwargs):
                 return weight
         if name in _METADATA and attribute not in _PROPERTIES_WITH_VALUES:
-            return super().__torch_function__(func, (cls,), args, kwargs)
+            return super().__torch_function__(func, (cls,), args, kwargs)  # type: ignore[no-untyped-call]
         return _call_on_values(func, args, kwargs)
 
 

@@ -42,7 +42,8 @@ def why_no_image_serves(module: nn.Module) -> tuple[object, ...]:
         if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
             return (
                 f"needs {parameter.name} beside each image, and tunnelprobe gives only pixels. Write a "
-                "module that takes a batch of images and calls it, and give ", Flag("model"), " FILE.py:factory.",
+                "module that takes a batch of images and calls it, and give ",
+                Flag("model"), " FILE.py:factory.",
             )  # fmt: skip
     return ()
 

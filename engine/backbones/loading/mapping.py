@@ -56,7 +56,7 @@ def map_checkpoint(repository: str, config: Any) -> StateDict | None:
         return None
 
     ranges = _mapped_ranges(files)
-    state = {}
+    state: StateDict = {}
     for key, tensor in tensors.items():
         if can_be_lazy(tensor):
             is_mapped = tensor.is_contiguous() and any(tensor.data_ptr() in span for span in ranges)
