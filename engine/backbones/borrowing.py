@@ -19,12 +19,14 @@ from torch import Tensor, nn
 
 from tunnelprobe.backbones.lazy_weights import LazyWeight, can_be_lazy, is_large, source_of
 from tunnelprobe.backbones.scratch import free_scratch
-from tunnelprobe.backbones.transformers_models import is_transformers
+from tunnelprobe.backbones.transformers_models import is_transformers, self_rescaling_parts
 
 # The attributes in which torch keeps a module's forward hooks. It has no public way to list them.
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 # The attribute that `Module.compile()` sets. While it is set, new hooks are ignored.
 _COMPILED_CALL = "_compiled_call_impl"
+# The weights that RWKV writes to, of which it therefore gets copies.
+_RESCALED_WEIGHTS = ("attention.output.weight", "feed_forward.value.weight")
 
 
 @contextmanager
@@ -51,6 +53,8 @@ def borrowed(module: nn.Module, device: torch.device, *, channels_last: bool = F
         for tensor, data in originals:
             # Buffers are always copied, because a pass may write to them, as LongRoPE does.
             tensor.data = _moved(data, device, copy=id(tensor) in buffer_ids, channels_last=channels_last)
+        for part in self_rescaling_parts(module):
+            part._rescale_layers()  # once, since a pass's record of having done so is undone after it
         yield
     finally:
         free_scratch()
@@ -169,6 +173,10 @@ def _stand_ins(module: nn.Module, device: torch.device) -> dict[int, nn.Paramete
                 stand_ins[id(parameter)] = nn.Parameter(weight)
             elif parameter.requires_grad and (not is_float32 or parameter.device != device):
                 stand_ins[id(parameter)] = nn.Parameter(parameter.data)
+    for part in self_rescaling_parts(module):
+        for name, parameter in part.named_parameters():
+            if name.endswith(_RESCALED_WEIGHTS):
+                stand_ins[id(parameter)] = nn.Parameter(parameter.detach().clone())
     return stand_ins
 
 

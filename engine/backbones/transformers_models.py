@@ -31,6 +31,11 @@ def has_sparse_blocks(module: nn.Module) -> bool:
     return any(getattr(part, "attention_type", None) == "block_sparse" for part in module.modules())
 
 
+def self_rescaling_parts(module: nn.Module) -> list[Any]:
+    """Return the RWKV models within a module. Each divides some of its own weights in its first pass."""
+    return [part for part in module.modules() if getattr(part, "layers_are_rescaled", None) is False]
+
+
 def why_no_image_serves(module: nn.Module) -> tuple[object, ...]:
     """Return the end of the message for a model that fails on an image of any size, or else nothing."""
     if not is_transformers(module):

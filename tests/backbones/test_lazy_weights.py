@@ -27,6 +27,7 @@ FAMILIES = {
     "gemma": {"head_dim": 8, "num_key_value_heads": 1},  # it makes a buffer in the default type
     "mixtral": {"num_key_value_heads": 1, "num_local_experts": 3},  # its experts are stacked on loading
     "mamba": {"state_size": 4},  # it reads the weights of its children
+    "rwkv": {"num_hidden_layers": 3, "rescale_every": 1},  # it divides some of its weights in its first pass
 }
 
 
@@ -151,6 +152,15 @@ def test_a_large_live_model_in_half_precision_is_left_as_it_was(tmp_path, all_la
         assert weight is original
         assert weight.data_ptr() == address
         assert torch.equal(weight, values)
+
+
+def test_a_live_model_that_rescales_itself_keeps_its_weights(tmp_path):
+    model, own = text_model("rwkv", **FAMILIES["rwkv"])
+    before = copy.deepcopy(model)
+    found = extracted_features(model, DATA, tmp_path / "c.zarr", tokenizer=own)
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    expected = text_states(before, own, DATA["d"]["train"][0][0]).mean(1)
+    np.testing.assert_allclose(found[0, -1], expected[-1], atol=2e-5)
 
 
 def test_values_that_are_still_in_use_are_not_overwritten_by_the_next_weights():
