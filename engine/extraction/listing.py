@@ -24,7 +24,7 @@ def list_layers(options: ListingOptions) -> pl.DataFrame:
     `is_last` marks the last block that has the part.
     """
     needs_no_weights = options.weights is None and is_built_by_name(options.model)
-    backbone, plan = load_planned(replace(options, random_init=needs_no_weights))
+    backbone, plan = load_planned(replace(options, random_init=needs_no_weights), shapes_only=True)
     rows = []
     for index, layer in enumerate(plan.layers, start=1):
         place = layer.place

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
+from tunnelprobe.backbones.options import DeviceMapOptions
 from tunnelprobe.cache.options import CACHE
 from tunnelprobe.data.options import INPUT_COLUMN
 from tunnelprobe.files import PathLike
@@ -110,7 +111,7 @@ class NewInputOptions(Options):
 
 
 @dataclass(frozen=True)
-class PredictOptions(NewInputOptions, ServingOptions):
+class PredictOptions(NewInputOptions, DeviceMapOptions, ServingOptions):
     """The arguments of `predict`."""
 
     heading = "Options"
