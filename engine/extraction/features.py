@@ -167,8 +167,11 @@ class Forward:
         run_backbone = self._passes.in_precision(precision or self._precision)
         # Inputs that vary in length are not tensors yet. They stay on the host until they are padded.
         placed = [to_device(part, self.device) if isinstance(part, Tensor) else part for part in parts]
-        pooled = run_backbone(encoder.collate(placed))
-        return torch.cat([pooled[layer] for layer in self.widths], dim=1)
+        features = []
+        for portion in encoder.portions(placed):
+            pooled = run_backbone(encoder.collate(portion))
+            features.append(torch.cat([pooled[layer] for layer in self.widths], dim=1))
+        return features[0] if len(features) == 1 else torch.cat(features)
 
     def _run(self, encoder: Encoder, batches: Iterable[_InputBatch]) -> Iterator[FeatureBatch]:
         """Yield the features of each batch. One that overflows float16 is run again in float32."""

@@ -37,6 +37,7 @@ CHUNK_ROWS = 512
 _MIN_SHARD_ROWS = 64
 _MAX_SHARD_ROWS = 4096
 _SHARDS_IN_A_SMALL_SPLIT = 4
+_SHARDS_IN_A_WINDOW = 8  # at most, since shorter shards would leave few rows of each length
 _SHARDS_IN_A_LARGE_SPLIT = 128
 _MAX_BLOCK_BYTES = 1 << 28  # of one shard's features in float32
 _FLOAT32_BYTES = 4
@@ -51,8 +52,9 @@ def choose_grid(n_rows: int, total_width: int, window: int | None = None) -> Gri
     give the pass more rows of like length to group. `window` is the number of rows that it would like.
     """
     usual_rows = max(CHUNK_ROWS, window or 0)
+    fewest_rows = max(_MIN_SHARD_ROWS, (window or 0) // _SHARDS_IN_A_WINDOW)
     # A small split gets shorter shards than usual, and a large one longer.
-    shard_rows = min(usual_rows, max(_MIN_SHARD_ROWS, n_rows // _SHARDS_IN_A_SMALL_SPLIT))
+    shard_rows = min(usual_rows, max(fewest_rows, n_rows // _SHARDS_IN_A_SMALL_SPLIT))
     shard_rows = max(shard_rows, n_rows // _SHARDS_IN_A_LARGE_SPLIT)
     rows_that_fit = _MAX_BLOCK_BYTES // (_FLOAT32_BYTES * total_width)
     shard_rows = max(1, min(shard_rows, _MAX_SHARD_ROWS, rows_that_fit))

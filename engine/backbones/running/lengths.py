@@ -129,7 +129,29 @@ class LengthBatcher:
         batches = []
         for rows in groups:
             batches += self._split_group(rows, extents[rows[0]].positions)
-        return sorted(batches, key=lambda rows: -_count_positions([extents[row] for row in rows]))
+        batches.sort(key=lambda rows: -_count_positions([extents[row] for row in rows]))
+        return batches if self._in_pairs is None else self._with_even_lanes(batches, extents)
+
+    def _with_even_lanes(self, batches: list[list[int]], extents: Sequence[Extent]) -> list[list[int]]:
+        """Return the batches with one cut in two, if a lane would otherwise stand idle while that one ends.
+
+        Each batch goes to the lane that is free first.
+        """
+        pass_cost = _PASS_COST[self._device.type]
+        loads = [0, 0]
+        last_of_lane = [0, 0]
+        for index, rows in enumerate(batches):
+            n_positions = _count_positions([extents[row] for row in rows])
+            if n_positions <= self._budget:  # any other runs alone
+                lane = loads.index(min(loads))
+                loads[lane] += n_positions + pass_cost
+                last_of_lane[lane] = index
+        last = last_of_lane[loads.index(max(loads))]
+        rows = batches[last]
+        n_moved = (max(loads) - min(loads) - pass_cost) // 2 // extents[rows[0]].positions
+        if n_moved < 1 or not min(loads):  # a lone batch gets every thread
+            return batches
+        return [*batches[:last], rows[:-n_moved], *batches[last + 1 :], rows[-n_moved:]]
 
     def _merge_groups(self, groups: list[list[int]], extents: Sequence[Extent]) -> list[list[int]]:
         """Merge each group into the longer one before it, while the padding costs less than another pass."""
@@ -165,6 +187,8 @@ class LengthBatcher:
     @cached_property
     def _takes_batches(self) -> bool:
         """Whether rows of one length have the same features in a batch as they have alone."""
+        if self._takes_padding:
+            return True
         example = self._encoder.example(2)
         assert example.extents is not None
         shorter = example.extents[1]  # the first row is cut to the second one's length

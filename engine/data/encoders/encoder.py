@@ -7,7 +7,7 @@ Images all have one size. Texts and clips are sequences: they differ in length, 
 A new kind of input is one more `Modality` and one more `Encoder`.
 """
 
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
@@ -152,6 +152,9 @@ class Encoder(Protocol):
         self, split: SourceSplit, rows: Sequence[int], *, loader: str, device: torch.device, batch_size: int
     ) -> Generator[DecodedBatch, None, None]:
         """Yield the rows in order, `batch_size` at a time, less the unreadable ones."""
+
+    def portions(self, parts: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """Yield the rows of some parts in order, for as few calls of `collate` as memory allows."""
 
     def collate(self, parts: Sequence[Any]) -> Inputs:
         """Return the inputs of one pass. Each part is some rows of a decoded batch's `values`."""

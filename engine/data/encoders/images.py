@@ -4,7 +4,7 @@ It is made of a `Decoding`, which turns a file into pixels, and a `Preprocessing
 normalises them. data/images/ does that work.
 """
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from statistics import fmean
 from typing import Any, ClassVar
@@ -194,6 +194,10 @@ class ImageEncoder:
             device=device,
             batch_size=batch_size,
         )
+
+    def portions(self, parts: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """Yield all the parts at once, since images are not padded."""
+        yield parts
 
     def collate(self, parts: Sequence[Tensor]) -> Inputs:
         """Return the decoded images as one normalised batch of float32."""

@@ -7,6 +7,7 @@ them, so that the caller can first sort them by length.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from tunnelprobe.data.modalities import Modality
 from tunnelprobe.options.protocols import Conventions
 
 PICTURE_SIDE = 128  # in pixels, of the picture that `--dry-run` draws of a text or a clip
+_MOST_PADDED_POSITIONS = 1 << 22  # in one call of `collate`
 _BATCH_SIZE = 32
 
 
@@ -166,6 +168,19 @@ class SequenceEncoder(ABC):
             modality=self.modality,
             cut=frozenset(row for row, encoded in readable.items() if encoded.cut),
         )
+
+    def portions(self, parts: Sequence[EncodedRows]) -> Iterator[Sequence[EncodedRows]]:
+        """Yield the rows in runs, so that one long row does not have thousands of others padded to it."""
+        run: list[EncodedRow] = []
+        longest = 0
+        for row in chain.from_iterable(parts):
+            longest = max(longest, row.extent.positions)
+            if run and (len(run) + 1) * longest > _MOST_PADDED_POSITIONS:
+                yield [EncodedRows(run)]
+                run = []
+                longest = row.extent.positions
+            run.append(row)
+        yield [EncodedRows(run)]
 
     def collate(self, parts: Sequence[EncodedRows]) -> Inputs:
         """Return the inputs of one pass, with each row padded to the longest."""

@@ -50,7 +50,6 @@ _AWKWARD_TEXT = " Two  Cafés\tcost 1,234.50 €\n東京 ﬁn 🙂"  # on which 
 
 # A window is the rows that are sorted by length at once.
 _WINDOW_CHARACTERS = 1 << 18  # also about the most that the tokenizer is given at once
-_WINDOW_PADDED_TOKENS = 1 << 22  # the most, if every row has `max_length` tokens
 _MIN_WINDOW_ROWS = 16
 _MAX_WINDOW_ROWS = 4096
 _N_MEASURED_TEXTS = 8  # from which a split's usual length is judged
@@ -140,11 +139,7 @@ class TextEncoder(SequenceEncoder):
                 n_bytes = len(self.content(split.read(row)))
                 lengths.append(min(n_bytes, _BYTES_PER_TOKEN * self.max_length))
         mean_length = sum(lengths) // max(1, len(lengths))
-        n_rows = min(
-            _WINDOW_CHARACTERS // (1 + mean_length),
-            _WINDOW_PADDED_TOKENS // self.max_length,
-            _MAX_WINDOW_ROWS,
-        )
+        n_rows = min(_WINDOW_CHARACTERS // (1 + mean_length), _MAX_WINDOW_ROWS)
         n_rows = max(_MIN_WINDOW_ROWS, n_rows)
         return 1 << (n_rows.bit_length() - 1)
 

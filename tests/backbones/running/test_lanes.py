@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from sequence_models import saved, sentences, stored, text_model, text_states
+from sequence_models import WORDS, extracted_features, saved, sentences, stored, text_model, text_states
 from transformers.models.bert.modeling_bert import BertEmbeddings
 
 import tunnelprobe
 from tunnelprobe.backbones.loading.load import load_backbone
 from tunnelprobe.backbones.running import lengths
 from tunnelprobe.backbones.running.lanes import side_by_side, twin_of
+from tunnelprobe.data.encoders import sequences
 
 TRAIN = sentences(40)
 
@@ -105,3 +106,45 @@ def test_a_failure_waits_for_the_other_pass_and_leaves_the_threads_as_they_were(
         assert ended
     with ThreadPoolExecutor(1) as later:
         assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 2
+
+
+def test_an_odd_batch_is_shared_between_the_lanes(spec, monkeypatch):
+    monkeypatch.setitem(lengths._BUDGET, "cpu", 200)
+    monkeypatch.setitem(lengths._PASS_COST, "cpu", 0)
+    backbone = load_backbone(spec)
+    sizes = []
+
+    def first_ids(inputs):
+        return {"ids": inputs.arguments[0][:, 1:2].float()}
+
+    def in_pairs(batches):
+        sizes.extend(map(len, batches))
+        return list(map(first_ids, batches))
+
+    rows = backbone.encoder.encode(f"{WORDS[row % 20]} a a a a a a a" for row in range(30))  # ten tokens each
+    inputs = backbone.encoder.collate([rows])
+    batcher = lengths.LengthBatcher(first_ids, first_ids, backbone, torch.device("cpu"), None, in_pairs)
+    assert torch.equal(batcher(inputs)["ids"], first_ids(inputs)["ids"])
+    assert sizes == [10, 10, 5, 5]
+
+
+def test_a_model_with_a_long_context_sorts_many_short_texts_at_once(tmp_path, monkeypatch):
+    """A long text among them is padded to by few of the others, and every row keeps its features."""
+    model, own = text_model("llama", max_position_embeddings=131_072)
+    texts = [*sentences(150), (" ".join(WORDS * 20), "a"), *sentences(149, seed=1)]
+    shapes = []
+    collate = sequences.SequenceEncoder.collate
+
+    def noting(self, parts):
+        inputs = collate(self, parts)
+        shapes.append(inputs.arguments[0].shape)
+        return inputs
+
+    monkeypatch.setattr(sequences.SequenceEncoder, "collate", noting)
+    monkeypatch.setattr(sequences, "_MOST_PADDED_POSITIONS", 4000)
+    data = {"d": {"train": texts, "test": sentences(8, seed=2)}}
+    found = extracted_features(model, data, tmp_path / "c.zarr", tokenizer=own)
+    assert max(n_rows for n_rows, _ in shapes) >= 150
+    assert max(shape.numel() for shape in shapes) <= 4000
+    for row in (0, 149, 150, 151, 299):
+        np.testing.assert_allclose(found[row], text_states(model, own, texts[row][0]).mean(1), atol=2e-5)
