@@ -252,7 +252,7 @@ class SequenceOptions(Options):
         str | None,
         Option(
             choice(*MODALITIES),
-            "The kind of input, for a model such as CLIP that reads several. Default: the model's own.",
+            "The kind of input, for a model such as CLIP that reads several. Default: that of the data.",
         ),
     ] = None
     max_length: Annotated[
