@@ -31,6 +31,8 @@ def print_transfer(cells: pl.DataFrame) -> None:
     shown = pl.concat(matrices[:_MOST_MATRICES])
     sentences = [*below_chance_sentences(shown, _BELOW_CHANCE), *how_chosen_sentences(shown)]
     print_text(*sentences, "The diagonal has each dataset's own held-out score.")
+    if cells.select((pl.col("score_name").n_unique().over("target", "task") > 1).any()).item():
+        print_text("Probes of unlike scores are in matrices of their own. --score measures them all by one.")
     if len(matrices) > _MOST_MATRICES:
         print_text(f"These are {_MOST_MATRICES} of {len(matrices):,} matrices; --out gets them all.")
     other_dataset = pl.when(pl.col("tested_on") != pl.col("trained_on")).then("tested_on")

@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 
 from tunnelprobe.analysis.options import MAX_ROWS, RANK_THRESHOLD, CompressionOptions
 from tunnelprobe.analysis.similarity import default_datasets
-from tunnelprobe.cache.reading import Cache, CachedSplit, StoredFeatures, open_caches
+from tunnelprobe.cache.reading import Cache, CachedSplit, StoredFeatures, layers_matching, open_caches
 from tunnelprobe.errors import InputError, warn
 from tunnelprobe.options.declaring import takes
-from tunnelprobe.options.parsing import Names, as_names, match_names
+from tunnelprobe.options.parsing import Names, as_names
 from tunnelprobe.progress import Progress, Tally
 from tunnelprobe.tables.parts import IS_HEAD, part_order, place_table, rows_of_part
 from tunnelprobe.tables.writer import check_output, write_table
@@ -101,7 +101,7 @@ def measure_caches(
     for cache in caches:
         for dataset in as_names(datasets) or default_datasets(cache):
             cached_split = cache.dataset(dataset).split(split)
-            names = match_names(layers, cache.layers, "layer", cache.path)
+            names = layers_matching(layers, [cache], cache.path)
             places = place_table(cache.backbone, cache.layers, cache.places)
             chosen_layers = rows_of_part(places.filter(pl.col("layer").is_in(names)), part)
             jobs.append(_SplitToMeasure(cache, dataset, cached_split, chosen_layers))

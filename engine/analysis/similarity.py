@@ -24,7 +24,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tunnelprobe.cache.reading import Cache, StoredFeatures
+from tunnelprobe.cache.reading import Cache, StoredFeatures, layers_matching
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.options.parsing import Names, as_names, match_names
 from tunnelprobe.progress import Progress, Tally
@@ -168,10 +168,7 @@ def _choose_layers(caches: Sequence[Cache], patterns: Names | None, part: str | 
 
     A pattern need match in only one cache, since their names differ.
     """
-    all_names: list[str] = []
-    for cache in caches:
-        all_names += cache.layers
-    wanted = match_names(patterns, all_names, "layer", " or ".join(str(cache.path) for cache in caches))
+    wanted = layers_matching(patterns, caches, " or ".join(str(cache.path) for cache in caches))
 
     layers_by_cache = []
     position = 0

@@ -65,7 +65,8 @@ def run_transfer(options: TransferOptions) -> pl.DataFrame:
         )
     probes = rows_of_part(results.probes, options.part)
     if options.layer is not None:
-        probes = _probes_of_layer(probes, results.heads, str(options.layer))
+        heads = results.heads if probes.select(IS_HEAD.any()).item() else results.heads.clear()
+        probes = _probes_of_layer(probes, heads, str(options.layer))
     cells = _cells(_measure_without_test(replace(results, probes=probes), options.progress))
     if cells.is_empty():
         raise InputError("none of those probes was tested on another dataset. Choose another layer or part.")
@@ -95,7 +96,7 @@ def _probes_of_layer(probes: pl.DataFrame, heads: pl.DataFrame, layer: str) -> p
     for cells in (probes["layer"], probes["layer_index"].cast(pl.String)):
         if layer in cells:
             return probes.filter(cells == layer)
-    hint = suggest(layer, probes["layer"].unique(maintain_order=True))
+    hint = suggest(layer, pl.concat([probes["layer"], heads["layer"]]).unique(maintain_order=True))
     raise InputError(Flag("layer"), f" {layer} is not a layer of the probes. {hint}")
 
 

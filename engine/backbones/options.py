@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # The arguments by which timm and torchvision choose weights. We choose those ourselves.
 _WEIGHT_ARGUMENTS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "weights", "checkpoint_path"}
 # The options that only make sense for one modality, and so imply it.
-_IMPLIED_MODALITIES = {"tokenizer": "text", "feature_extractor": "sound"}
+_IMPLIED_MODALITIES = {"tokenizer": "text", "feature_extractor": "sound", "chat_template": "text"}
 
 _POOLINGS = "auto|grid:N|mean|max|cls|last|patch-mean|both"
 _POOLING_PATTERN = _POOLINGS.replace("N", r"[1-9]\d{0,3}")
@@ -118,9 +118,9 @@ class ModelOptions(SequenceOptions, InputOptions):
             )
 
     def _infer_modality(self) -> None:
-        """Set `modality` if a tokenizer or a feature extractor is given. Raise InputError on a conflict."""
+        """Set `modality` if an option that implies one is given. Raise InputError on a conflict."""
         for name, implied in _IMPLIED_MODALITIES.items():
-            if getattr(self, name) is None:
+            if getattr(self, name) in (None, False):
                 continue
             if self.modality not in (None, implied):
                 raise InputError(

@@ -44,7 +44,8 @@ from tunnelprobe.data.encoders.descriptions import describe_cut
 from tunnelprobe.data.modalities import stored_modality
 from tunnelprobe.errors import CacheError, Flag, InputError, suggest
 from tunnelprobe.files import PathLike, fingerprint, local_path, printable
-from tunnelprobe.places import Place
+from tunnelprobe.options.parsing import Names
+from tunnelprobe.places import Place, match_layers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -375,6 +376,15 @@ def _check_namesakes(first: Cache, second: Cache, *, disjoint: bool) -> None:
     shared = sorted(set(first.datasets) & set(second.datasets))
     if disjoint and shared:
         raise InputError(f'{both} both hold "{shared[0]}". Give only one of them.')
+
+
+def layers_matching(patterns: Names | None, caches: Iterable[Cache], where: object) -> list[str]:
+    """Return the layers of any of the caches that some names, globs or words for parts select."""
+    places: dict[str, Place | None] = {}
+    for cache in caches:
+        for name in cache.layers:
+            places[name] = cache.places.get(name) or places.get(name)
+    return match_layers(patterns, places, where)
 
 
 def stored_caveats(cache: Cache, dataset: CachedDataset) -> list[str]:

@@ -4,15 +4,15 @@ That is the backbone with the layers to tap, the cache's header, and the encoder
 dataset. `extract` and a monitor both start here.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tunnelprobe.backbones.backbone import Backbone
-from tunnelprobe.backbones.loading.load import load_backbone
+from tunnelprobe.backbones.backbone import Backbone, Model
+from tunnelprobe.backbones.loading.load import known_modalities, load_backbone
 from tunnelprobe.backbones.options import LayerOptions, ModelOptions
 from tunnelprobe.backbones.running.forward import check_first_token
 from tunnelprobe.backbones.tracing.layers import plan_layers
@@ -23,7 +23,8 @@ from tunnelprobe.data.dataset import Selection, SourceDataset, SourceSplit, with
 from tunnelprobe.data.encoders.batches import DecodedBatch
 from tunnelprobe.data.encoders.encoder import Encoder
 from tunnelprobe.data.encoders.pairs import for_rows_of
-from tunnelprobe.errors import noted_warnings
+from tunnelprobe.data.modalities import Modality
+from tunnelprobe.errors import InputError, noted_warnings
 from tunnelprobe.extraction.options import BackboneOptions, ExtractOptions
 from tunnelprobe.extraction.provenance import backbone_id_of, backbone_provenance, dataset_provenance
 from tunnelprobe.options.parsing import as_names
@@ -42,6 +43,35 @@ def load_planned(options: BackboneOptions, *, shapes_only: bool = False) -> tupl
         plan = plan_layers(backbone, **options.values(LayerOptions))
     check_first_token(backbone, plan)
     return replace(backbone, caveats=tuple(caveats)), plan
+
+
+def follow_data(
+    model: Model, open_sources: Callable[..., dict[str, SourceDataset]]
+) -> tuple[Modality | None, dict[str, SourceDataset] | None]:
+    """If a model reads several modalities, return the first that the sources hold, and the sources opened.
+
+    The modality is None where it is the model's own. Raise InputError, with each one's cause, if none serves.
+    """
+    modalities = known_modalities(model)
+    if len(modalities) < 2:
+        return None, None
+    errors = {}
+    for modality in modalities:
+        try:
+            sources = open_sources(modality=modality)
+            for source in sources.values():
+                if source.kind == "dataset":  # one in memory is listed whatever its inputs are
+                    source.splits["train"].read(0)
+        except InputError as error:
+            errors[modality] = error
+        else:
+            return (None if modality == modalities[0] else modality), sources
+    if len(set(map(str, errors.values()))) == 1:
+        raise errors[modalities[0]]
+    parts: list[object] = ["The model has several towers, and none can read the data."]
+    for modality, cause in errors.items():
+        parts += [f" As {modality.nouns}: ", *cause.parts]
+    raise InputError(*parts)
 
 
 def layer_widths(plan: LayerPlan) -> dict[str, int]:

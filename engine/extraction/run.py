@@ -12,7 +12,7 @@ A run takes these steps:
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,7 +21,7 @@ import polars as pl
 
 from tunnelprobe.backbones.backbone import Backbone
 from tunnelprobe.backbones.fingerprints import Signature, signature_of
-from tunnelprobe.backbones.loading.load import known_modalities, reads_only_images
+from tunnelprobe.backbones.loading.load import reads_only_images
 from tunnelprobe.backbones.running.forward import place_on_one_device, trial_features, warn_of_repeats
 from tunnelprobe.backbones.running.placement import check_device_map
 from tunnelprobe.backbones.tracing.plan import LayerPlan
@@ -45,6 +45,7 @@ from tunnelprobe.extraction.pipeline import open_pipeline
 from tunnelprobe.extraction.planning import (
     PlannedDataset,
     cache_header,
+    follow_data,
     layer_widths,
     load_planned,
     plan_datasets,
@@ -163,7 +164,8 @@ def _prepare(options: ExtractOptions) -> _Extraction:
     if reads_only_images(options.model) and options.modality is None:
         sources = open_sources()
     elif options.modality is None:
-        options, sources = _follow_data(options, open_sources)
+        chosen, sources = follow_data(options.model, open_sources)
+        options = options if chosen is None else replace(options, modality=chosen.name)
     backbone, plan = load_planned(options)
     if options.device_map is not None:
         check_device_map(backbone)
@@ -181,23 +183,6 @@ def _prepare(options: ExtractOptions) -> _Extraction:
     signature = signature_of(backbone, trial)
     corrected = corrects_revision_0(options, backbone, sources)
     return _Extraction(options, backbone, plan, sources, signature, corrected)
-
-
-def _follow_data(
-    options: ExtractOptions, open_sources: Callable[..., dict[str, SourceDataset]]
-) -> tuple[ExtractOptions, dict[str, SourceDataset] | None]:
-    """If a model reads several modalities, choose the first that the sources hold, and return them opened."""
-    modalities = known_modalities(options.model)
-    if len(modalities) > 1:
-        for modality in modalities:
-            with suppress(InputError):  # if none serves, the error is later raised for the model's own
-                sources = open_sources(modality=modality)
-                for source in sources.values():
-                    if source.kind == "dataset":  # one in memory is listed whatever its inputs are
-                        source.splits["train"].read(0)
-                is_default = modality == modalities[0]
-                return (options if is_default else replace(options, modality=modality.name)), sources
-    return options, None
 
 
 def _uses_workers(options: ExtractOptions) -> bool:

@@ -213,13 +213,19 @@ def _describe_call(model: nn.Module, data: Mapping[str, Any], out: Path, keyword
 
 def _step_metrics(rows: pl.DataFrame) -> pl.DataFrame:
     """Return a step's metrics: a row for each curve of an OOD set, or those of the ID set if it is alone."""
-    if rows["score"].count():
-        measures = measure(read_results(rows), bootstrap=True)
-        table = with_variables(measures.curves.drop(RUN_FOLDS), measures.results)
-    else:
-        table = _null_metrics(rows)
+    table = _measured(rows) if rows["score"].count() else _null_metrics(rows)
     table = table.filter(~pl.col("is_id") | pl.col("is_id").all())
     return table.select("backbone", "step", *METRIC_COLUMNS[1:], pl.exclude(*METRIC_COLUMNS, "step", "is_id"))
+
+
+def _measured(rows: pl.DataFrame) -> pl.DataFrame:
+    """Return a row for each curve of a step. Probes that make no curve must not end the training."""
+    try:
+        measures = measure(read_results(rows), bootstrap=True)
+    except InputError as error:  # as for heads that have no validation to choose among them
+        warn(f"Step {rows['step'][0]} has no metrics, since {error}")
+        return _null_metrics(rows.with_columns(failure=pl.lit(str(error))))
+    return with_variables(measures.curves.drop(RUN_FOLDS), measures.results)
 
 
 def _null_metrics(rows: pl.DataFrame) -> pl.DataFrame:

@@ -225,7 +225,11 @@ class FitOptions(ClusterOptions, ProbeOptions):
     _: KW_ONLY
     layers: Annotated[
         Names | None,
-        Option(NAMES, "Probe only these layers. A+B puts two layers' features side by side. Default: all."),
+        Option(
+            NAMES,
+            "Probe only these layers, or a part such as residual or heads. "
+            "A+B puts two layers' features side by side. Default: all.",
+        ),
     ] = None
     datasets: Annotated[
         Names | None,

@@ -12,12 +12,12 @@ from statistics import fmean
 
 import numpy as np
 
-from tunnelprobe.cache.reading import Cache, CachedSplit
+from tunnelprobe.cache.reading import Cache, CachedSplit, layers_matching
 from tunnelprobe.data.groups import Grouping
 from tunnelprobe.depth_order import layer_order
 from tunnelprobe.errors import Flag, InputError, warn
 from tunnelprobe.files import fingerprint
-from tunnelprobe.options.parsing import as_names, match_names
+from tunnelprobe.options.parsing import as_names
 from tunnelprobe.probes.design.designs import Design, MemberTest, TransferTest, open_designs
 from tunnelprobe.probes.design.evaluations import Evaluation, plan_evaluations
 from tunnelprobe.probes.design.problems import TrainingSettings
@@ -113,10 +113,10 @@ class _LayerChoice:
         patterns = as_names(options.layers)
         sums = [pattern for pattern in patterns if "+" in pattern and pattern not in known]
         singles = [pattern for pattern in patterns if pattern not in sums]
-        self._singles = match_names(None if options.layers is None else singles, known, "layer", where)
+        self._singles = layers_matching(None if options.layers is None else singles, caches, where)
         self._sums = []  # for each pattern such as A+B, the layers that each of its terms matches
         for pattern in sums:
-            self._sums.append([match_names([term], known, "layer", where) for term in pattern.split("+")])
+            self._sums.append([layers_matching([term], caches, where) for term in pattern.split("+")])
 
     def layers_of(self, cache: Cache) -> list[LayerNames]:
         """Return the chosen layers that a cache has. It has A+B only if it has something of every term."""

@@ -1,6 +1,6 @@
 """The `[[fit]]` tables of a study file, checked by the rules of `fit` itself."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tunnelprobe.errors import InputError
 from tunnelprobe.files import fingerprint
 from tunnelprobe.options.declaring import given_identity
-from tunnelprobe.options.parsing import match_names
+from tunnelprobe.places import Place, match_layers
 from tunnelprobe.probes.design.unions import match_datasets, match_test_sets
 from tunnelprobe.probes.options import FitOptions
 from tunnelprobe.probes.solvers.options import describe
@@ -106,7 +106,7 @@ def may_regress(options: Table) -> bool:
     return "solver" not in options and not options.keys().isdisjoint({"target", "targets", "task"})
 
 
-def count_probes(fits: Sequence[StudyFit], layers: Sequence[str], backbone: str) -> int:
+def count_probes(fits: Sequence[StudyFit], layers: Mapping[str, Place | None], backbone: str) -> int:
     """Return how many probes one dataset gets. Several targets or test sets make this a lower bound."""
     layers_by_variant: dict[ProbeVariant, set[str]] = {}
     for fit in fits:
@@ -114,7 +114,7 @@ def count_probes(fits: Sequence[StudyFit], layers: Sequence[str], backbone: str)
         with at_key(f"{fit.key}.layers"):
             for pattern in fit.layer_patterns:
                 parts = [pattern] if pattern in layers else pattern.split("+")
-                found = match_names(parts, layers, "layer", backbone)
+                found = match_layers(parts, layers, backbone)
                 chosen |= {pattern} if len(parts) > 1 else set(found)
         for variant in fit.variants:
             layers_by_variant.setdefault(variant, set()).update(chosen)

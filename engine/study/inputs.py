@@ -12,15 +12,17 @@ import torch
 from tunnelprobe.backbones.loading.load import reads_only_images
 from tunnelprobe.backbones.loading.paper_models import Architecture
 from tunnelprobe.backbones.loading.trained import RECORD_FILE, read_record
+from tunnelprobe.data.dataset import SourceDataset
 from tunnelprobe.data.groups import NONE
 from tunnelprobe.data.modalities import IMAGE, Modality
 from tunnelprobe.data.splits import may_be_tested_whole
 from tunnelprobe.errors import Flag, InputError, some_of, suggest, warn
 from tunnelprobe.extraction.options import PRECISIONS, ExtractOptions
-from tunnelprobe.extraction.planning import cache_header, load_planned
+from tunnelprobe.extraction.planning import cache_header, follow_data, load_planned
 from tunnelprobe.files import fingerprint
 from tunnelprobe.options.declaring import given_identity, identity
 from tunnelprobe.options.protocols import PROTOCOLS
+from tunnelprobe.places import Place
 from tunnelprobe.probes.design.rows import LABEL
 from tunnelprobe.progress import without_notes
 from tunnelprobe.study.description import Study, StudyDataset
@@ -54,6 +56,7 @@ class _ModelFacts:
     """What a trial pass shows of a model."""
 
     widths: dict[str, int]  # by layer
+    places: dict[str, Place | None]  # by layer
     backbone_ids: dict[str, str]  # by precision
     modality: Modality
 
@@ -82,6 +85,7 @@ class StudyInputs:
         self._study = study
         self._dry_run = dry_run
         self._absent: dict[Path, None] = {}  # a set that keeps its order
+        self._towers: dict[tuple[str, str], Table] = {}  # by model and dataset
         self._trials: dict[str, _ModelFacts] = {}
         self._content_hash = cache(_content_hash)
         for backbone in study.backbones:
@@ -108,9 +112,8 @@ class StudyInputs:
 
     def _open(self, dataset: StudyDataset) -> DataFacts:
         """List a dataset as its backbones will read it, and return its facts."""
-        source = Path(dataset.source)
-        if self._dry_run and source.is_absolute() and not source.exists():
-            self._absent[source] = None
+        if self._lacks_source(dataset):
+            self._absent[Path(dataset.source)] = None
             return DataFacts(dataset.n_inputs)
         modality = self._modality_of_dataset(dataset.name)
         with at_key(f"datasets.{dataset.name}"):
@@ -179,6 +182,11 @@ class StudyInputs:
         facts = self._quick_trial(backbone)
         return None if facts is None else facts.widths
 
+    def places(self, backbone: StudyBackbone) -> dict[str, Place | None]:
+        """Return each layer with its place, if it has one. There are none if a dry run lacks the model."""
+        facts = self._quick_trial(backbone)
+        return {} if facts is None else facts.places
+
     def _modality(self, backbone: StudyBackbone) -> Modality:
         trial = None if reads_only_images(backbone.model) else self._quick_trial(backbone)
         return IMAGE if trial is None else trial.modality
@@ -200,19 +208,50 @@ class StudyInputs:
         if from_hub or given.get("weights") in self._absent:
             given = {name: value for name, value in given.items() if not name.startswith("weights")}
             given |= {"random_init": True, "init_seed": 0}
+            return self._trial(backbone, model, given, shapes_only=True)
         return self._trial(backbone, model, given)
 
-    def _trial(self, backbone: StudyBackbone, model: str, given: Table) -> _ModelFacts:
-        """Return a model's facts, from a trial pass that is made once for each model and options."""
-        trial = repr((model, given))
+    def _trial(
+        self, backbone: StudyBackbone, model: str, given: Table, *, shapes_only: bool = False
+    ) -> _ModelFacts:
+        """Return a model's facts, from a trial pass that is made once for each model and options.
+
+        With `shapes_only` a large model takes no memory, and its ids mean nothing.
+        """
+        if backbone.train is None and "modality" not in given:
+            given = given | self._tower_for_data(backbone)
+        trial = repr((model, given, shapes_only))
         if trial not in self._trials:
             with backbone.at_key("extract"), without_notes("tunnelprobe"):
                 options = extract_options(model, given | {"protocol": self._study.protocol})
-                loaded, plan = load_planned(options)
+                loaded, plan = load_planned(options, shapes_only=shapes_only)
             widths = {layer.name: layer.width for layer in plan.layers}
             ids = {name: cache_header(loaded, plan, options, name).backbone_id for name in PRECISIONS}
-            self._trials[trial] = _ModelFacts(widths, ids, loaded.encoder.modality)
+            self._trials[trial] = _ModelFacts(
+                widths, {layer.name: layer.place for layer in plan.layers}, ids, loaded.encoder.modality
+            )
         return self._trials[trial]
+
+    def _tower_for_data(self, backbone: StudyBackbone) -> Table:
+        """Return the `modality` that `extract` will choose for a model of several, if not the model's own."""
+        dataset = self._study.datasets[backbone.datasets[0]]
+
+        def open_sources(modality: Modality) -> dict[str, SourceDataset]:
+            return {dataset.name: open_study_dataset(dataset, self._study.protocol, modality)}
+
+        key = (backbone.model, dataset.name)
+        if key not in self._towers:
+            chosen = None
+            if not self._lacks_source(dataset):
+                with at_key(f"datasets.{dataset.name}"), without_notes("tunnelprobe"):
+                    chosen, _ = follow_data(backbone.model, open_sources)
+            self._towers[key] = {} if chosen is None else {"modality": chosen.name}
+        return self._towers[key]
+
+    def _lacks_source(self, dataset: StudyDataset) -> bool:
+        """Return whether this is a dry run, on a machine that does not have a dataset."""
+        source = Path(dataset.source)
+        return self._dry_run and source.is_absolute() and not source.exists()
 
     def n_parameters(self, backbone: StudyBackbone) -> int:
         """Return the number of parameters of a backbone that the study trains."""

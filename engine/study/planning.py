@@ -346,7 +346,7 @@ class _BackbonePlanner:
         if state == "done":
             n_probes = self._record("fit", dataset).get("probes")
         elif self._layer_widths:
-            n_probes = count_probes(self._fits_of(dataset), list(self._layer_widths), backbone.name)
+            n_probes = count_probes(self._fits_of(dataset), self._inputs.places(backbone), backbone.name)
         is_id = not self._study.id_datasets.isdisjoint(self._study.members_of(dataset))
         arguments = {"dataset": dataset, "fits": calls, "is_id": is_id}
         return PlannedJob("fit", backbone, dataset, key, state, jobs.fit_probes, arguments, n_probes=n_probes)

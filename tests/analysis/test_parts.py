@@ -6,7 +6,17 @@ import pytest
 from placed_caches import placed_cache, placed_table, places_of
 from polars.testing import assert_frame_equal
 
-from tunnelprobe import InputError, compare, compression, metrics, rank, shap_slope, similarity, summarize
+from tunnelprobe import (
+    InputError,
+    compare,
+    compression,
+    fit,
+    metrics,
+    rank,
+    shap_slope,
+    similarity,
+    summarize,
+)
 from tunnelprobe.analysis.effects import find_effects
 from tunnelprobe.analysis.metrics import measure, read_curves
 
@@ -143,3 +153,12 @@ def test_the_geometry_of_a_cache_is_by_depth_and_part(tmp_path):
     heads = similarity(cache, part="head", out=tmp_path / "h.md", figure=tmp_path / "h.svg")
     assert np.array_equal(heads["cka"] > 0.999, heads["layer_a"] == heads["layer_b"])
     assert heads.height == 36 and "3 head 1" in (tmp_path / "h.md").read_text()
+
+
+def test_the_words_of_extract_choose_a_part_to_fit(tmp_path):
+    cache = placed_cache(tmp_path / "c.zarr", places_of(2, 2), {"pets": {}})
+    for words, parts in (("auto", ["residual"] * 3), ("heads,mlp", ["head", "head", "mlp"] * 2)):
+        assert fit(cache, layers=words, solver="mean-difference")["part"].to_list() == parts
+    only_heads = placed_cache(tmp_path / "h.zarr", places_of(2, 2, ["head"]), {"pets": {}})
+    with pytest.raises(InputError, match='no layer "mlp"'):
+        fit(only_heads, layers="mlp")

@@ -58,6 +58,8 @@ def test_each_part_and_backbone_has_its_own_matrix():
     assert transfer(tables)["matrix"].max() == 5
     assert transfer(tables, part="head", wide=True).rows() == [("a", head, 0.9, 0.7)]
     assert transfer(tables, layer="blocks.0.attn.heads.0")["score"].to_list() == [0.5, 0.5]
+    with pytest.raises(InputError, match="is not a layer"):
+        transfer(tables, layer=head, part="residual")
 
 
 @pytest.mark.parametrize(

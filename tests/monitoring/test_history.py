@@ -137,6 +137,14 @@ def test_each_part_of_a_transformer_has_its_own_curve_at_each_step(tmp_path):
     assert tunnelprobe.metrics(tmp_path / "probes.parquet")["chosen_head"].count() == 2
 
 
+def test_heads_that_validation_cannot_choose_among_do_not_end_the_training(tmp_path):
+    model, tokenizer = text_model()
+    monitor = Monitor(model, {"d": sentences(60)}, tmp_path, tokenizer=tokenizer, layers="heads", shots=1)
+    with pytest.warns(TunnelprobeWarning, match="Step 0 has no metrics.*never chosen on test"):
+        assert monitor.probe(0)["chosen_layer"].to_list() == [None]
+    assert table(tmp_path)["score"].count() == 4
+
+
 def test_two_runs_of_one_name_are_not_read_as_one(tmp_path):
     run(tmp_path / "a/watch", 0, 2)
     run(tmp_path / "b/watch", 3)

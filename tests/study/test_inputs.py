@@ -137,3 +137,10 @@ def test_a_path_inside_a_kind_is_taken_from_the_studys_folder_and_counts_by_its_
         return StudyInputs(read_study(tmp_path / "study.toml"), dry_run=True).identity(LaterOptions, given)
 
     assert identity("a.csv", "1") == identity("b.csv", "1", threads=4) != identity("a.csv", "2")
+
+
+def test_a_fit_may_name_a_part_of_the_blocks(tmp_path):
+    backbone = hugging_face_folder(tmp_path) + '\nextract = { layers = "auto,heads" }'
+    (tmp_path / "study.toml").write_text('fit.layers = "heads"' + STUDY + backbone)
+    jobs = run_study(tmp_path / "study.toml", tmp_path / "out", device="cpu", dry_run=True)
+    assert jobs["n_probes"].sum() == 1

@@ -215,9 +215,10 @@ def _check_options_suit(modality: Modality, options: ModelOptions, spec: str) ->
     if unsuited.get("modality") == modality.name:
         del unsuited["modality"]
     if unsuited:
-        raise InputError(
-            Flag(list(unsuited)[-1]), f" is not for {spec}, which reads {modality.nouns}. Leave it out."
-        )
+        has_towers = len(known_modalities(options.model)) > 1
+        remedy = (", or choose another tower with ", Flag("modality")) if has_towers else ()
+        problem = f" is not for {spec}, which reads {modality.nouns}. Leave it out"
+        raise InputError(Flag(list(unsuited)[-1]), problem, *remedy, ".")
 
 
 def _make_encoder(

@@ -161,9 +161,9 @@ class _LayerBuilder:
             return "BTC", shape
         stream = self._stream_joined_by(tap.port) if tap.port.layout is None else None
         if stream is not None and stream.layout == "BTC" and stream.shape is not None:
-            n_rows, n_tokens, n_channels = stream.shape
-            if shape in (stream.shape, (n_rows * n_tokens, n_channels)):
-                return "BTC", stream.shape
+            n_rows, n_tokens, _ = stream.shape  # the last block's output may have been projected since
+            if shape[:-1] in ((n_rows, n_tokens), (n_rows * n_tokens,)):
+                return "BTC", (n_rows, n_tokens, shape[-1])
         return self._layout(tap.port, name, shape), shape
 
     def _stream_joined_by(self, port: Port) -> Port | None:

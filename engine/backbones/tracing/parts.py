@@ -16,6 +16,7 @@ convolution or a state-space mixer.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
 from torch import nn
 
@@ -166,10 +167,12 @@ class _PartFinder:
     def _port_of(self, end: Node) -> Port | None:
         """Return the port of a branch: the output of the module that made it, or else a module's input.
 
-        The branch may have passed a dropout or a constant factor since that module.
+        Since that module, the branch may have passed a dropout or a factor that does not depend on the input.
+        The module may also have batch and tokens as one axis, as experts often do.
         """
+        flattened = (prod(end.shape[:-1]), *end.shape[-1:])
         node = end
-        while node.shape == end.shape:
+        while node.shape in (end.shape, flattened):
             if node in self._made_by:
                 return self._made_by[node]
             if len(node.parents) > 1 or node.op not in (*PASSING_ON, *_SCALING):

@@ -16,9 +16,8 @@ from tunnelprobe.backbones.tracing.plan import Layer
 from tunnelprobe.backbones.tracing.trace import Call, Port
 from tunnelprobe.backbones.tracing.traced import HEADS_INFIX, INPUT_SUFFIX, Tap, TracedBackbone, storable_name
 from tunnelprobe.errors import Flag, InputError, suggest, warn
-from tunnelprobe.places import ATTENTION, HEAD, MLP, RESIDUAL, Place
+from tunnelprobe.places import ATTENTION, HEAD, MLP, PART_OF_WORD, RESIDUAL, Place
 
-_PART_OF_SELECTOR = {"attention": ATTENTION, "mlp": MLP, "heads": HEAD}
 _PART_NOUNS = {ATTENTION: "Attention", MLP: "The feed-forward network", HEAD: "Heads"}
 
 logger = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ class Selector:
         """
         selectors = list(taps_by_selector)
         if any(map(self._names_a_part, selectors)) or any(map(self._names_heads, selectors)):
-            return self._places
+            return self._places | self._place_before_closing_norm(set().union(*taps_by_selector.values()))
         if "auto" not in selectors or self._traced.follows_paper:
             return {}
         auto = taps_by_selector["auto"]
@@ -92,7 +91,7 @@ class Selector:
 
     def _names_a_part(self, selector: str) -> bool:
         """Return whether a selector is the word for a part. A module whose whole path is that word wins."""
-        return selector in _PART_OF_SELECTOR and selector not in self._traced.n_calls
+        return selector in PART_OF_WORD and selector not in self._traced.n_calls
 
     def _names_heads(self, selector: str) -> bool:
         """Return whether a selector is a head's name or a glob of such names, and matches no module."""
@@ -121,9 +120,20 @@ class Selector:
             places[tap] = place._replace(is_last=place.depth == last_depths[place.part])
         return places
 
+    def _place_before_closing_norm(self, taps: set[Tap]) -> dict[Tap, Place]:
+        """Return the place of the last block's own output, if `taps` has it and not the norm that follows."""
+        outputs = [block.output for block in self._traced.blocks[-2:]]
+        if len(outputs) < 2 or Tap(outputs[1]) in taps or outputs[1].call.input.node is outputs[0].node:
+            return {}
+        place = self._places[Tap(outputs[1])]._replace(is_last=False)
+        for tap in sorted(taps, key=lambda tap: tap.order, reverse=True):
+            if tap.port.node is outputs[1].call.input.node and tap not in self._places:
+                return {tap: place}
+        return {}
+
     def _taps_of_part(self, selector: str) -> list[Tap]:
         """Return the taps of one part in every block. Raise InputError if none is found."""
-        part = _PART_OF_SELECTOR[selector]
+        part = PART_OF_WORD[selector]
         taps = [tap for tap, place in self._places.items() if place.part == part]
         if not taps:
             raise InputError(Flag("layers"), f" {selector}: ", self._why_no_part(part))

@@ -150,7 +150,7 @@ def open_designs(
         check_members_agree(target)
         partition = splitter.partition(target)
         learnt = _without_withheld(target, partition)
-        check_learnable(learnt, partition.labelled_rows(learnt), folded=partition.is_folded)
+        check_learnable(learnt, partition.labelled_rows(learnt), partition.splits_in_use)
         scored, n_copies = _without_copies(learnt, partition.unscored, partition.tested)
         split_caveats = [*partition.caveats, *_check_untested_classes(target, partition, options)]
         all_split_caveats += split_caveats

@@ -79,6 +79,13 @@ class Partition:
         """The rows that are tested: test's, or all under folds."""
         return self.trainable if self.is_folded else self.rows.spans["test"]
 
+    @property
+    def splits_in_use(self) -> list[str]:
+        """The splits that train, choose and test. Under folds there are none."""
+        if self.is_folded:
+            return []
+        return [split for split in self.rows.splits if split != "val" or self.plan.may_use_val]
+
     def labelled_rows(self, target: Target) -> Indices:
         """Return the trainable rows whose target is known."""
         return np.flatnonzero(target.known[self.trainable])

@@ -184,17 +184,34 @@ class Splitter:
         return _folds_in_place_of_split(group, f"{self._dataset_name}: {cause}")
 
     def _without_useless_val(self, plan: SplitPlan, target: Target) -> SplitPlan:
-        """Set aside a val split of one class, which would favour a probe that always says that class."""
-        if plan.folds is not None or target.task != "classes" or "val" not in self._rows.splits:
+        """Return a plan that sets val aside, if that split could not choose a penalty or a layer."""
+        if plan.folds is not None or "val" not in self._rows.splits:
             return plan
-        labels = target.values[0, self._rows.spans["val"]]
-        if len(np.unique(labels[labels >= 0])) != 1:
+        fault = self._fault_of_val(plan, target)
+        if fault is None:
             return plan
-        caveat = (
-            f'{self._dataset_name}: val has one class of "{target.name}", so rows of train are held out '
-            "instead."
-        )
+        caveat = f"{self._dataset_name}: {fault}, so rows of train are held out instead."
         return replace(plan, may_use_val=False, caveats=(*plan.caveats, caveat))
+
+    def _fault_of_val(self, plan: SplitPlan, target: Target) -> str | None:
+        """Return a clause that says why val is useless, or None.
+
+        A val of one class would favour a probe that always says that class. A union's must speak for every
+        member, even after the rows that another member tests on are withheld.
+        """
+        is_val = np.zeros(self._rows.n_rows, bool)
+        is_val[self._rows.spans["val"]] = True
+        is_usable = is_val & ~self.copies.across_members(plan.group).rows
+        members = self._rows.members
+        for member, rows in members if len(members) > 1 else ():
+            if not is_val[rows].any():
+                return f"{member.dataset.name} has no val split"
+            if is_usable[rows].sum() < is_val[rows].sum() / 2:
+                return f"another of its datasets tests on most of the val rows of {member.dataset.name}"
+        labels = target.values[0, is_usable]
+        if target.task == "classes" and len(np.unique(labels[labels >= 0])) == 1:
+            return f'val has one class of "{target.name}"'
+        return None
 
     # Groups that the split divides
 

@@ -241,18 +241,18 @@ def announce_tasks(targets: Sequence[Target]) -> None:
         _log.info(f"The {len(others)} other targets are {tasks}. Empty cells in them: {n_empty:,}.")
 
 
-def check_learnable(target: Target, train: Indices, *, folded: bool) -> None:
+def check_learnable(target: Target, train: Indices, splits: Sequence[str]) -> None:
     """Raise InputError if the target cannot be learnt from the `train` rows, and then tested.
 
-    `train` is the rows that may be trained on and whose value is known. If `folded`, splits do not matter.
+    `train` is the rows that may be trained on and whose value is known. `splits` are those that are in
+    use, of which there are none under folds.
     """
-    if not folded:
-        for split, span in target.rows.spans.items():
-            if not target.known[span].any():
-                problem = f"{target} is empty in every row of {split}."
-                raise InputError(f"{problem} Fill it in, or give ", Flag("folds"), ".")
+    for split in splits:
+        if not target.known[target.rows.spans[split]].any():
+            problem = f"{target} is empty in every row of {split}."
+            raise InputError(f"{problem} Fill it in, or give ", Flag("folds"), ".")
     values = target.values[:, train]
-    where = "" if folded else " in train"
+    where = " in train" if splits else ""
     if target.task == "multilabel":
         _check_labels_vary(target, values, where)
     elif (values == values[0, 0]).all():

@@ -119,23 +119,17 @@ class _Piece(NamedTuple):
 
 
 class UnitedDataset(CachedDataset):
-    """The union of some datasets of one cache.
-
-    It has a val split only if every member does. Otherwise one member's val rows would choose the penalty
-    for all, so they join train.
-    """
+    """The union of some datasets of one cache. It has each split that any of them has."""
 
     def __init__(self, path: Path, members: Sequence[CachedDataset]) -> None:
         self.members = members
         classes, class_numbers = _united_classes(members)
-        has_val = all("val" in member.splits and member.split("val").n_rows for member in members)
 
         self.pieces: dict[str, list[_Piece]] = {"train": [], "val": [], "test": []}
         for member, numbers in zip(members, class_numbers, strict=True):
             for name in member.splits:
-                destination = "train" if name == "val" and not has_val else name
                 if member.split(name).n_rows:
-                    self.pieces[destination].append(_Piece(member.name, member.split(name), numbers))
+                    self.pieces[name].append(_Piece(member.name, member.split(name), numbers))
         splits = {}
         for name, pieces in self.pieces.items():
             if pieces:

@@ -93,6 +93,12 @@ def test_a_language_model_with_vision_runs_the_tower_that_the_data_calls_for(tmp
     embedded = tunnelprobe.embed(tmp_path / "table.zarr", [TEXT], layer="language_model.norm")
     np.testing.assert_allclose(embedded[0], expected[-1], atol=1e-5)
 
+    with pytest.raises(InputError, match="As texts: --group cty"):
+        tunnelprobe.extract(spec, {"d": table}, tmp_path / "slip.zarr", group="cty")
+    study = tmp_path / "study.toml"
+    study.write_text(f'datasets.d = "texts.csv"\n[[backbones]]\nmodel = "{spec}"\nextract.pool = "last"')
+    assert tunnelprobe.run_study(study, tmp_path / "out", dry_run=True)["n_probes"].max() == 3
+
 
 def test_auto_ends_at_the_encoder_where_an_adapter_then_shortens_the_frames(tmp_path):
     model = hf.Wav2Vec2Model(hf.Wav2Vec2Config(**WAVE, add_adapter=True, num_adapter_layers=2)).eval()

@@ -192,3 +192,14 @@ def test_blocks_on_another_device_than_the_inputs_get_their_tensors(spec, simula
         spread = run(inputs)
     assert simulated_gpu.downloaded > 0
     torch.testing.assert_close(spread, whole)
+
+
+def test_a_study_is_planned_without_room_for_its_model_in_float32(tmp_path, spec, limit_host):
+    (tmp_path / "t.csv").write_text(
+        "text,label\n" + "".join(f"{text},{label}\n" for text, label in sentences(40))
+    )
+    (tmp_path / "study.toml").write_text(f'datasets.d = "t.csv"\n[[backbones]]\nmodel = "{spec}"')
+    limit_host(0.5 * N_BYTES)
+    assert (
+        tunnelprobe.run_study(tmp_path / "study.toml", tmp_path / "out", dry_run=True)["n_probes"].max() > 1
+    )

@@ -35,6 +35,12 @@ FAMILIES = {
     "llama": (GROUPED, *LLAMA),
     "qwen3": (GROUPED, *LLAMA),
     "mixtral": (EXPERTS, *LLAMA),
+    "llama4_text": (
+        EXPERTS | {"intermediate_size_mlp": 24},
+        "layers.{}.self_attn",
+        "layers.{}.feed_forward",
+        "layers.{}.self_attn.o_proj",
+    ),
     "deepseek_v3": (LATENT, *LLAMA),
     "gemma2": (
         GROUPED,
@@ -47,7 +53,7 @@ FAMILIES = {
     "falcon": (SIZES, "h.{}.self_attention", "h.{}.mlp", "h.{}.self_attention.dense"),
     "bloom": (SIZES, "h.{}.self_attention.dense", "h.{}.mlp.dense_4h_to_h", "h.{}.self_attention.dense"),
     "opt": (
-        SIZES | {"ffn_dim": 24, "word_embed_proj_dim": 32},
+        SIZES | {"ffn_dim": 24, "word_embed_proj_dim": 16, "do_layer_norm_before": False},
         "decoder.layers.{}.self_attn",
         "decoder.layers.{}.fc2",
         "decoder.layers.{}.self_attn.out_proj",
@@ -196,6 +202,16 @@ def test_layers_that_are_only_named_keep_their_numbers_in_the_order_that_they_ru
     model = family("llama")
     for layers in ("layers.*.mlp", "auto,layers.0.mlp.up_proj"):
         assert {layer.place for layer in planned(model, layers)} == {None}
+
+
+def test_the_last_block_is_on_the_residual_curve_unless_its_closing_norm_is():
+    named = planned(family("llama"), "layers.0,layers.1,mlp")
+    assert [layer.place[:2] for layer in named if layer.place.part != "mlp"] == [
+        (2, "residual"),
+        (3, "residual"),
+    ]
+    places = {layer.name: layer.place for layer in planned(family("llama"), "layers.1,norm,mlp")}
+    assert (places["layers.1"], places["norm"].depth) == (None, 3)
 
 
 def test_the_listing_gives_each_parts_depth_and_a_heads_own_width():

@@ -10,7 +10,6 @@ import polars as pl
 import pytest
 from chat_models import TEMPLATE, byte_tokenizer, chat_ids, chat_model, turns
 from sequence_models import sentence_folder, sound_model, text_model
-from torch import nn
 
 from tunnelprobe.backbones.loading.load import load_backbone
 from tunnelprobe.data.sources.opening import open_dataset
@@ -250,7 +249,7 @@ def test_a_template_that_cannot_serve_is_refused_before_any_row(template, option
 
 def test_a_model_of_images_or_clips_refuses_the_flag():
     listener, extractor = sound_model()
-    with pytest.raises(InputError, match=r"--chat-template is not for .* which reads clips"):
+    with pytest.raises(InputError, match="--chat-template is for text, and the input is sound"):
         load_backbone(listener, feature_extractor=extractor, chat_template=True)
     with pytest.raises(InputError, match=r"--chat-template is not for .* which reads images"):
-        load_backbone(nn.Conv2d(3, 4, 3), chat_template=True)
+        load_backbone("timm:resnet18", random_init=True, chat_template=True)

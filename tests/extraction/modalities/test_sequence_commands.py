@@ -79,18 +79,20 @@ def test_embed_gives_the_stored_rows_of_clips(made):
 
 
 def test_a_stopped_run_resumes_to_the_same_cache_and_a_changed_text_is_noticed(made, tmp_path):
-    model, _, whole = made["texts"]
-    source, cache = table(tmp_path / "t.csv"), tmp_path / "c.zarr"
+    model, _, _ = made["texts"]
+    rows = sentences(1500)  # which fill several shards
+    source, cache, whole = table(tmp_path / "t.csv", rows), tmp_path / "c.zarr", tmp_path / "whole.zarr"
+    tunnelprobe.extract(model, {"d": source}, whole, **FLOAT32)
 
     def stop(event):
-        if event.done > 100:
+        if event.done > 600:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         tunnelprobe.extract(model, {"d": source}, cache, progress=stop, **FLOAT32)
-    assert 0 < tunnelprobe.extract(model, {"d": source}, cache, **FLOAT32)["n_computed"][0] < 240
+    assert 0 < tunnelprobe.extract(model, {"d": source}, cache, **FLOAT32)["n_computed"][0] < 1200
     np.testing.assert_array_equal(stored(cache)[0], stored(whole)[0])
-    table(source, [*ROWS[:200], (ROWS[200][0][::-1], "a"), *ROWS[201:]])
+    table(source, [*rows[:200], (rows[200][0][::-1], "a"), *rows[201:]])
     with pytest.raises(CacheError, match=r"The texts of .* have changed .* data row 201 of"):
         tunnelprobe.extract(model, {"d": source}, cache, **FLOAT32)
 

@@ -135,10 +135,10 @@ def test_members_may_differ_in_their_number_format_and_their_val_split(tmp_path,
         path, datasets="a+b", solver="mean-difference", memory=memory, out=tmp_path / "p.csv", export=True
     )
     a, b = map(open_cache(path).dataset, "ab")
-    splits = [a.split("train"), a.split("val"), b.split("train")]
+    splits = [a.split("train"), b.split("train")]
     stored = np.vstack([split.features("x").read() for split in splits]).astype(float)
     difference = stored[1::2].mean(0) - stored[::2].mean(0)
-    assert table["n_train"][0] == 5600
+    assert table["n_train"][0] == 5300
     np.testing.assert_allclose(
         load_probe(table).direction[0], difference / np.linalg.norm(difference), atol=1e-6
     )
@@ -209,6 +209,29 @@ def test_what_one_member_holds_out_does_not_train_through_another(tmp_path, nois
 def test_a_column_that_only_numbers_each_members_rows_is_no_group(tmp_path):
     table = fit(twins(tmp_path / "c.zarr", 0.01, id=THINGS), datasets="a+b", **NEAREST)
     assert table["n_train", "n_groups", "score"].row(0) == (800, None, 1)  # and so the twins do leak
+
+
+def test_a_val_split_that_one_member_lacks_is_not_trained_on(tmp_path):
+    """Here it is that member's own test split again, as where a source has only the one held-out split."""
+    path = tmp_path / "c.zarr"
+    write(path, "a", ROWS["a"][0], ROWS["a"][1]["labels"], {"train": TRAIN, "val": TEST, "test": TEST})
+    write(path, "b", ROWS["b"][0], ROWS["b"][1]["labels"])
+    union, on_a = fit(path, datasets="a+b", test_on="a", **NEAREST).iter_rows(named=True)
+    assert (union["n_train"], union["n_test"], on_a["n_test"]) == (2 * N_TRAIN, 400, 200)
+    assert "b has no val split" in union["caveats"]
+
+
+@pytest.mark.parametrize("n_spared", [0, 3])
+def test_val_is_set_aside_if_the_other_member_tests_on_its_groups(tmp_path, n_spared):
+    path = tmp_path / "c.zarr"
+    spans = {"train": slice(200), "val": slice(200, 400), "test": slice(400, 600)}
+    patients = np.arange(600)
+    swapped = np.r_[:200, 400:600, 200 : 400 - n_spared, 1000 : 1000 + n_spared]
+    for name, patient in (("a", patients), ("b", swapped)):
+        write(path, name, ROWS[name][0][:600], ROWS[name][1]["labels"][:600], spans, patient=patient)
+    row = fit(path, datasets="a+b", group="patient", **RIDGE).row(0, named=True)
+    assert "tests on most of the val rows of a, so rows of train are held out" in row["caveats"]
+    assert row["val_score"] == pytest.approx(row["score"], abs=0.1)
 
 
 def test_val_neither_trains_nor_repeats_test_through_another_member(tmp_path):

@@ -106,7 +106,7 @@ def test_uint8_features_are_probed_as_their_dequantised_values(tmp_path, tall):
 
 def test_all_solvers_seeds_and_shots_share_one_read(tmp_path, rows_read):
     table = fit(write_layers(tmp_path / "c.zarr", 3), solver=SOLVERS, seeds=2, shots=[5, None], epochs=1)
-    assert table.height == 3 * 4 * 2 * 2
+    assert table.height == 3 * len(SOLVERS) * 2 * 2
     assert sum(rows_read) == 3 * (480 + 400)
 
 
