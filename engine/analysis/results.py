@@ -474,7 +474,8 @@ def _check_consistent(probes: pl.DataFrame) -> None:
         if clash is not None:
             raise InputError(
                 f'the backbone "{clash["backbone"]}" has two values of "{name}" for layer {clash[keys[0]]}. '
-                "Give each set of layers its own backbone name."
+                "Give each set of layers its own backbone name. If they are parts of one block, restore the "
+                'columns "part" and "head" as fit wrote them.'
             )
     for name in ("n_test", "n_classes"):
         clash = _first_clash(probes, CURVE, name)
