@@ -68,6 +68,9 @@ def test_spoken_digits_with_a_speaker_left_out(reference_data, tmp_path):
     for features, ours in zip(layers, probes["accuracy"], strict=True):
         folds = LeaveOneGroupOut().split(features, groups=rows["speaker"])
         # At its usual tolerance, scikit-learn stops up to a point short of its own answer here.
-        theirs = [logistic(features[a], truth[a], 0.01, 1e-7).score(features[b], truth[b]) for a, b in folds]
+        theirs = []
+        for train, test in folds:
+            scaled = StandardScaler().fit(features[train]).transform(features)
+            theirs.append(logistic(scaled[train], truth[train], 0.01, 1e-7).score(scaled[test], truth[test]))
         assert ours == pytest.approx(np.mean(theirs), abs=0.01)
     assert probes["accuracy"].max() > probes["accuracy"][-1] + 0.05  # the tunnel

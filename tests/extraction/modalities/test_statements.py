@@ -12,14 +12,17 @@ DEPTHS = [6, 11, 16, 21, 26]  # after blocks 5, 10, 15, 20 and 25
 
 @pytest.fixture(scope="module")
 def cache(reference_data, tmp_path_factory):
-    """Every fifth city, in alphabetical order, is held out."""
+    """Every fifth city, in alphabetical order, is held out. Every negated statement is tested."""
     source = reference_data("statements.tar.gz")
     folder = tmp_path_factory.mktemp("statements")
     cities = pl.read_csv(source / "cities.csv")
     is_held_out = pl.col("city").is_in(cities["city"].unique().sort().gather_every(5).to_list())
     split = pl.when(is_held_out).then(pl.lit("test")).otherwise(pl.lit("train"))
     cities.with_columns(split=split).write_csv(folder / "cities.csv")
-    data = {"cities": folder / "cities.csv", "neg_cities": source / "neg_cities.csv"}
+    negated = pl.read_csv(source / "neg_cities.csv").with_columns(split=pl.lit("test"))
+    unused = cities.head(4).with_columns(split=pl.lit("train"))  # a dataset must have some training rows
+    pl.concat([unused, negated]).write_csv(folder / "neg_cities.csv")
+    data = {name: folder / f"{name}.csv" for name in ("cities", "neg_cities")}
     model = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
     tunnelprobe.extract(model, data, folder / "c.zarr", input_column="statement", pool="last")
     return folder / "c.zarr"
