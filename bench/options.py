@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
+from tunnelprobe.extraction.options import PRECISIONS
 from tunnelprobe.files import PathLike
 from tunnelprobe.options.declaring import DeviceOptions, Option, Options
 from tunnelprobe.options.kinds import (
@@ -172,7 +173,7 @@ class BenchExtractOptions(DeviceOptions):
     precision: Annotated[
         str | None,
         Option(
-            choice("float32", "float16", "bfloat16"),
+            choice(*PRECISIONS),
             "For --texts, the precision of every method. The default is float32.",
         ),
     ] = None

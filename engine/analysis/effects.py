@@ -85,9 +85,8 @@ def _rows_of_first_recipe(ood: pl.DataFrame, results: Results) -> pl.DataFrame:
     """
     solver_columns = ["solver", "shots", "seed"]
     all_rows = with_variables(ood, results).drop_nulls("retained")
-    first = all_rows.sort(pl.col("control", "test_on").is_not_null(), part_order(), maintain_order=True).head(
-        1
-    )
+    comes_last = pl.col("control", "test_on").is_not_null()
+    first = all_rows.sort(comes_last, part_order(), maintain_order=True).head(1)
     keys = [*solver_columns, *PROBLEM_COLUMNS, "part"]
     if folds_follow_datasets(all_rows):
         keys.remove("folds")

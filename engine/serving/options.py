@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
+from tunnelprobe.analysis.options import PART
 from tunnelprobe.backbones.options import DeviceMapOptions
 from tunnelprobe.cache.options import CACHE
 from tunnelprobe.data.options import INPUT_COLUMN
 from tunnelprobe.files import PathLike
 from tunnelprobe.options.declaring import DeviceOptions, Option, Options
-from tunnelprobe.options.kinds import ANY, COUNT, FLAG, PATH, SEED, TEXT, choice
+from tunnelprobe.options.kinds import ANY, COUNT, FLAG, PATH, SEED, choice
 
 _INPUTS = replace(ANY.named("INPUT..."), shell=list[str])
 _NAME = ANY.named("NAME")
@@ -33,7 +34,7 @@ class ChoiceOptions(Options):
     part: Annotated[
         str | None,
         Option(
-            TEXT.named("residual|attention|mlp|head"),
+            PART,
             "The part of a transformer's blocks in which to choose. With head, it is the best head on "
             "validation. Default: residual.",
         ),

@@ -226,10 +226,9 @@ class StudyInputs:
                 options = extract_options(model, given | {"protocol": self._study.protocol})
                 loaded, plan = load_planned(options, shapes_only=shapes_only)
             widths = {layer.name: layer.width for layer in plan.layers}
+            places = {layer.name: layer.place for layer in plan.layers}
             ids = {name: cache_header(loaded, plan, options, name).backbone_id for name in PRECISIONS}
-            self._trials[trial] = _ModelFacts(
-                widths, {layer.name: layer.place for layer in plan.layers}, ids, loaded.encoder.modality
-            )
+            self._trials[trial] = _ModelFacts(widths, places, ids, loaded.encoder.modality)
         return self._trials[trial]
 
     def _tower_for_data(self, backbone: StudyBackbone) -> Table:

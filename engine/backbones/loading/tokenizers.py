@@ -82,8 +82,6 @@ def sound_encoder(
     module: nn.Module, repositories: Sequence[str], options: ModelOptions, spec: str
 ) -> SoundEncoder:
     """Return the encoder for a model of clips. `repositories` are where its feature extractor may be."""
-    if options.chat_template:
-        raise InputError(Flag("chat_template"), f" is not for {spec}, which reads clips. Leave it out.")
     transformers = require("hf", spec)
     require("sound", spec)
     processor, extractor_origin = _load_processor(
